@@ -1,0 +1,1 @@
+"""Sharded checkpoints that load on any mesh."""

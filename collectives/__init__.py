@@ -1,0 +1,1 @@
+"""Groups of ranks, their collectives and back ends."""

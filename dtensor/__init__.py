@@ -1,0 +1,1 @@
+"""Device meshes and the tensors that are sharded over them."""

@@ -1,0 +1,1 @@
+"""The `shardmesh` command, which starts and supervises ranks."""

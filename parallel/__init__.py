@@ -1,0 +1,1 @@
+"""Tensor, sequence and fully sharded parallelism for ordinary modules."""
