@@ -1,0 +1,104 @@
+"""What every back end offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.collectives.journal import Entry
+
+# How many elements of a buffer belong to each rank; None when all have the same.
+Counts = Sequence[int] | None
+
+
+class CommunicationError(RuntimeError):
+    """A collective failed because of the network or another rank, not because of its arguments."""
+
+
+class Work:
+    """A collective under way. Until `wait` returns, leave its inputs unchanged and its outputs unread."""
+
+    __slots__ = ("_finish",)
+
+    def __init__(self, finish: Callable[[], object] | None = None) -> None:
+        self._finish = finish
+
+    def wait(self) -> None:
+        """Block until the collective is done; for CUDA tensors, make the current stream wait instead."""
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+
+
+DONE = Work()
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's elements in a row, out of autograd's sight, as they are when NCCL writes them."""
+    return tensor.data.as_strided((tensor.numel(),), (1,))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return flat(tensor).view(torch.uint8)
+
+
+class Backend(ABC):
+    """Each collective starts the work, and returns what is left to wait for."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    @abstractmethod
+    def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
+        """Call the named collective, and unless `async_op`, wait for it."""
+
+    def unfinished(self) -> Entry | None:
+        """A call that the host has left behind and the device has not finished. Called by the watchdog."""
+        return None
+
+    def error(self) -> str | None:
+        """A failure that no call has reported. Called by the watchdog."""
+        return None
+
+    def abort(self) -> None:  # noqa: B027
+        """Free whatever is blocked in this back end, which is then unusable. Called by the watchdog."""
+
+    def cut(self, tensor: Tensor, counts: Counts) -> Sequence[Tensor]:
+        """Each rank's part of a buffer."""
+        if counts is None:
+            count = tensor.numel() // self.size
+            return tensor.data.as_strided((self.size, count), (count, 1)).unbind()
+        return flat(tensor).split_with_sizes(counts)
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: str, source: Tensor) -> Work:
+        """Reduce the ranks' `source` into `tensor`, which may be the same."""
+
+    @abstractmethod
+    def all_gather(self, out: Tensor, tensor: Tensor, counts: Counts) -> Work: ...
+
+    @abstractmethod
+    def reduce_scatter(self, out: Tensor, tensor: Tensor, op: str, counts: Counts) -> Work: ...
+
+    @abstractmethod
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_counts: Counts, in_counts: Counts) -> Work: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, root: int) -> Work: ...
+
+    @abstractmethod
+    def scatter(self, out: Tensor, tensor: Tensor | None, root: int, counts: Counts) -> Work: ...
+
+    @abstractmethod
+    def gather(self, out: Tensor | None, tensor: Tensor, root: int, counts: Counts) -> Work: ...
+
+    @abstractmethod
+    def barrier(self) -> Work: ...
+
+    @abstractmethod
+    def all_gather_many(self, outs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Work: ...
+
+    @abstractmethod
+    def reduce_scatter_many(self, outs: Sequence[Tensor], tensors: Sequence[Tensor], op: str) -> Work: ...

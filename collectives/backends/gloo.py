@@ -1,0 +1,31 @@
+"""CPU tensors over gloo's sockets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.distributed import Store
+
+from shardmesh.collectives.backends.host import Host
+from shardmesh.collectives.backends.pairwise import Message
+from shardmesh.collectives.journal import Journal
+from shardmesh.collectives.torch_private import connect_gloo
+
+_TAGS = 2**31 - 1
+
+
+class Gloo(Host):
+    def __init__(self, rank: int, journal: Journal, store: Store, loopback: bool) -> None:
+        super().__init__(rank, journal)
+        self.context = connect_gloo(store, rank, self.size, loopback)
+
+    def post(self, digest: int, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
+        return [
+            start([buffer], peer, (digest + nbytes) % _TAGS)
+            for start, messages in ((self.context.recv, receives), (self.context.send, sends))
+            for peer, buffer in messages
+            if (nbytes := buffer.nbytes)
+        ]
+
+    def complete(self, requests: list[Any]) -> None:
+        for request in requests:
+            request.wait()

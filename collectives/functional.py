@@ -1,0 +1,183 @@
+"""Collectives that return a new contiguous tensor, have gradients, and can be traced by `torch.compile`.
+
+Gradients are those of the sum of all ranks' losses: each backward is the transpose of its forward.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from shardmesh.collectives.arguments import PLAIN, check_member
+from shardmesh.collectives.group import Group, Sizes
+from shardmesh.collectives.ops import run, start_collective, wait_collective
+from shardmesh.collectives.torch_private import dispatch_modes
+
+__all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
+
+_NONLINEAR: dict[str, Callable[..., Tensor]] = {"min": torch.amin, "max": torch.amax, "product": torch.prod}
+
+
+def all_reduce(x: Tensor, group: Group, op: str = "sum") -> Tensor:
+    """Combine the ranks' tensors. Backward: all-reduce."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return _collective(x, "all_reduce", group, x.shape, op)
+    if op in _NONLINEAR:
+        # The gradient depends on every rank's value.
+        return _NONLINEAR[op](all_gather(x.unsqueeze(0), group), 0)
+    return _AllReduce.apply(x, group, op)
+
+
+def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None) -> Tensor:
+    """Join the ranks' tensors along `dim`, where rank i has `sizes[i]`. Backward: reduce-scatter."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _AllGather.apply(x, group, dim, sizes)
+    shape = list(x.shape)
+    dim = _checked_dim(dim, shape, sizes, group)
+    if sizes is not None:
+        if sizes[group.rank] != shape[dim]:
+            raise ValueError(f"sizes {list(sizes)} do not fit rank {group.rank}'s shape {tuple(shape)} at dim {dim}")
+        x = x.movedim(dim, 0)
+        out = _collective(x, "all_gather", group, [sum(sizes), *x.shape[1:]], sizes=sizes)
+        return out.movedim(0, dim).contiguous()
+    shape[dim] *= group.size
+    if math.prod(shape[:dim]) == 1:
+        return _collective(x, "all_gather", group, shape)
+    stacked = _collective(x, "all_gather", group, [group.size, *x.shape])
+    return torch.cat(stacked.unbind(), dim).contiguous()
+
+
+def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, op: str = "sum") -> Tensor:
+    """Combine the ranks' tensors, and keep this rank's part along `dim`. Backward: all-gather."""
+    shape = list(x.shape)
+    dim = _checked_dim(dim, shape, sizes, group)
+    if sizes is None and shape[dim] % group.size:
+        raise ValueError(
+            f"dim {dim} of shape {tuple(shape)} cannot be cut evenly among {group.size} ranks; give `sizes`"
+        )
+    if x.requires_grad and torch.is_grad_enabled():
+        if op in _NONLINEAR:
+            parts = all_reduce(x, group, op).split(sizes or [shape[dim] // group.size] * group.size, dim)
+            return parts[group.rank].clone(memory_format=torch.contiguous_format)
+        return _ReduceScatter.apply(x, group, dim, sizes, op)
+    if sizes is not None:
+        x = x.movedim(dim, 0)
+        out = _collective(x, "reduce_scatter", group, [sizes[group.rank], *x.shape[1:]], op, sizes=sizes)
+        return out.movedim(0, dim).contiguous()
+    shape[dim] //= group.size
+    if math.prod(shape[:dim]) != 1:
+        x = x.unflatten(dim, (group.size, shape[dim])).movedim(dim, 0)
+    return _collective(x, "reduce_scatter", group, shape, op)
+
+
+def all_to_all(x: Tensor, group: Group, out_sizes: Sizes = None, in_sizes: Sizes = None) -> Tensor:
+    """Send `in_sizes[i]` rows to rank i, and receive `out_sizes[i]` from it. Backward: all-to-all."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _AllToAll.apply(x, group, out_sizes, in_sizes)
+    _checked_dim(0, x.shape, in_sizes, group)
+    if out_sizes is not None:
+        rows = sum(out_sizes)
+    else:
+        rows = x.shape[0] if in_sizes is None else in_sizes[group.rank] * group.size
+    return _collective(x, "all_to_all", group, [rows, *x.shape[1:]], sizes=out_sizes, in_sizes=in_sizes)
+
+
+def broadcast(x: Tensor, group: Group, root: int = 0) -> Tensor:
+    """The root's tensor. Backward: all-reduce; only the root's `x` gets the sum, and the others' get zeros."""
+    check_member(root, group.size, "root")
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Broadcast.apply(x, group, root)
+    return _collective(x, "broadcast", group, x.shape, root=root)
+
+
+def _checked_dim(dim: int, shape: Sequence[int], sizes: Sizes, group: Group) -> int:
+    if not -len(shape) <= dim < len(shape):
+        raise IndexError(f"a tensor of shape {tuple(shape)} has no dim {dim} to cut or join")
+    if sizes is not None and len(sizes) != group.size:
+        raise ValueError(f"sizes must have one number for each of {group.size} ranks, not {list(sizes)}")
+    return dim % len(shape)
+
+
+def _collective(
+    x: Tensor,
+    kind: str,
+    group: Group,
+    shape: Sequence[int],
+    op: str = "sum",
+    root: int = 0,
+    sizes: Sizes = None,
+    in_sizes: Sizes = None,
+) -> Tensor:
+    x = x.contiguous()
+    if is_compiling() or type(x) not in PLAIN or dispatch_modes():
+        args = (x, kind, group.name, shape, op, root, sizes, in_sizes)
+        return wait_collective(start_collective(*args), *args)
+    if x.is_conj() or x.is_neg():
+        x = x.clone()
+    return run(x, kind, group, shape, op, root, sizes, in_sizes, False)[0]
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, op: str) -> Tensor:
+        ctx.group, ctx.op = group, op
+        return all_reduce(x, group, op)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return all_reduce(grad, ctx.group, ctx.op), None, None
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, dim: int, sizes: Sizes) -> Tensor:
+        ctx.group, ctx.dim, ctx.sizes = group, dim, sizes
+        return _own_memory(all_gather(x, group, dim, sizes), sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return reduce_scatter(grad, ctx.group, ctx.dim, ctx.sizes), None, None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, dim: int, sizes: Sizes, op: str) -> Tensor:
+        ctx.group, ctx.dim, ctx.sizes, ctx.op = group, dim, sizes, op
+        return _own_memory(reduce_scatter(x, group, dim, sizes, op), sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        grad = grad / ctx.group.size if ctx.op == "avg" else grad
+        return all_gather(grad, ctx.group, ctx.dim, ctx.sizes), None, None, None, None
+
+
+def _own_memory(out: Tensor, sizes: Sizes) -> Tensor:
+    """Autograd forbids changing a Function's output in place if it is a view, as the uneven forms' may be."""
+    return out if sizes is None else out.detach()
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, out_sizes: Sizes, in_sizes: Sizes) -> Tensor:
+        ctx.group, ctx.out_sizes, ctx.in_sizes = group, out_sizes, in_sizes
+        return all_to_all(x, group, out_sizes, in_sizes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return all_to_all(grad, ctx.group, ctx.in_sizes, ctx.out_sizes), None, None, None
+
+
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, root: int) -> Tensor:
+        ctx.group, ctx.root = group, root
+        return broadcast(x, group, root)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        total = all_reduce(grad, ctx.group)
+        # Every rank's result depends on the collective, so that no rank's compiler drops it.
+        return torch.where(total.new_full((), ctx.group.rank == ctx.root, dtype=torch.bool), total, 0), None, None

@@ -1,0 +1,299 @@
+"""A group of ranks, and what they can do together."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from shardmesh.collectives.arguments import (
+    check_apart,
+    check_buffer,
+    check_member,
+    check_part,
+    check_sizes,
+    counts_of,
+    row_shape,
+)
+from shardmesh.collectives.backends.base import DONE, Backend, Work, as_bytes
+from shardmesh.collectives.job import Job
+from shardmesh.collectives.journal import Call, Entry, Journal
+from shardmesh.collectives.observe import Record, observers
+from shardmesh.collectives.reductions import check_reduction
+
+Sizes = Sequence[int] | None
+
+_CPU = torch.device("cpu")
+
+
+def group_of(job: Job, ranks: tuple[int, ...], label: str = "") -> "Group":
+    if (ranks, label) not in job.groups:
+        if not ranks or len(set(ranks)) != len(ranks) or min(ranks) < 0 or max(ranks) >= job.size:
+            raise ValueError(f"a group needs distinct ranks from 0 to {job.size - 1}, not {list(ranks)}")
+        job.groups.setdefault((ranks, label), Group(job, ranks, label))
+    return job.groups[ranks, label]
+
+
+def _name_of(ranks: tuple[int, ...], label: str) -> str:
+    step = ranks[1] - ranks[0] if len(ranks) > 4 else 0
+    if step and ranks == tuple(range(ranks[0], ranks[-1] + step, step)):
+        members = f"{ranks[0]},{ranks[1]},...,{ranks[-1]}"
+    else:
+        members = ",".join(map(str, ranks))
+    return f"[{members}]{label}"
+
+
+def parse_name(name: str) -> tuple[tuple[int, ...], str]:
+    members, _, label = name[1:].partition("]")
+    if "..." not in members:
+        return tuple(map(int, members.split(","))), label
+    first, second, last = map(int, members.replace("...,", "").split(","))
+    return tuple(range(first, last + second - first, second - first)), label
+
+
+class Group:
+    """Ranks that communicate. Get one from `world()`, `subgroup` or a mesh; they connect when first used.
+
+    All members make the same calls in the same order, from one thread at a time. Buffers are contiguous and are cut
+    along dim 0; `sizes` gives each rank's rows, and None means equal parts. `op` is "sum", "avg", "min", "max" or
+    "product". Roots and peers are indices into `ranks`. CUDA work is ordered on torch's current stream. With
+    `async_op=True`, wait for the returned `Work` before touching the buffers. Autograd sees none of this: the
+    differentiable forms are in `shardmesh.collectives.functional`.
+
+    Attributes:
+        ranks: The members' ranks in the world, in the group's order.
+        rank: This process's index in `ranks`, or -1 if it is not a member.
+        size: The number of members.
+        name: A text that identifies the group on every rank.
+    """
+
+    def __init__(self, job: Job, ranks: tuple[int, ...], label: str) -> None:
+        self.ranks, self.size, self.name = ranks, len(ranks), _name_of(ranks, label)
+        self.rank = ranks.index(job.rank) if job.rank in ranks else -1
+        self._job, self._label = job, label
+        self._journal = Journal(self.name, ranks)
+        self._backends: dict[torch.device, Backend] = {}
+        self._exchanges = 0
+        if self.rank >= 0 and self.size > 1:
+            job.journals[self.name] = self._journal
+
+    def __repr__(self) -> str:
+        return f"Group({self.name})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from shardmesh.collectives.startup import group_named
+
+        return group_named, (self.name,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def backend_name(self, device_type: str) -> str:
+        """What moves this group's tensors of that device type: "nccl", "mpi", "gloo" or "dry"."""
+        return self._job.backend_name(device_type)
+
+    def subgroup(self, world_ranks: Iterable[int]) -> "Group":
+        """The group of these world ranks, in this order. Nothing is sent, and other ranks need not call this."""
+        return group_of(self._job, tuple(map(int, world_ranks)))
+
+    def channel(self, label: str) -> "Group":
+        """The same ranks with an order of calls and connections of their own, for another thread or stream."""
+        return group_of(self._job, self.ranks, f"{self._label}/{label}")
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        """This group, for the `group` argument of the functions in `torch.distributed`."""
+        from shardmesh.collectives.process_group import process_group_of
+
+        return process_group_of(self)
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum", async_op: bool = False) -> Work:
+        """Combine the ranks' tensors, in place. All ranks get the same bits."""
+        return self._all_reduce_into(tensor, tensor, op, async_op)
+
+    def _all_reduce_into(self, out: Tensor, tensor: Tensor, op: str, async_op: bool) -> Work:
+        check_buffer(tensor)
+        check_reduction(tensor.dtype, op)
+        return self._run("all_reduce", tensor, tensor.shape, op, (out, op, tensor), async_op)
+
+    def all_gather(self, out: Tensor, tensor: Tensor, sizes: Sizes = None, async_op: bool = False) -> Work:
+        """Join the ranks' tensors in `out`. `tensor` may be this rank's part of `out`."""
+        counts = check_part(out, tensor, sizes, self.rank, self.size)
+        shape, rows = (tensor.shape, None) if sizes is None else (out.shape, tuple(sizes))
+        return self._run("all_gather", out, shape, rows, (out, tensor, counts), async_op)
+
+    def reduce_scatter(
+        self, out: Tensor, tensor: Tensor, op: str = "sum", sizes: Sizes = None, async_op: bool = False
+    ) -> Work:
+        """Combine the ranks' tensors, and leave each rank its part in `out`, which may be that part of `tensor`."""
+        counts = check_part(tensor, out, sizes, self.rank, self.size)
+        check_reduction(tensor.dtype, op)
+        detail = op if sizes is None else (op, tuple(sizes))
+        return self._run("reduce_scatter", tensor, tensor.shape, detail, (out, tensor, op, counts), async_op)
+
+    def all_to_all(
+        self, out: Tensor, tensor: Tensor, out_sizes: Sizes = None, in_sizes: Sizes = None, async_op: bool = False
+    ) -> Work:
+        """Send part i of `tensor` to rank i, and receive part i of `out` from it."""
+        check_buffer(tensor)
+        check_buffer(out, tensor)
+        check_apart(out, tensor)
+        out_counts, in_counts = counts_of(out, out_sizes, self.size), counts_of(tensor, in_sizes, self.size)
+        receives = out_counts or [out.numel() // self.size] * self.size
+        sends = in_counts or [tensor.numel() // self.size] * self.size
+        if sends[self.rank] != receives[self.rank]:
+            raise ValueError(
+                f"all_to_all: rank {self.rank} sends itself {sends[self.rank]} elements of a tensor of shape "
+                f"{tuple(tensor.shape)}, but expects {receives[self.rank]} in `out`, of shape {tuple(out.shape)}"
+            )
+        args = (out, tensor, out_counts, in_counts)
+        if out_sizes is None and in_sizes is None:
+            return self._run("all_to_all", tensor, tensor.shape, None, args, async_op)
+        return self._run("all_to_all", tensor, None, "uneven", args, async_op, local=(sends, receives))
+
+    def broadcast(self, tensor: Tensor, root: int = 0, async_op: bool = False) -> Work:
+        """Overwrite `tensor` with the root's."""
+        check_buffer(tensor)
+        check_member(root, self.size, "root")
+        return self._run("broadcast", tensor, tensor.shape, root, (tensor, root), async_op)
+
+    def scatter(
+        self, out: Tensor, tensor: Tensor | None, root: int = 0, sizes: Sizes = None, async_op: bool = False
+    ) -> Work:
+        """Give each rank its part of the root's `tensor`. The others' `tensor` is ignored, and may be None."""
+        whole, counts, shape, detail = self._check_rooted(tensor, out, root, sizes)
+        return self._run("scatter", out, shape, detail, (out, whole, root, counts), async_op)
+
+    def gather(
+        self, out: Tensor | None, tensor: Tensor, root: int = 0, sizes: Sizes = None, async_op: bool = False
+    ) -> Work:
+        """Join the ranks' tensors in the root's `out`. The others' `out` is ignored, and may be None."""
+        whole, counts, shape, detail = self._check_rooted(out, tensor, root, sizes)
+        return self._run("gather", tensor, shape, detail, (whole, tensor, root, counts), async_op)
+
+    def _check_rooted(self, whole: Tensor | None, part: Tensor, root: int, sizes: Sizes) -> tuple[Any, ...]:
+        check_buffer(part)
+        check_member(root, self.size, "root")
+        shape, detail = (
+            (part.shape, root) if sizes is None else (row_shape(part), (root, check_sizes(sizes, self.size)))
+        )
+        if sizes is not None and (part.shape[0] if part.dim() else 1) != sizes[self.rank]:
+            raise ValueError(f"sizes give rank {self.rank} {sizes[self.rank]} rows, not a shape of {tuple(part.shape)}")
+        if self.rank != root:
+            return None, None, shape, detail
+        if whole is None:
+            raise ValueError(f"the root, rank {root} of the group, must give the whole tensor, not None")
+        return whole, check_part(whole, part, sizes, self.rank, self.size), shape, detail
+
+    def send(self, tensor: Tensor, peer: int, async_op: bool = False) -> Work:
+        """Send to one rank, which must call `recv`. The other members take no part."""
+        return self._pass("send", tensor, self.rank, peer, peer, async_op)
+
+    def recv(self, tensor: Tensor, peer: int, async_op: bool = False) -> Work:
+        """Overwrite `tensor` with what `peer` sends."""
+        return self._pass("recv", tensor, peer, self.rank, peer, async_op)
+
+    def _pass(self, kind: str, tensor: Tensor, source: int, target: int, peer: int, async_op: bool) -> Work:
+        check_buffer(tensor)
+        check_member(peer, self.size, "peer")
+        self._check_membership()
+        if peer == self.rank:
+            raise ValueError(f"rank {peer} cannot {kind} with itself as the peer; copy the tensor instead")
+        for observer in tuple(observers):
+            observer(Record(kind, self, tensor.nbytes))
+        if self._job.dry and kind == "recv":
+            as_bytes(tensor).zero_()
+        # Each direction between two ranks is a group of its own, in which the sender broadcasts.
+        link = group_of(self._job, (self.ranks[source], self.ranks[target]), f"{self._label}/send")
+        entry = link._journal.note(("send", tensor.device.type, tensor.dtype, tensor.shape, None))
+        backend = link._backends.get(tensor.device) or link._connect(tensor.device, entry)
+        return backend.run(entry, "broadcast", (tensor, 0), async_op)
+
+    def barrier(self, async_op: bool = False) -> Work:
+        """Block until every member has called this. It is the hosts that meet: queued CUDA work goes on."""
+        return self._start(("barrier", None, None, None, None), "barrier", _CPU, 0, (), async_op)
+
+    def all_gather_many(self, outs: Sequence[Tensor], tensors: Sequence[Tensor], async_op: bool = False) -> Work:
+        """Several even all-gathers, of any dtypes, as one collective: one NCCL launch, or one packed message."""
+        return self._run_many("all_gather", outs, tensors, None, (outs, tensors), async_op)
+
+    def reduce_scatter_many(
+        self, outs: Sequence[Tensor], tensors: Sequence[Tensor], op: str = "sum", async_op: bool = False
+    ) -> Work:
+        """Several even reduce-scatters as one collective."""
+        for tensor in tensors:
+            check_reduction(tensor.dtype, op)
+        return self._run_many("reduce_scatter", tensors, outs, op, (outs, tensors, op), async_op)
+
+    def _run_many(
+        self, kind: str, wholes: Sequence[Tensor], parts: Sequence[Tensor], op: Any, args: Any, async_op: bool
+    ) -> Work:
+        if len(wholes) != len(parts):
+            raise ValueError(f"{kind}_many needs as many outputs as inputs, but got {len(args[0])} and {len(args[1])}")
+        if not wholes:
+            return DONE
+        device, nbytes, shapes = wholes[0].device, 0, []
+        for whole, part in zip(wholes, parts, strict=True):
+            check_part(whole, part, None, self.rank, self.size)
+            if whole.device != device:
+                raise ValueError(f"{kind}_many needs all tensors on one device, but got {device} and {whole.device}")
+            nbytes += whole.nbytes
+            shapes.append((whole.dtype, whole.shape))
+        return self._start((kind, device.type, None, tuple(shapes), op), f"{kind}_many", device, nbytes, args, async_op)
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in order. This is control traffic on the host: observers do not see it."""
+        text = json.dumps(value)
+        self._check_membership()
+        if self.size == 1 or self._job.dry:
+            return [json.loads(text) for _ in self.ranks]
+        self._journal.waiting = self._journal.note(("exchange", None, None, None, None))
+        turn, self._exchanges = self._exchanges, self._exchanges + 1
+        try:
+            return self._job.exchange(self._journal, self.rank, text, turn)
+        finally:
+            self._journal.waiting = None
+
+    def agree(self, what: str, fingerprint: int, advice: str) -> None:
+        """State that all members have the same `fingerprint` here. Nothing is sent now; a mismatch ends the job."""
+        self._journal.note(("agree", None, None, None, (what, advice)), fingerprint, fingerprint)
+
+    def settle(self) -> None:
+        """Block until the members are known to have made the same calls so far, on every group that they share."""
+        self.exchange(None)
+
+    def _check_membership(self) -> None:
+        if self.rank < 0:
+            raise ValueError(f"rank {self._job.rank} cannot communicate on {self}, of which it is not a member")
+
+    def _run(
+        self, kind: str, tensor: Tensor, shape: Any, detail: Any, args: Any, async_op: bool, local: Any = None
+    ) -> Work:
+        device = tensor.device
+        call = (kind, "cuda" if tensor.is_cuda else "cpu", tensor.dtype, shape, detail)
+        return self._start(call, kind, device, tensor.nbytes, args, async_op, local)
+
+    def _start(
+        self, call: Call, method: str, device: torch.device, nbytes: int, args: Any, async_op: bool, local: Any = None
+    ) -> Work:
+        backend = self._backends.get(device)
+        if backend is None:
+            if device.type == "meta":
+                return DONE
+            self._check_membership()
+            self.backend_name(device.type)
+        entry = self._journal.note(call, local)
+        if observers and self.size > 1:
+            for observer in tuple(observers):
+                observer(Record(call[0], self, nbytes))
+        return (backend or self._connect(device, entry)).run(entry, method, args, async_op)
+
+    def _connect(self, device: torch.device, entry: Entry) -> Backend:
+        self._journal.waiting = entry
+        try:
+            self._backends[device] = self._job.connect(self._journal, self.rank, device)
+        finally:
+            self._journal.waiting = None
+        return self._backends[device]

@@ -1,0 +1,83 @@
+"""What all the groups of a job share."""
+
+import json
+import threading
+from typing import Any
+
+import torch
+from torch.distributed import PrefixStore, Store
+
+from shardmesh.collectives.backends.base import Backend, CommunicationError
+from shardmesh.collectives.backends.dry import Dry
+from shardmesh.collectives.backends.gloo import Gloo
+from shardmesh.collectives.environment import Place
+from shardmesh.collectives.journal import Journal
+from shardmesh.collectives.torch_private import FOREVER
+
+
+class Job:
+    """One process's view of its job: the store, the choice of back ends, and the groups it has used."""
+
+    def __init__(self, place: Place, host_backend: str, store: Store, timeout: float) -> None:
+        self.place, self.host_backend, self.timeout = place, host_backend, timeout
+        self.rank, self.size = place.rank, place.size
+        self.dry = host_backend == "dry"
+        self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
+        self.journals: dict[str, Journal] = {}
+        self.backends: list[tuple[Journal, Backend]] = []
+        self._store = store
+        self._threads = threading.local()
+
+    @property
+    def store(self) -> Store:
+        """The calling thread's connection: one that is waiting for a key can do nothing else."""
+        if not hasattr(self._threads, "store"):
+            self._threads.store = self._store.clone()
+            self._threads.store.set_timeout(FOREVER)
+        return self._threads.store
+
+    def backend_name(self, device_type: str) -> str:
+        if self.dry or device_type == "cpu":
+            return self.host_backend
+        if device_type == "cuda":
+            return "nccl"
+        raise ValueError(f"collectives move 'cpu' and 'cuda' tensors, not {device_type!r} ones")
+
+    def connect(self, journal: Journal, rank: int, device: torch.device) -> Backend:
+        """Make a group's back end for one device. Blocks until the other members do the same."""
+        if len(journal.ranks) == 1 or self.dry:
+            return Dry(rank, len(journal.ranks))
+        name, backend = self.backend_name(device.type), None
+        store = PrefixStore(f"{name}/{journal.name}", self.store)
+        if name == "gloo":
+            backend = Gloo(rank, journal, store, self.place.one_node)
+        elif name == "mpi":
+            from shardmesh.collectives.backends.mpi import Mpi
+
+            backend = Mpi(rank, journal)
+        else:
+            from shardmesh.collectives.backends.nccl import Nccl
+
+            backend = Nccl(rank, journal, store, device)
+        self.backends.append((journal, backend))
+        return backend
+
+    def exchange(self, journal: Journal, rank: int, text: str, turn: int) -> list[Any]:
+        """All-gather JSON through the store, in a few requests for each rank. `turn` counts the group's exchanges."""
+        store, size = self.store, len(journal.ranks)
+        # With the digest in the key, ranks that have parted never meet here.
+        key, before = f"exchange/{journal.name}/{turn}/{journal.digest}", f"exchange/{journal.name}/last"
+        try:
+            store.append(f"{key}/values", f"[{rank},{text}],")
+            if store.add(f"{key}/count", 1) == size:
+                if turn:
+                    # Every rank has arrived here, so none is still reading the exchange before.
+                    old = store.get(before).decode()
+                    for part in ("values", "count", "done"):
+                        store.delete_key(f"{old}/{part}")
+                store.multi_set([before, f"{key}/done"], [key, ""])
+            store.wait([f"{key}/done"])
+            values = dict(json.loads(b"[" + store.get(f"{key}/values")[:-1] + b"]"))
+        except RuntimeError as error:
+            raise CommunicationError(f"lost contact with the job's store: {error}") from error
+        return [values[index] for index in range(size)]

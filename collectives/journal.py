@@ -1,0 +1,63 @@
+"""What this rank has asked of each group, kept so that ranks can be compared without slowing them."""
+
+import functools
+import os
+import sys
+from collections import deque
+from types import CodeType
+from typing import Any
+
+import torch
+import xxhash
+
+KEPT = 2048
+_MASK = 2**61 - 1
+_PRIME = 0x100000001B3
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = (
+    os.path.join(os.path.dirname(torch.__file__), ""),
+    *(os.path.join(_ROOT, package, "") for package in ("collectives", "dtensor", "parallel", "checkpoint")),
+)
+
+# The facts of a call on which all members must agree: kind, device type, dtype, shape, and any further argument.
+Call = tuple[str, str | None, torch.dtype | None, Any, Any]
+# Sequence number, digest of the sequence so far, call, calling code and line, and facts that only this rank knows.
+Entry = tuple[int, int, Call, CodeType, int, Any]
+
+
+class _LibraryFiles(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        self[file] = found = file.startswith(_LIBRARIES)
+        return found
+
+
+_is_library = _LibraryFiles()
+
+
+@functools.lru_cache(maxsize=4096)
+def _fingerprint(call: Call) -> int:
+    # Python's own hash of a string or a dtype differs from one process to the next.
+    return xxhash.xxh64_intdigest(repr(call).encode())
+
+
+class Journal:
+    """The latest calls on one group. Members that made the same calls in the same order have the same digest."""
+
+    def __init__(self, name: str, ranks: tuple[int, ...]) -> None:
+        self.name, self.ranks = name, ranks
+        self.entries: deque[Entry] = deque(maxlen=KEPT)
+        self.count = 0
+        self.digest = 0
+        # The call in which a thread of this rank is blocked.
+        self.waiting: Entry | None = None
+
+    def note(self, call: Call, local: Any = None, salt: int = 0) -> Entry:
+        """Add a call, with the nearest line of the user's program. `salt` must agree too, and may be new each time."""
+        frame = sys._getframe(1)
+        while _is_library[frame.f_code.co_filename] and (caller := frame.f_back):
+            frame = caller
+        self.count = count = self.count + 1
+        self.digest = digest = (self.digest * _PRIME + _fingerprint(call) + salt) % _MASK
+        entry = (count, digest, call, frame.f_code, frame.f_lineno, local)
+        self.entries.append(entry)
+        return entry

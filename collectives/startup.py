@@ -1,0 +1,123 @@
+"""Joining and leaving the job."""
+
+import dataclasses
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from shardmesh.collectives.environment import Place, find_place, find_timeout, shared_gpu_variables
+from shardmesh.collectives.group import Group, group_of, parse_name
+from shardmesh.collectives.job import Job
+from shardmesh.collectives.store import open_store
+
+BACKENDS = ("nccl", "mpi", "gloo", "dry")
+
+_world: Group | None = None
+_named: dict[str, Group] = {}
+
+
+def init(
+    backend: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    timeout: float | timedelta | None = None,
+) -> Group:
+    """Join the job, and return the group of all its ranks. Making a mesh calls this if the script has not.
+
+    Args:
+        backend: What moves CPU tensors: "gloo" or "mpi". By default MPI if the ranks form an MPI world, else gloo.
+            CUDA tensors always go through NCCL, so "nccl" means the default. "dry" makes this process one rank of
+            a job of any size, with the wire removed.
+        rank: This process's rank. By default the launcher's word; with no launcher, 0.
+        world_size: The number of ranks. By default the launcher's word; with no launcher, 1.
+        timeout: How long a rank may wait for another, in seconds. By default `SHARDMESH_TIMEOUT`, or else 600.
+    """
+    global _world
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if _world is not None and not _is_running_as(_world._job, backend, rank, world_size):
+        job = _world._job
+        if job.size > 1 and not job.dry:
+            raise RuntimeError(
+                f"this process is already rank {job.rank} of {job.size} on {job.host_backend}, and cannot become "
+                f"init({backend=}, {rank=}, {world_size=}); call init before making any mesh"
+            )
+        shutdown()
+    if _world is None:
+        job = _join(backend, rank, world_size, seconds or find_timeout())
+        _world = group_of(job, tuple(range(job.size)))
+    elif seconds is not None:
+        _world._job.timeout = seconds
+    return _world
+
+
+def world() -> Group:
+    """The group of all ranks. Joins the job if this process has not."""
+    return _world or init()
+
+
+def is_initialized() -> bool:
+    """Whether this process has joined a job."""
+    return _world is not None
+
+
+def shutdown() -> None:
+    """Leave the job. This happens by itself when the process exits."""
+    global _world
+    _world = None
+    _named.clear()
+
+
+def group_named(name: str) -> Group:
+    if name not in _named:
+        _named[name] = group_of(world()._job, *parse_name(name))
+    return _named[name]
+
+
+def _is_running_as(job: Job, backend: str | None, rank: int | None, size: int | None) -> bool:
+    same_backend = backend in (None, job.host_backend) or (backend == "nccl" and not job.dry)
+    return same_backend and rank in (None, job.rank) and size in (None, job.size)
+
+
+def _join(backend: str | None, rank: int | None, size: int | None, timeout: float) -> Job:
+    place = _choose_place(backend, rank, size)
+    if backend is None and dist.is_initialized() and dist.get_backend() == "fake":
+        backend = "dry"
+    if backend == "dry":
+        return Job(place, "dry", dist.HashStore(), timeout)
+    if backend == "mpi" or place.mpi:
+        place = _join_mpi(place)
+    if os.environ.get("SHARDMESH_SHARE_GPU") == "1":
+        os.environ.update(shared_gpu_variables(place.rank))
+    store, _ = open_store(place, timeout)
+    return Job(place, "mpi" if place.mpi and backend != "gloo" else "gloo", store, timeout)
+
+
+def _choose_place(backend: str | None, rank: int | None, size: int | None) -> Place:
+    place = find_place()
+    if dist.is_initialized():
+        rank, size = dist.get_rank() if rank is None else rank, dist.get_world_size() if size is None else size
+    rank, size = place.rank if rank is None else rank, place.size if size is None else size
+    if not 0 <= rank < size:
+        raise ValueError(f"rank={rank} does not fit world_size={size}: ranks go from 0 to world_size - 1")
+    if (rank, size) == (place.rank, place.size):
+        return place
+    return Place(rank, size, place.local_rank, os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1"))
+
+
+def _join_mpi(place: Place) -> Place:
+    from mpi4py import MPI
+
+    found = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+    if found != (place.rank, place.size):
+        library = MPI.Get_library_version().splitlines()[0].strip("\0")
+        raise RuntimeError(
+            f"this process was started as rank {place.rank} of {place.size}, but MPI ({library}) takes it for rank "
+            f"{found[0]} of {found[1]}. Start the job with `shardmesh run --mpi`, or with the mpiexec of that same "
+            "library; `shardmesh doctor` shows which ones are installed"
+        )
+    return dataclasses.replace(place, mpi=True)

@@ -1,0 +1,86 @@
+"""The differentiable collectives: values and gradients against one process that holds every rank's tensor."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from shardmesh.collectives import functional as fn
+from shardmesh.collectives import observe
+from tests.harness import on_ranks, seeded
+
+UNEVEN = [3, 0, 1, 2]
+ROWS = [[(source + 2 * target) % 3 for target in range(4)] for source in range(4)]
+
+# For each case: rank r's shape, the collective, and rank r's result given every rank's tensor.
+CASES = {
+    "all_reduce": (lambda r: (3, 2), lambda x, g: fn.all_reduce(x, g), lambda xs, r: sum(xs)),
+    "avg": (lambda r: (), lambda x, g: fn.all_reduce(x, g, "avg"), lambda xs, r: sum(xs) / 4),
+    "max": (lambda r: (5,), lambda x, g: fn.all_reduce(x, g, "max"), lambda xs, r: torch.stack(xs).amax(0)),
+    "gather": (lambda r: (2, 3), lambda x, g: fn.all_gather(x, g), lambda xs, r: torch.cat(xs)),
+    "gather_last": (lambda r: (2, 3), lambda x, g: fn.all_gather(x, g, -1), lambda xs, r: torch.cat(xs, 1)),
+    "gather_after_one": (lambda r: (1, 2, 3), lambda x, g: fn.all_gather(x, g, 1), lambda xs, r: torch.cat(xs, 1)),
+    "gather_strided": (lambda r: (2, 3), lambda x, g: fn.all_gather(x.t(), g), lambda xs, r: torch.cat(xs, 1).t()),
+    "gather_uneven": (
+        lambda r: (2, UNEVEN[r]),
+        lambda x, g: fn.all_gather(x, g, 1, UNEVEN),
+        lambda xs, r: torch.cat(xs, 1),
+    ),
+    "scatter": (lambda r: (3, 8), lambda x, g: fn.reduce_scatter(x, g, 1), lambda xs, r: sum(xs).chunk(4, 1)[r]),
+    "scatter_uneven_avg": (
+        lambda r: (6, 2),
+        lambda x, g: fn.reduce_scatter(x, g, 0, UNEVEN, "avg"),
+        lambda xs, r: sum(xs).split(UNEVEN)[r] / 4,
+    ),
+    "scatter_product": (
+        lambda r: (4,),
+        lambda x, g: fn.reduce_scatter(x, g, op="product"),
+        lambda xs, r: torch.stack(xs).prod(0).chunk(4)[r],
+    ),
+    "all_to_all": (
+        lambda r: (sum(ROWS[r]), 2),
+        lambda x, g: fn.all_to_all(x, g, [sent[g.rank] for sent in ROWS], ROWS[g.rank]),
+        lambda xs, r: torch.cat([x.split(sent)[r] for x, sent in zip(xs, ROWS, strict=True)]),
+    ),
+    "broadcast": (lambda r: (3,), lambda x, g: fn.broadcast(x, g, 2), lambda xs, r: xs[2] + 0 * sum(xs)),
+}
+
+
+def check(group, case, transform=lambda f: f):
+    shape, collective, reference = CASES[case]
+    held = [seeded(shape(rank), seed=rank).requires_grad_() for rank in range(4)]
+    wanted = [reference(held, rank) for rank in range(4)]
+    weights = [seeded(want.shape, seed=10 + rank) for rank, want in enumerate(wanted)]
+    torch.autograd.backward(wanted, weights)
+    x = held[group.rank].detach().requires_grad_()
+    got = transform(collective)(x, group)
+    assert got.is_contiguous()
+    assert_close(got, wanted[group.rank])
+    got.backward(weights[group.rank])
+    assert_close(x.grad, held[group.rank].grad)
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_ranks(4, backends=("gloo", "mpi", "nccl"))
+def test_values_and_gradients(group, case):
+    check(group, case)
+
+
+@on_ranks(4)
+def test_values_and_gradients_when_compiled(group):
+    for case in CASES:
+        check(group, case, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
+
+
+@on_ranks(4)
+def test_results_can_be_changed_in_place(group):
+    for shape, collective, _ in CASES.values():
+        collective(seeded(shape(group.rank)).requires_grad_(), group).add_(1)
+
+
+@on_ranks(4)
+def test_meta_tensors_get_the_shape_and_send_nothing(group):
+    for shape, collective, reference in CASES.values():
+        held, seen = [torch.empty(shape(rank), device="meta") for rank in range(4)], []
+        with observe(seen.append):
+            assert collective(held[group.rank], group).shape == reference(held, group.rank).shape
+        assert not seen

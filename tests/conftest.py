@@ -1,0 +1,39 @@
+import os
+
+# Asking whether there is a GPU must not start CUDA, which does not survive a fork.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+from shardmesh import collectives
+from tests.harness import pool
+
+
+def _pool_key(item):
+    size = getattr(getattr(item, "function", None), "pool_size", None)
+    return (item.callspec.params["backend"], size) if size else None
+
+
+def pytest_collection_modifyitems(items):
+    """MPI and NCCL pools are slow to start, so the tests of each one run together."""
+    items.sort(key=lambda item: key if (key := _pool_key(item)) and key[0] != "gloo" else ("", 0))
+
+
+def pytest_collection_finish(session):
+    """Fork now, while this process has imported all the tests and run none."""
+    if any(map(_pool_key, session.items)) and not session.config.option.collectonly:
+        pool.nursery()
+
+
+def pytest_sessionfinish():
+    pool.close_pools()
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_job():
+    """A test may start a dry job, or a job of one rank, in this process."""
+    before = collectives.is_initialized()
+    yield
+    if not before:
+        collectives.shutdown()
