@@ -1,0 +1,77 @@
+"""A plain tensor beside a DTensor counts as replicated. This checks that it is, and keeps its gradient plain."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.dtensor.call_site import call_site
+from shardmesh.dtensor.mesh import DeviceMesh
+from shardmesh.dtensor.placements import LayoutError
+from shardmesh.dtensor.tensor import DTensor
+from shardmesh.dtensor.torch_private import Op, hook_first, in_backward, is_fake, untraced
+
+_checked: set[tuple[Any, ...]] = set()
+
+
+@torch.utils.hooks.unserializable_hook
+def _whole_gradient(grad: Tensor | None) -> Tensor | None:
+    return grad.full_tensor() if isinstance(grad, DTensor) else grad
+
+
+def keep_gradient_plain(tensor: Tensor) -> None:
+    """Dispatch runs below autograd, which has already recorded the op; a hook can still convert what comes back."""
+    if tensor.requires_grad:
+        hook_first(tensor, _whole_gradient)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the host may read `tensor` now."""
+    if tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_replicated(op: Op, tensors: list[Tensor], mesh: DeviceMesh) -> None:
+    """Raise on every rank if `tensors` differ between ranks. Only the first call from each line compares them."""
+    if in_backward():
+        return
+    key = (call_site(), op, mesh)
+    if key in _checked or not all(map(has_values, tensors)):
+        return
+    with untraced():
+        summaries = mesh.group().exchange([_summary(tensor) for tensor in tensors])
+    for rank, theirs in zip(mesh.group().ranks, summaries, strict=True):
+        for first, other in zip(summaries[0], theirs, strict=True):
+            if not _alike(first, other):
+                raise LayoutError(
+                    f"{op} at {key[0]} mixes a DTensor with a plain tensor, which counts as replicated, but the one "
+                    f"on rank {rank} (shape {other['shape']}) differs from that on rank {mesh.group().ranks[0]} "
+                    f"(shape {first['shape']}). If it is a shard, wrap it with DTensor.from_local; if it is random, "
+                    "seed all ranks alike; to work on parts, use to_local() or local_map."
+                )
+    _checked.add(key)
+
+
+def _summary(tensor: Tensor) -> dict[str, Any]:
+    """Projections of a tensor on fixed waves. Unlike a hash, they forgive kernels that round differently each run."""
+    values = tensor.detach().resolve_conj().resolve_neg()
+    values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+    totals = torch.zeros(4, dtype=torch.float64, device=values.device)
+    for start in range(0, len(values), 1 << 22):
+        chunk = values[start : start + (1 << 22)].double().nan_to_num(0.5, 1e30, -1e30).asinh()
+        places = torch.arange(start + 1, start + 1 + len(chunk), dtype=torch.float64, device=chunk.device)
+        waves = [(chunk * (places * pitch).sin()).sum() for pitch in (1.0, math.e, 4.6692)]
+        totals += torch.stack([chunk.square().sum(), *waves])
+    energy, *projections = totals.tolist()
+    inexact = values.is_floating_point()
+    slack = (max(torch.finfo(values.dtype).eps, 1e-4) if inexact else 1e-12) * math.sqrt(energy)
+    return {"shape": list(tensor.shape), "projections": projections, "slack": slack}
+
+
+def _alike(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    pairs = zip(a["projections"], b["projections"], strict=True)
+    return a["shape"] == b["shape"] and all(abs(x - y) <= a["slack"] for x, y in pairs)

@@ -1,0 +1,38 @@
+"""Convolutions: split by batch, by groups, or by either side's channels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardmesh.dtensor.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.piece import Piece
+from shardmesh.dtensor.registry import rule
+from shardmesh.dtensor.rules.blocks import aten
+
+_INPUT, _OUTPUT, _BIAS = "batch (g ins) *_", "batch (g outs) *_", "(g outs)"
+
+
+def _rule(text: str, weight: Meta, transposed: bool, groups: int, **options: Any) -> Rule:
+    ins, outs = (
+        (weight.shape[0] // groups, weight.shape[1]) if transposed else (weight.shape[1], weight.shape[0] // groups)
+    )
+    text = text.replace("weight", "(g ins) outs *_" if transposed else "(g outs) ins *_")
+    return factors(text, sizes={"g": groups, "ins": ins, "outs": outs}, nonempty="g ins outs", **options)
+
+
+@rule(aten.convolution)
+def convolution(*, weight: Meta, transposed: bool, groups: int) -> Rule:
+    def local(piece: Piece) -> Any:
+        return piece.call(groups=piece.size("g"))
+
+    text = terms([_INPUT, "weight", _BIAS], [_OUTPUT])
+    return _rule(text, weight, transposed, groups, summed="ins", addends=[2], local=local)
+
+
+@rule(aten.convolution_backward)
+def convolution_backward(*, weight: Meta, transposed: bool, groups: int) -> Rule:
+    def local(piece: Piece, grad: Any) -> Any:
+        return piece.call(groups=piece.size("g"), bias_sizes=[grad.shape[1]])
+
+    text = terms([_OUTPUT, _INPUT, "weight"], [_INPUT, "weight", _BIAS])
+    return _rule(text, weight, transposed, groups, summed="batch outs", local=local)

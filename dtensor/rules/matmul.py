@@ -1,0 +1,69 @@
+"""Matrix products. `matmul`, `linear`, `einsum` and `tensordot` reach us as these and views."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardmesh.dtensor.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.rules.blocks import aten
+
+_PRODUCTS = {
+    "mm": ("rows inner, inner cols", "rows cols"),
+    "_int_mm": ("rows inner, inner cols", "rows cols"),
+    "bmm": ("batch rows inner, batch inner cols", "batch rows cols"),
+    "mv": ("rows inner, inner", "rows"),
+    "dot": ("inner, inner", ""),
+    "vdot": ("inner, inner", ""),
+}
+_WITH_ADDEND = {
+    "addmm": _PRODUCTS["mm"],
+    "baddbmm": _PRODUCTS["bmm"],
+    "addbmm": ("stack rows inner, stack inner cols", "rows cols"),
+    "addmv": _PRODUCTS["mv"],
+    "addr": ("rows, cols", "rows cols"),
+}
+
+
+@rule(*aten_ops(" ".join(_PRODUCTS)))
+def product(*, op: Any) -> Rule:
+    return factors(" -> ".join(_PRODUCTS[op.overloadpacket.__name__]), summed="inner", linear=[0, 1])
+
+
+@rule(*aten_ops(" ".join(_WITH_ADDEND)))
+def product_plus(addend: Meta, *, op: Any) -> Rule:
+    inputs, output = _WITH_ADDEND[op.overloadpacket.__name__.removesuffix("_")]
+    broadcast = output.split()[len(output.split()) - addend.ndim :]
+    text = terms([broadcast, inputs], [output])
+    return factors(text, summed="inner stack", addends=[0], linear=[(0, 1), (0, 2)])
+
+
+@rule(*aten_ops("_scaled_mm _scaled_mm_v2"))
+def scaled_mm(a: Meta, b: Meta, *, scale_a: Any, scale_b: Any, results: list[torch.Tensor]) -> Answer:
+    scales = [
+        *(scale_a if isinstance(scale_a, list) else [scale_a]),
+        *(scale_b if isinstance(scale_b, list) else [scale_b]),
+    ]
+    # The kernels want these two dims in multiples of 16.
+    sizes = {"k": 16 if a.shape[1] % 16 == 0 else 1, "n": 16 if b.shape[1] % 16 == 0 else 1}
+    if len(scales) == 2 and all(scale.numel() == 1 for scale in scales):
+        scaling = "?, ?"
+    elif [scale.shape for scale in scales] == [(a.shape[0], 1), (1, b.shape[1])]:
+        scaling = "rows _, _ (cols n)"
+    else:
+        return None
+    return factors(
+        f"rows (inner k), (inner k) (cols n), {scaling}, (cols n), ? -> rows (cols n)",
+        sizes=sizes,
+        summed="inner" if results[0].dtype.itemsize > 1 else "",
+        whole="n",
+        nonempty="rows inner cols",
+        addends=[4],
+    )
+
+
+@rule(aten.trace)
+def trace(x: Meta) -> Answer:
+    return lambda x: x.tril().triu().sum()

@@ -1,0 +1,222 @@
+"""`DTensor`: a tensor whose values are spread over a mesh."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.dtensor import boundary
+from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.mesh import DeviceMesh
+from shardmesh.dtensor.placements import Placement
+from shardmesh.dtensor.torch_private import (
+    allow_foreach,
+    copy_metadata,
+    is_fake,
+    make_wrapper,
+    no_torch_function,
+    set_conj,
+    set_neg,
+)
+
+if TYPE_CHECKING:
+    from shardmesh.dtensor.aliasing import Clock, Mirror
+
+Placements = Sequence[Placement]
+
+
+class DTensor(Tensor):
+    """A global tensor, of which each rank of a mesh holds a part.
+
+    Every op on it gives the values and gradients that the op gives on the whole tensor. Ops may communicate, so all
+    the mesh's ranks must make the same calls in the same order. Make one with `distribute_tensor`,
+    `DTensor.from_local` or a factory such as `zeros`.
+    """
+
+    _local_tensor: Tensor
+    _layout: Layout
+    _clock: Clock | None = None
+    _mirror: Mirror | None = None
+
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
+    # `dispatch.py` supplies `__torch_dispatch__`.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> DTensor:
+        raise TypeError("make a DTensor with distribute_tensor, DTensor.from_local or a factory such as zeros")
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._layout.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """How each axis of the mesh holds the tensor."""
+        return self._layout.placements
+
+    @property
+    def _is_even(self) -> bool:
+        return self._layout.is_even
+
+    @staticmethod
+    def from_local(
+        local_tensor: Tensor,
+        device_mesh: DeviceMesh | None = None,
+        placements: Placements | None = None,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+        grad_placements: Placements | None = None,
+    ) -> DTensor:
+        """The tensor of which each rank already holds its part. Differentiable, and forward it does not communicate.
+
+        Args:
+            local_tensor: This rank's part.
+            device_mesh: The mesh; by default that of the enclosing `with mesh:`.
+            placements: What the parts are to the whole; by default replicas.
+            run_check: Communicate, to find the global shape from the parts and to copy the first replica to the rest.
+            shape: The global shape. Without it the shards must be even, which the watchdog checks.
+            stride: The global strides.
+            grad_placements: How the gradient is laid out when this rank's part is taken from it. By default as
+                `placements`, with `Replicate` for `Partial`: each term of a sum gets the whole gradient.
+        """
+        return boundary.from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
+
+    def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
+        """This rank's part, sharing its memory. Differentiable.
+
+        Args:
+            grad_placements: What the local gradients are to the whole gradient. Give `Partial()` for an axis whose
+                ranks use one replicated value in different ways.
+        """
+        return boundary.to_local(self, grad_placements)
+
+    def redistribute(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Placements | None = None,
+        *,
+        async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
+    ) -> DTensor:
+        """The same tensor under other placements. Backward, the gradient returns to the present ones.
+
+        Args:
+            device_mesh: Must be this tensor's mesh, if given.
+            placements: One for each axis.
+            async_op: Makes no difference: on CUDA the host never waits, and the compiler overlaps what it can.
+            forward_dtype: Convert to this dtype before communicating.
+            backward_dtype: Communicate the gradient in this dtype.
+        """
+        return boundary.redistribute(self, device_mesh, placements, forward_dtype, backward_dtype)
+
+    def full_tensor(self, *, grad_placements: Placements | None = None) -> Tensor:
+        """The whole tensor, on every rank. Differentiable; `grad_placements` is as in `to_local`."""
+        return boundary.full_tensor(self, grad_placements)
+
+    def tolist(self) -> Any:
+        return self.detach().full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, DTensor):
+            raise TypeError("the data of a DTensor can only be set to a DTensor; use copy_ to fill it from a whole one")
+        self._become(value.detach())
+
+    def _become(self, other: DTensor) -> None:
+        """Take over another's values and layout, keeping this object and its place in the autograd graph."""
+        copy_metadata(self, other)
+        self._local_tensor, self._layout = other._local_tensor, other._layout
+        self._clock, self._mirror = other._clock, other._mirror
+
+    def _current(self) -> Tensor:
+        """The local tensor, after any writes to the base of a view that needed communication have reached it."""
+        if self._mirror is not None:
+            self._mirror.refresh()
+        return self._local_tensor
+
+    def _extras(self) -> dict[str, Any]:
+        """The attributes that others have set, such as the mark of a parameter."""
+        return {k: v for k, v in vars(self).items() if k not in ("_local_tensor", "_layout", "_clock", "_mirror")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
+        twin = memo[id(self)] = _rebuild(copy.deepcopy(self._current(), memo), self._layout, self.requires_grad)
+        vars(twin).update(copy.deepcopy(self._extras(), memo))
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickles this rank's part."""
+        return _rebuild, (self._current(), self._layout, self.requires_grad, self._extras())
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[DeviceMesh, tuple[Placement, ...]]]:
+        if self._mirror is not None and not is_fake(self._local_tensor):
+            self._mirror.refresh()
+        return ["_local_tensor"], (self._layout.mesh, self._layout.placements)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
+    ) -> DTensor:
+        local = inner["_local_tensor"]
+        return wrap(local, Layout.of(*context, size, local.dtype, stride))
+
+    def __coerce_tangent_metadata__(self) -> DTensor:
+        """The layout that the compiler assumes for this output's gradient."""
+        return boundary.moved(self, self._layout.settled())
+
+    def __coerce_same_metadata_as_tangent__(self, context: Any, expected_type: type | None = None) -> Tensor | None:
+        """A real gradient, in the layout that the compiler assumed."""
+        if expected_type not in (None, DTensor):
+            return self.full_tensor() if expected_type is Tensor else None
+        return boundary.moved(self, self._layout.with_placements(context[1]))
+
+    def _stable_hash_for_caching(self) -> str:
+        return f"{self._layout!r} {self._layout.stride} {self._layout.mesh._key} {self._layout.mesh.get_rank()}"
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Shows this rank's part, so that one rank alone can print it."""
+        return (
+            f"DTensor(local_tensor={self._local_tensor}, device_mesh={self.device_mesh}, placements={self.placements})"
+        )
+
+
+def wrap(local: Tensor, layout: Layout) -> DTensor:
+    """The DTensor of which `local` is this rank's part: no checks, no autograd, no copy."""
+    tensor = make_wrapper(DTensor, layout.shape, layout.stride, None, None, layout.dtype, torch.strided, local.device)
+    tensor._local_tensor, tensor._layout = local, layout
+    return tensor
+
+
+def wrap_view(local: Tensor, layout: Layout) -> DTensor:
+    """As `wrap`, for a local tensor that may be a lazy conjugate or negation, which torch resolves above us."""
+    tensor = wrap(local, layout)
+    if local.is_conj():
+        set_conj(tensor, True)
+    if local.is_neg():
+        set_neg(tensor, True)
+    return tensor
+
+
+def _rebuild(local: Tensor, layout: Layout, requires_grad: bool, extras: dict[str, Any] | None = None) -> DTensor:
+    tensor = wrap_view(local, layout)
+    tensor.requires_grad_(requires_grad)
+    vars(tensor).update(extras or {})
+    return tensor
+
+
+allow_foreach(DTensor)

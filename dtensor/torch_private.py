@@ -1,0 +1,98 @@
+"""The private names of torch that this package needs, in one place. The tests run them on each supported version."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._dynamo.types
+import torch._library.opaque_object as opaque
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._ops import OpOverload as Op
+from torch._ops import OpOverloadPacket as OpPacket
+from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
+from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["Op", "OpPacket", "is_fake", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+set_conj, set_neg = torch._C._set_conj, torch._C._set_neg
+
+
+def size_hint(size: Any) -> int:
+    """A size's value in the example being compiled, without making the compiled code depend on it."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_composite(op: Op) -> bool:
+    """Whether torch defines `op` only in terms of other ops. Outside inference mode, autograd takes those apart."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
+
+
+def decompose(op: Op) -> Callable[..., Any]:
+    return lambda *args, **kwargs: op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition_of(op: Op) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)
+
+
+@contextlib.contextmanager
+def untraced(like: torch.Tensor | None = None) -> Iterator[None]:
+    """Hide what runs inside from the compiler and from users' modes. Symbolic sizes need the fake mode of `like`."""
+    with _disable_current_modes(), (like is not None and maybe_get_fake_mode(like)) or contextlib.nullcontext():
+        yield
+
+
+def copy_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Give one wrapper the shape, strides, dtype and device of another."""
+    with torch._C._DisableTorchDispatch():
+        torch._C.TensorBase.data.__set__(tensor, like)  # type: ignore[attr-defined]
+
+
+def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
+    """Register a gradient hook ahead of the tensor's other hooks, once."""
+    hooks: Any = tensor._backward_hooks
+    if hooks is not None and tensor._version and tensor.grad_fn is not None:
+        # After a write in place, a tensor's hooks stay with the node that made its old value.
+        tensor.grad_fn.register_prehook(lambda grads: tuple(map(hook, grads)))
+    if hooks is None or hook not in hooks.values():
+        earlier = OrderedDict(hooks or {})
+        for key in earlier:
+            del hooks[key]
+        tensor.register_hook(hook)
+        tensor._backward_hooks.update(earlier)  # type: ignore[union-attr]
+
+
+def allow_foreach(cls: type) -> None:
+    """Let optimizers and gradient clipping choose their foreach kernels for this tensor class."""
+    for types in (foreach_types, optimizer_foreach_types):
+        if cls not in types:
+            types.append(cls)
+
+
+def never_compile(function: Any) -> Any:
+    """Keep Dynamo from starting a compilation in this function or below it, at no cost for each call."""
+    skip = torch._dynamo.types.FrameAction.SKIP
+    set_code_exec_strategy(function.__code__, torch._dynamo.types.FrameExecStrategy(skip, skip))
+    return function
+
+
+def compile_as_constant(cls: Any, source: Callable[[Any], Any], members: str) -> None:
+    """Let Dynamo write instances of `cls` into its graphs as `source` says, and read these members while it traces."""
+    cls.__fx_repr__ = source
+    opaque.register_opaque_type(cls, typ="value", members=dict.fromkeys(members.split(), opaque.MemberType.USE_REAL))
