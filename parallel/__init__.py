@@ -1,1 +1,27 @@
 """Tensor, sequence and fully sharded parallelism for ordinary modules."""
+
+from shardmesh.parallel.auto.planner import auto_plan
+from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
+from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.loss import loss_parallel
+from shardmesh.parallel.tensor.plan import parallelize_module
+from shardmesh.parallel.tensor.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
+from shardmesh.parallel.tensor.sequence import SequenceParallel
+from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
+from shardmesh.parallel.verification.compare import verify
+
+__all__ = [
+    "ColwiseParallel",
+    "MultiheadAttentionParallel",
+    "ParallelStyle",
+    "PlanError",
+    "PrepareModuleInput",
+    "PrepareModuleInputOutput",
+    "PrepareModuleOutput",
+    "RowwiseParallel",
+    "SequenceParallel",
+    "auto_plan",
+    "loss_parallel",
+    "parallelize_module",
+    "verify",
+]

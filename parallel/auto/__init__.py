@@ -1,0 +1,1 @@
+"""Finding a plan from the data flow of one example run."""

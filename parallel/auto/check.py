@@ -1,0 +1,67 @@
+"""Checking a plan against the unsplit model, on copies that share its weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from shardmesh.dtensor import DeviceMesh
+from shardmesh.parallel.auto.survey import Survey
+from shardmesh.parallel.state import Example, checksum
+from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.plan import parallelize_module
+from shardmesh.parallel.tensor.private import pytree
+from shardmesh.parallel.tensor.styles import ParallelStyle
+from shardmesh.parallel.tensor.trace import stand_in
+from shardmesh.parallel.verification.compare import compare
+
+
+def require_equal_ranks(model: nn.Module, example: Example, mesh: DeviceMesh) -> None:
+    """What a plan leaves whole is not broadcast, and ranks that trace different runs could make different plans."""
+    tensors = {f"parameter {name}": parameter for name, parameter in model.named_parameters()}
+    inputs = [x for x in pytree.tree_leaves((example.args, example.kwargs)) if isinstance(x, torch.Tensor)]
+    tensors |= {f"example tensor {index}": x for index, x in enumerate(inputs)}
+    first, *others = mesh.group(0).exchange({name: checksum(x) for name, x in tensors.items()})
+    for rank, sums in enumerate(others, 1):
+        name = next((name for name in first | sums if first.get(name) != sums.get(name)), None)
+        if name is not None:
+            raise PlanError(
+                f"{name} differs between ranks 0 and {rank} of {mesh}; tensor parallelism needs the same model and "
+                "inputs on each, so call torch.manual_seed with one seed before making them"
+            )
+
+
+class _WithoutFusedDropout(TorchFunctionMode):
+    """A fused attention kernel draws its mask for the heads that it is given, so ranks cannot match one device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and args and not args[0].is_cpu:
+            args, kwargs = (
+                ((*args[:4], 0.0, *args[5:]), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
+            )
+        return func(*args, **kwargs)
+
+
+def first_difference(survey: Survey, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> str | None:
+    """How the model under this plan differs from the unsplit one, if it does. The answer is the same on all ranks."""
+    reference, model = (stand_in(survey.model, lambda _, parameter: parameter.detach()) for _ in range(2))
+    parallelize_module(model, mesh, plan, src_data_rank=None)
+    for training in survey.modes:
+        with _WithoutFusedDropout(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The real run will give them, from the user's own line.
+            try:
+                report = compare(reference.train(training), model.train(training), survey.example, mesh.group(0))
+                difference = None if report.ok else str(report)
+            except Exception as error:  # The model's own code may refuse a DTensor in any way.
+                difference = f"{type(error).__name__}: {error}".splitlines()[0]
+        difference = next(filter(None, mesh.group(0).exchange(difference)), None)
+        if difference is not None:
+            return difference
+    return None

@@ -1,0 +1,243 @@
+"""Finding regions: column-parallel layers, the ops that keep their features apart, and the row-parallel ends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardmesh.dtensor import Shard
+from shardmesh.parallel.auto.labels import FREE, Classes, Follower, Labels, compressed
+from shardmesh.parallel.auto.survey import Survey
+from shardmesh.parallel.tensor.trace import Call, Op, Value, values_in
+
+
+@dataclass(eq=False)
+class Region:
+    """Layers whose output features meet, and the layers that take those features in."""
+
+    columns: dict[str, Labels] = field(default_factory=dict)
+    rows: list[tuple[str, Labels]] = field(default_factory=list)
+    norms: list[tuple[str, Value]] = field(default_factory=list)  # Norms with weights, as over each head.
+    values: list[Value] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # Why it cannot be split.
+    needs_dtensors: list[str] = field(default_factory=list)  # Why its code cannot be given plain shards.
+    pooled: bool = False
+    merged: Region | None = None
+    # Filled in once the region is known to split:
+    units: int = 0
+    cuts: dict[str, Shard] = field(default_factory=dict)
+    norm_dims: dict[str, int] = field(default_factory=dict)
+    unit_of: dict[Value, Labels] = field(default_factory=dict)
+
+    @property
+    def row_names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self.rows))
+
+    def root(self) -> Region:
+        region = self
+        while region.merged is not None:
+            region = region.merged
+        return region
+
+    def absorb(self, other: Region) -> None:
+        self.columns |= other.columns
+        for name in ("rows", "norms", "values", "problems", "needs_dtensors"):
+            getattr(self, name).extend(getattr(other, name))
+        self.pooled |= other.pooled
+        other.merged = self
+
+
+class _Flow:
+    """Follows the features of every linear layer and embedding, but for those `left_out`, through the traces."""
+
+    def __init__(self, survey: Survey, left_out: set[str]) -> None:
+        self.survey = survey
+        self.sources: dict[str, Region] = {}
+        count = 0
+        for name in survey.calls:
+            if (name in survey.linears or name in survey.lookups) and name not in left_out:
+                self.sources[name] = Region({name: np.arange(count, count + survey.width(name))})
+                count += survey.width(name)
+        self.classes = Classes(count)
+        self.labels: dict[Value, Labels] = {}
+        self.region: dict[Value, Region] = {}
+        self.learned: set[Value] = set()  # Values that a gradient would flow back through.
+        self.fed_whole: set[str] = set()
+        self.feeders: dict[str, list[Region]] = {}
+        self.follower = Follower(self.classes, self.labels)
+        for trace in survey.traces:
+            for op in trace.ops:
+                self._step(op)
+            for value in values_in(trace.calls[0].result):
+                if value in self.region:
+                    self.region[value].root().needs_dtensors.append("the model returns a value from inside it")
+        for name, feeders in self.feeders.items():
+            region = self._merged(feeders)
+            if name in self.fed_whole:
+                region.problems.append(f"{name} is also given whole inputs")
+
+    def _merged(self, regions: list[Region]) -> Region:
+        first, *others = sorted({id(r.root()): r.root() for r in regions}.values(), key=lambda r: -len(r.values))
+        for other in others:
+            first.absorb(other)
+        return first
+
+    def _label(self, value: Value, labels: Labels, region: Region) -> None:
+        self.labels[value], self.region[value] = labels, region
+        region.values.append(value)
+
+    def _step(self, op: Op) -> None:
+        call, inputs, survey = op.call, op.inputs, self.survey
+        if any(x in self.learned or x.parameter or x.requires_grad for x in inputs):
+            self.learned.update(x for x in op.outputs if x.dtype.is_floating_point or x.dtype.is_complex)
+        if call.name in survey.linears or call.name in survey.lookups:
+            if op is call.ops[-1]:
+                self._layer(call)
+            return
+        labelled = [self.region[x] for x in inputs if x in self.labels]
+        if labelled:
+            self._inside(op, self._merged(labelled))
+
+    def _layer(self, call: Call) -> None:
+        x = next(iter(values_in(call.arguments)), None)
+        if call.name in self.survey.linears and x is not None and x in self.labels:
+            labels = np.broadcast_to(self.labels[x], (*self.labels[x].shape[:-1], x.shape[-1]))
+            self.region[x].root().rows.append((call.name, labels))
+            self.feeders.setdefault(call.name, []).append(self.region[x])
+        else:
+            self.fed_whole.add(call.name)
+        if call.name in self.sources:
+            region = self.sources[call.name].root()
+            shape = (*[1] * (len(call.result.shape) - 1), -1)
+            self._label(call.result, region.columns[call.name].reshape(shape), region)
+
+    def _inside(self, op: Op, region: Region) -> None:
+        place = op.call.name or "the model's forward"
+        outputs = self.follower.follow(op)
+        if outputs is None or op.call.name in self.survey.attentions:
+            region.problems.append(f"{op.name} in {place} needs all the features")
+            return
+        if op.written is not None and op.written not in self.labels:
+            region.problems.append(f"{place} writes the features into a whole tensor")
+            return
+        for value, labels in zip(op.outputs, outputs, strict=False):
+            if labels is not None:
+                self._label(value, labels, region)
+        region.pooled |= self.follower.pooled
+        in_norm = op.call.name in self.survey.norms
+        if in_norm and op is op.call.ops[-1] and op.call.result in self.labels:
+            region.norms.append((op.call.name, op.call.result))
+        if self.follower.pooled:
+            region.needs_dtensors.append(f"{place} reduces over all the features")
+        elif op.is_random:
+            region.needs_dtensors.append(f"{place} draws random numbers")
+        elif not in_norm and any(self._is_learned_whole(x) for x in op.inputs):
+            region.needs_dtensors.append(f"{place} uses a whole tensor whose gradient must be summed")
+
+    def _is_learned_whole(self, x: Value) -> bool:
+        return x not in self.labels and 0 not in x.shape and bool(x in self.learned or x.parameter or x.requires_grad)
+
+    def regions(self) -> list[Region]:
+        found = list({id(r.root()): r.root() for r in self.sources.values()}.values())
+        for region in found:
+            if not region.problems:
+                region.problems += self._cut(region)
+        return found
+
+    def _cut(self, region: Region) -> list[str]:
+        """Work out how each layer's features are cut, or else say why they cannot be."""
+        if not region.rows or not any(name in self.survey.linears for name in region.columns):
+            return ["no linear layer after it could sum the ranks' parts"]
+        if any(name in region.columns for name in region.row_names):
+            return ["its features flow back into the layers that make them"]
+        entering = [(name, self.classes.find(x).reshape(-1, x.shape[-1])) for name, x in region.rows]
+        if any((labels != labels[0]).any() or FREE in labels for _, labels in entering):
+            return ["its features reach the next layer mixed with other dims or with whole tensors"]
+        sides = [(name, labels[0]) for name, labels in entering]
+        sides += [(name, self.classes.find(labels)) for name, labels in region.columns.items()]
+        classes, first = np.unique(sides[0][1], return_index=True)
+        if len(classes) < 2:
+            return ["each of its features is combined with all the others"]
+        position = np.argsort(np.argsort(first))
+        if any(not np.isin(labels, classes).all() for _, labels in sides):
+            return ["not all of its features reach the same layers"]
+        for units in (n for n in range(len(classes), 1, -1) if len(classes) % n == 0):
+            unit = position // (len(classes) // units)
+            cuts = [(name, _as_shard(unit[np.searchsorted(classes, labels)], units)) for name, labels in sides]
+            if all(cut is not None for _, cut in cuts) and len(set(cuts)) == len(dict(cuts)):
+                region.units, region.cuts = units, dict(cuts)  # type: ignore[arg-type]
+                self._place_values(region, classes, unit)
+                return []
+        return ["its features are interleaved in a way that no Shard describes"]
+
+    def _place_values(self, region: Region, classes: Labels, unit: Labels) -> None:
+        for value in region.values:
+            roots = self.classes.find(self.labels[value])
+            region.unit_of[value] = compressed(np.where(roots == FREE, FREE, unit[np.searchsorted(classes, roots)]))
+        dims: dict[str, set[tuple[int, ...]]] = {}
+        for name, value in region.norms:
+            shape = region.unit_of[value].shape
+            dims.setdefault(name, set()).add(tuple(d - len(shape) for d, size in enumerate(shape) if size > 1))
+        for name, found in dims.items():
+            everywhere = sum(n == name for n, _ in region.norms) == len(self.survey.calls[name])
+            varying = found.pop()
+            if everywhere and not found and len(varying) == 1 and varying[0] != -1:
+                region.norm_dims[name] = varying[0]
+            else:
+                region.needs_dtensors.append(f"the gradient of {name}'s weight must be summed")
+
+
+def _as_shard(unit_of_feature: Labels, units: int) -> Shard | None:
+    """The placement that gives each feature to its unit, if the features come in sections of all units in order."""
+    starts = np.flatnonzero(np.diff(unit_of_feature, prepend=-1))
+    if len(starts) % units:
+        return None
+    lengths = np.diff(starts, append=len(unit_of_feature)).reshape(-1, units)
+    if (unit_of_feature[starts].reshape(-1, units) != np.arange(units)).any() or (lengths != lengths[:, :1]).any():
+        return None
+    blocks = lengths[:, 0].tolist()
+    return Shard(-1, block=blocks[0], groups=len(blocks)) if len(set(blocks)) == 1 else Shard(-1, block=tuple(blocks))
+
+
+def find_regions(survey: Survey) -> tuple[list[Region], dict[str, str]]:
+    """The regions to split, which share no layer, and why each other linear layer is in none."""
+    left_out: set[str] = set()
+    reasons: dict[str, str] = {}
+    while True:
+        regions = _Flow(survey, left_out).regions()
+        # One key-value head, or a table that all heads share, ties the heads together. It can stay whole instead.
+        narrow = {name for region in regions if region.problems and region.rows for name in _narrowest(survey, region)}
+        for region in regions:
+            for name in region.columns if region.problems else ():
+                reasons.setdefault(name, region.problems[0])
+        if not narrow:
+            break
+        left_out |= narrow
+    chosen: list[Region] = []
+    taken: set[str] = set()
+    # Of two overlapping pairs in a chain of layers, the one with the wider middle sends less.
+    candidates = [region for region in regions if not region.problems]
+    for region in sorted(candidates, key=lambda region: (region.pooled, -len(region.rows[0][1].T))):
+        names = {*region.columns, *region.row_names}
+        if not names.isdisjoint(taken):
+            reasons |= dict.fromkeys(region.columns, "the layers next to it are already split with others")
+        elif region.pooled and not _is_worth_pooling(survey, region):
+            reasons |= dict.fromkeys(region.columns, "a norm after it needs all the features")
+        else:
+            chosen.append(region)
+            taken |= names
+    return chosen, {name: reason for name, reason in reasons.items() if name not in taken}
+
+
+def _is_worth_pooling(survey: Survey, region: Region) -> bool:
+    """A norm inside attention or an MLP is worth its small collective. The residual stream and a head are not."""
+    tables = {id(survey.weight(name)) for name in survey.lookups}
+    narrows = survey.width(region.row_names[0]) <= sum(map(survey.width, region.columns))
+    return narrows and not any(id(survey.weight(name)) in tables for name in region.cuts)
+
+
+def _narrowest(survey: Survey, region: Region) -> list[str]:
+    widths = {name: survey.width(name) for name in region.columns}
+    least = min(widths.values())
+    return [name for name, width in widths.items() if width == least] if least < max(widths.values()) else []

@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism: styles, and the plans that apply them to modules."""

@@ -1,0 +1,156 @@
+"""Applying a plan: which module gets which style, and which regions run on plain tensors."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import warnings
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
+
+from torch import nn
+
+from shardmesh.dtensor import DeviceMesh
+from shardmesh.dtensor.mesh import resolve_mesh
+from shardmesh.parallel.tensor import private
+from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.parameters import retie, ties
+from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, is_styled
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class _Target(NamedTuple):
+    path: tuple[str, ...]
+    module: nn.Module
+    style: ParallelStyle
+
+
+def parallelize_module(
+    module: M,
+    device_mesh: DeviceMesh | None = None,
+    parallelize_plan: ParallelStyle | Mapping[str, ParallelStyle] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> M:
+    """Apply tensor and sequence parallelism to a module, in place.
+
+    Args:
+        module: The module to change, which is also returned. Tied weights stay tied and frozen ones frozen.
+        device_mesh: A mesh of one axis; by default that of the enclosing `with mesh:`.
+        parallelize_plan: One style for the module itself, or styles by submodule name. Each dotted part of a name
+            may hold shell wildcards, as in `"layers.*.attention.[qkv]"`, and `""` is the module itself.
+        src_data_rank: The rank of the mesh whose weights are distributed, or None for each rank to keep its share
+            of its own copy.
+
+    Raises:
+        PlanError: A name matches no submodule, or a style does not fit. The module is then unchanged.
+    """
+    mesh = resolve_mesh(device_mesh)
+    if parallelize_plan is None:
+        warnings.warn("parallelize_module does nothing without a plan; auto_plan can make one", stacklevel=2)
+        return module
+    if isinstance(parallelize_plan, ParallelStyle):
+        parallelize_plan = {"": parallelize_plan}
+    if not isinstance(parallelize_plan, Mapping):
+        raise TypeError(f"a plan is a ParallelStyle or a dict of them by module name, not {parallelize_plan!r}")
+    targets = _targets(module, parallelize_plan)
+    for path, submodule, style in targets:
+        style.src_data_rank = src_data_rank
+        try:
+            style._check(submodule, mesh)
+        except PlanError as error:
+            raise PlanError(f"{'.'.join(path) or type(module).__name__}: {error}") from None
+    on_dtensors = _uneven_regions(targets, mesh)
+    tied, result = ties(module), module
+    for path, submodule, style in targets:
+        if path in on_dtensors and isinstance(style, ColwiseParallel):
+            style = copy.copy(style)
+            style.use_local_output = False
+        applied = style._apply(submodule, mesh)
+        if not path and applied is not None:
+            result = applied  # type: ignore[assignment]
+    retie(tied)
+    _avoid_fused_kernels(module)
+    return result
+
+
+def _avoid_fused_kernels(root: nn.Module) -> None:
+    """In inference, torch's own encoder hands its layers' weights to one kernel, which would bypass the styles."""
+    for module in root.modules():
+        if isinstance(module, nn.TransformerEncoder) and any(map(is_styled, module.modules())):
+            module.use_nested_tensor = False
+        elif isinstance(module, nn.TransformerEncoderLayer) and any(map(is_styled, module.modules())):
+            module.activation_relu_or_gelu = 0  # Read only to choose that kernel.
+
+
+def _targets(root: nn.Module, plan: Mapping[str, ParallelStyle]) -> list[_Target]:
+    """Each module that a key matches, with its style. A module with several names gets a style once."""
+    targets: list[_Target] = []
+    seen: set[tuple[int, int]] = set()
+    splitters: dict[int, tuple[str, ParallelStyle]] = {}
+    for key, style in plan.items():
+        if not isinstance(key, str) or not isinstance(style, ParallelStyle):
+            raise TypeError(f"a plan maps module names to styles such as ColwiseParallel(), not {key!r} to {style!r}")
+        for path, module in _matches(root, key):
+            if (id(module), id(style)) in seen:
+                continue
+            seen.add((id(module), id(style)))
+            if style._replaces_forward:
+                first_key, first = splitters.setdefault(id(module), (key, style))
+                if first is not style and repr(first) == repr(style):
+                    continue
+                if first is not style:
+                    raise PlanError(f"plan keys {first_key!r} and {key!r} give {'.'.join(path)} two styles; keep one")
+            targets.append(_Target(path, module, style))
+    return targets
+
+
+def _matches(root: nn.Module, key: str) -> list[tuple[tuple[str, ...], nn.Module]]:
+    found: list[tuple[tuple[str, ...], nn.Module]] = [((), root)]
+    for pattern in key.split(".") if key else ():
+        found = [
+            ((*path, name), child)
+            for path, module in found
+            for name, child in _children(module, pattern)
+            if child is not None
+        ]
+    if not found:
+        names = [name for name, _ in root.named_modules() if name]
+        close = difflib.get_close_matches(key, names, n=1, cutoff=0.4)
+        advice = f"did you mean {close[0]!r}?" if close else f"its submodules start with {names[:5]}"
+        raise PlanError(f"plan key {key!r} matches no submodule of {type(root).__name__}; {advice}")
+    return found
+
+
+def _children(module: nn.Module, pattern: str) -> list[tuple[str, nn.Module | None]]:
+    table = private.own_modules(module)
+    if pattern in table:  # No scan, so that a plan with a key for every layer takes linear time.
+        return [(pattern, table[pattern])]
+    return [(name, child) for name, child in table.items() if fnmatchcase(name, pattern)]
+
+
+def _uneven_regions(targets: list[_Target], mesh: DeviceMesh) -> set[tuple[str, ...]]:
+    """The column-parallel layers that must return DTensors because another in their region has to.
+
+    A plain shard beside a DTensor would be taken for a replica. A plan does not show the data flow, so a region is
+    taken to be the column-parallel layers in the smallest module that also holds a row-parallel one.
+    """
+    columns: dict[tuple[str, ...], bool] = {}
+    rows: list[tuple[str, ...]] = []
+    for path, module, style in targets:
+        if isinstance(style, RowwiseParallel) and not isinstance(module, nn.Embedding):
+            rows.append(path)
+        elif isinstance(style, ColwiseParallel) and style.use_local_output and style._keeps_features_split:
+            columns[path] = style._is_uneven(module, mesh)
+    regions: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for depth in reversed(range(max(map(len, columns), default=0))):
+        # Rows that an inner module has paired with columns close no region further out.
+        rows = [path for path in rows if path[: depth + 1] not in regions]
+        closed = {path[:depth] for path in rows if len(path) > depth}
+        placed = {path for members in regions.values() for path in members}
+        for path in columns:
+            if path not in placed and len(path) > depth and (path[:depth] in closed or depth == 0):
+                regions.setdefault(path[:depth], []).append(path)
+    return {path for members in regions.values() if any(columns[path] for path in members) for path in members}

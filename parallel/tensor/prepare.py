@@ -1,0 +1,235 @@
+"""The styles that place a module's inputs and outputs, and leave its parameters alone."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh.dtensor import DeviceMesh, Placement
+from shardmesh.parallel.tensor.entry import Convert
+from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.styles import ParallelStyle, check_mesh, checked_placement
+
+Layouts = Placement | tuple[Placement | None, ...]
+
+
+class PrepareModuleInput(ParallelStyle):
+    """Place a module's inputs before it runs.
+
+    A placement applies to every tensor in its argument, which may be a tuple, list, dict or dataclass of them.
+    `None` leaves an argument alone. Positional layouts follow `forward`'s signature, so they also apply to an
+    argument that is passed by keyword.
+
+    Args:
+        input_layouts: How each positional argument is placed, if it is plain.
+        desired_input_layouts: How to place each.
+        input_kwarg_layouts: How keyword arguments are placed, by name.
+        desired_input_kwarg_layouts: How to place those.
+        use_local_output: Give the module plain tensors. Uneven shards are given as DTensors all the same.
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Layouts | None = None,
+        desired_input_layouts: Layouts | None = None,
+        input_kwarg_layouts: dict[str, Placement] | None = None,
+        desired_input_kwarg_layouts: dict[str, Placement] | None = None,
+        use_local_output: bool = False,
+    ) -> None:
+        self.input_layouts, self.desired_input_layouts = _paired(input_layouts, desired_input_layouts, "input")
+        self.input_kwarg_layouts = dict(input_kwarg_layouts or {})
+        self.desired_input_kwarg_layouts = dict(desired_input_kwarg_layouts or {})
+        self.use_local_output = use_local_output
+        if self.input_kwarg_layouts.keys() != self.desired_input_kwarg_layouts.keys():
+            raise PlanError(
+                f"input_kwarg_layouts names {list(self.input_kwarg_layouts)} but desired_input_kwarg_layouts names "
+                f"{list(self.desired_input_kwarg_layouts)}; give both the same names"
+            )
+        _paired(
+            tuple(self.input_kwarg_layouts.values()), tuple(self.desired_input_kwarg_layouts.values()), "input_kwarg"
+        )
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        check_mesh(device_mesh)
+        parameters = inspect.signature(module.forward).parameters
+        unknown = [name for name in self.input_kwarg_layouts if name not in parameters]
+        if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            raise PlanError(f"{type(module).__name__}.forward has no argument {unknown[0]!r}, only {list(parameters)}")
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self._check(module, device_mesh)
+        step = partial(_step, device_mesh, self.use_local_output)
+        by_position = tuple(map(step, self.input_layouts, self.desired_input_layouts))
+        by_name = {k: step(v, self.desired_input_kwarg_layouts[k]) for k, v in self.input_kwarg_layouts.items()}
+        parameters = inspect.signature(partial(type(module).forward, module)).parameters.values()
+        names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        module.register_forward_pre_hook(partial(_prepare_inputs, by_position, by_name, names), with_kwargs=True)
+        return module
+
+
+class PrepareModuleOutput(ParallelStyle):
+    """Place a module's outputs after it has run.
+
+    The outputs are the items of a returned tuple, or else the one returned value. A placement applies to every
+    tensor in its output, and `None` leaves an output alone.
+
+    Args:
+        output_layouts: How each output is placed, if it is plain.
+        desired_output_layouts: How to place each.
+        use_local_output: Return plain tensors. Uneven shards are returned as DTensors all the same.
+    """
+
+    def __init__(self, *, output_layouts: Layouts, desired_output_layouts: Layouts, use_local_output: bool = True):
+        self.output_layouts, self.desired_output_layouts = _paired(output_layouts, desired_output_layouts, "output")
+        self.use_local_output = use_local_output
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        check_mesh(device_mesh)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self._check(module, device_mesh)
+        step = partial(_step, device_mesh, self.use_local_output)
+        steps = tuple(map(step, self.output_layouts, self.desired_output_layouts))
+        module.register_forward_hook(partial(_prepare_outputs, steps))
+        return module
+
+
+class PrepareModuleInputOutput(ParallelStyle):
+    """`PrepareModuleInput` and `PrepareModuleOutput` together. `use_local_input` is the former's `use_local_output`."""
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Layouts | None = None,
+        desired_input_layouts: Layouts | None = None,
+        input_kwarg_layouts: dict[str, Placement] | None = None,
+        desired_input_kwarg_layouts: dict[str, Placement] | None = None,
+        use_local_input: bool = False,
+        output_layouts: Layouts,
+        desired_output_layouts: Layouts,
+        use_local_output: bool = True,
+    ) -> None:
+        self.prepare_module_input = PrepareModuleInput(
+            input_layouts=input_layouts,
+            desired_input_layouts=desired_input_layouts,
+            input_kwarg_layouts=input_kwarg_layouts,
+            desired_input_kwarg_layouts=desired_input_kwarg_layouts,
+            use_local_output=use_local_input,
+        )
+        self.prepare_module_output = PrepareModuleOutput(
+            output_layouts=output_layouts,
+            desired_output_layouts=desired_output_layouts,
+            use_local_output=use_local_output,
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.prepare_module_input!r}, {self.prepare_module_output!r})"
+
+    def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        self.prepare_module_input._check(module, device_mesh)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        return self.prepare_module_output._apply(self.prepare_module_input._apply(module, device_mesh), device_mesh)
+
+
+def _paired(given: Any, wanted: Any, what: str) -> tuple[tuple[Placement | None, ...], tuple[Placement | None, ...]]:
+    given, wanted = (() if x is None else tuple(x) if isinstance(x, tuple | list) else (x,) for x in (given, wanted))
+    if len(given) != len(wanted):
+        raise PlanError(
+            f"{what}_layouts has {len(given)} entries but desired_{what}_layouts has {len(wanted)}; "
+            "give one of each for every value, and None for a value to leave alone"
+        )
+    for placement in (*given, *wanted):
+        if placement is not None:
+            checked_placement(placement, f"each entry of {what}_layouts and desired_{what}_layouts")
+    return given, wanted
+
+
+def _step(mesh: DeviceMesh, plain: bool, given: Placement | None, wanted: Placement | None) -> Convert | None:
+    return None if given is None else Convert(mesh, given, wanted, plain)
+
+
+def _converted(step: Convert | None, value: Any, nested: bool = False) -> Any:
+    if step is None or value is None:
+        return value
+    if isinstance(value, torch.Tensor):
+        return step(value)
+    parts = _parts(value)
+    if parts is not None:
+        return _rebuilt(value, [_converted(step, part, nested=True) for part in parts])
+    if nested:
+        return value
+    raise PlanError(f"{step.given!r} was given as the layout of a {type(value).__name__}; give None for such values")
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def _rebuilt(value: Any, parts: list[Any]) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if type(value) is dict:
+        return dict(zip(value, parts, strict=True))
+    result = copy.copy(value)
+    if isinstance(value, Mapping):
+        for key, part in zip(value, parts, strict=True):
+            result[key] = part
+    else:
+        for field, part in zip(dataclasses.fields(value), parts, strict=True):
+            object.__setattr__(result, field.name, part)
+    return result
+
+
+def _prepare_inputs(
+    by_position: tuple[Convert | None, ...],
+    by_name: dict[str, Convert | None],
+    names: tuple[str, ...],
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    count = len(by_position)
+    if len(args) == count and not kwargs and not by_name:
+        return tuple([_converted(step, arg) for step, arg in zip(by_position, args, strict=True)]), kwargs
+    as_keywords = [name for name in names[len(args) : count] if name in kwargs]
+    if count and len(args) + len(as_keywords) != count:
+        raise PlanError(
+            f"input_layouts has {count} entries but {type(module).__name__} was called with {len(args)} positional "
+            "arguments; give one entry for each, and None for an argument to leave alone"
+        )
+    steps = {**by_name, **{name: step for name, step in zip(names, by_position, strict=False) if step is not None}}
+    in_order = [by_position[i] if count else None for i in range(len(args))]
+    args = tuple(
+        [
+            _converted(in_order[i] or (steps.get(names[i]) if i < len(names) else None), arg)
+            for i, arg in enumerate(args)
+        ]
+    )
+    return args, {name: _converted(steps.get(name), value) for name, value in kwargs.items()}
+
+
+def _prepare_outputs(steps: tuple[Convert | None, ...], module: nn.Module, args: Any, result: Any) -> Any:
+    parts = _parts(result)
+    if len(steps) == 1 and not isinstance(result, tuple):
+        return _converted(steps[0], result)
+    if parts is None or len(parts) != len(steps):
+        raise PlanError(
+            f"output_layouts has {len(steps)} entries but {type(module).__name__} returned "
+            f"{1 if parts is None else len(parts)} values; give one entry for each, and None for a value to leave alone"
+        )
+    return _rebuilt(result, [_converted(step, part) for step, part in zip(steps, parts, strict=True)])

@@ -1,0 +1,77 @@
+"""Every private torch name that tensor parallelism needs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "TorchDispatchMode", "pytree"]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the backward pass now running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_pass() -> int:
+    """A number for the backward pass now running."""
+    return torch._C._current_graph_task_id()
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor was changed in place, or None where torch keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether someone asked to see this tensor's gradient."""
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def own_parameters(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's table of parameters. Unlike `setattr`, it accepts any tensor."""
+    return module._parameters  # type: ignore[return-value]
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's children by name. Unlike `named_children`, it has every name of a shared child."""
+    return module._modules
+
+
+def wrap_conversions(module: nn.Module, wrapper: Callable[..., nn.Module]) -> None:
+    """Make `to`, `to_empty` and the like convert this module through `wrapper(fn, recurse)`."""
+    module._apply = wrapper  # type: ignore[method-assign]
+
+
+def convert(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+    """The conversion that `wrap_conversions` replaced."""
+    return type(module)._apply(module, *args, **kwargs)
+
+
+def written_argument(op: OpOverload) -> str | None:
+    """The name of the argument that `op` changes in place, if any."""
+    written = (argument for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write)
+    return next((argument.name for argument in written), None)
+
+
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, with the defaults of those left out."""
+    return {
+        argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+        for position, argument in enumerate(op._schema.arguments)
+    }
+
+
+def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """Register a gradient hook in place of any earlier one of its type, also on a tensor that was swapped."""
+    hooks = tensor._backward_hooks or {}
+    # Setting the table binds it to the tensor's present contents.
+    tensor._backward_hooks = OrderedDict((key, old) for key, old in hooks.items() if type(old) is not type(hook))
+    tensor.register_hook(hook)

@@ -1,0 +1,1 @@
+"""Comparing a parallel model with the same model on one device."""

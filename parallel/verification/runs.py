@@ -1,0 +1,108 @@
+"""One run of a model on the example, which leaves its gradients, buffers and the generators as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh.dtensor import DTensor
+from shardmesh.parallel.state import Example, seeded_generators
+from shardmesh.parallel.verification.measure import tensors_in
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def plain_name(name: str) -> str:
+    """The name without the parts that `torch.compile` and checkpoint wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+@dataclass
+class Run:
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)  # Of parameters.
+    input_gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
+
+
+@contextmanager
+def _unmarked(model: nn.Module) -> Iterator[None]:
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    try:
+        with seeded_generators(model), torch.enable_grad():
+            yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for module, name, buffer, saved in buffers:
+            # Through `data`, which leaves the version alone: a graph of the caller's may have saved this buffer.
+            buffer.data.copy_(saved)
+            setattr(module, name, buffer)
+
+
+def run(model: nn.Module, example: Example, direction: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Run:
+    """Forward, then backward from `direction(name, output)` at each output."""
+    args, kwargs = example.fresh()
+    inputs = tensors_in(args, "args") | tensors_in(kwargs, "kwargs")
+    with _unmarked(model):
+        outputs = tensors_in(model(*args, **kwargs), "output")
+        outputs = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in outputs.items()}
+        starts = [
+            (x, grad) for name, x in outputs.items() if x.requires_grad and (grad := direction(name, x)) is not None
+        ]
+        if starts:
+            torch.autograd.backward([x for x, _ in starts], [grad for _, grad in starts])
+        return Run(
+            {name: x.detach() for name, x in outputs.items()},
+            {name: parameter.grad for name, parameter in parameters_of(model).items()},
+            {name: x.grad for name, x in inputs.items() if x.requires_grad},
+        )
+
+
+@dataclass(frozen=True)
+class Sight:
+    """A tensor that went into or came out of one call of a module."""
+
+    module: str
+    call: int
+    what: str
+
+
+def watch(model: nn.Module, example: Example) -> dict[Sight, torch.Tensor]:
+    """What every module takes and returns, in the order of a forward pass."""
+    seen: dict[Sight, torch.Tensor] = {}
+    calls: dict[str, int] = {}
+
+    def note(name: str, what: str, value: Any) -> None:
+        calls[name] = calls.get(name, 0) + (what == "input")
+        for path, x in tensors_in(value, what).items():
+            seen[Sight(name, calls[name], path)] = x.detach().clone()
+
+    args, kwargs = example.fresh()
+    with ExitStack() as stack, _unmarked(model), torch.compiler.set_stance("force_eager"):
+        for full_name, module in model.named_modules():
+            if full_name.rpartition(".")[2] not in _WRAPPERS:
+                name = plain_name(full_name)
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda _, x, n=name: note(n, "input", x[:1] and x[0]))
+                )
+                stack.enter_context(module.register_forward_hook(lambda _, __, y, n=name: note(n, "output", y)))
+        outputs = [x for x in tensors_in(model(*args, **kwargs), "").values() if x.requires_grad]
+        if outputs:  # A sharded model gives up its gathered parameters in the backward pass.
+            torch.autograd.backward(outputs, [torch.zeros_like(x) for x in outputs])
+    return seen
