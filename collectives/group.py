@@ -1,7 +1,9 @@
 """A group of ranks, and what they can do together."""
 
 import json
+import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -18,10 +20,13 @@ from shardmesh.collectives.arguments import (
     row_shape,
 )
 from shardmesh.collectives.backends.base import DONE, Backend, Work, as_bytes
+from shardmesh.collectives.background import in_thread
 from shardmesh.collectives.job import Job
 from shardmesh.collectives.journal import Call, Entry, Journal
+from shardmesh.collectives.names import name_of
 from shardmesh.collectives.observe import Record, observers
 from shardmesh.collectives.reductions import check_reduction
+from shardmesh.collectives.torch_private import is_profiling
 
 Sizes = Sequence[int] | None
 
@@ -34,23 +39,6 @@ def group_of(job: Job, ranks: tuple[int, ...], label: str = "") -> "Group":
             raise ValueError(f"a group needs distinct ranks from 0 to {job.size - 1}, not {list(ranks)}")
         job.groups.setdefault((ranks, label), Group(job, ranks, label))
     return job.groups[ranks, label]
-
-
-def _name_of(ranks: tuple[int, ...], label: str) -> str:
-    step = ranks[1] - ranks[0] if len(ranks) > 4 else 0
-    if step and ranks == tuple(range(ranks[0], ranks[-1] + step, step)):
-        members = f"{ranks[0]},{ranks[1]},...,{ranks[-1]}"
-    else:
-        members = ",".join(map(str, ranks))
-    return f"[{members}]{label}"
-
-
-def parse_name(name: str) -> tuple[tuple[int, ...], str]:
-    members, _, label = name[1:].partition("]")
-    if "..." not in members:
-        return tuple(map(int, members.split(","))), label
-    first, second, last = map(int, members.replace("...,", "").split(","))
-    return tuple(range(first, last + second - first, second - first)), label
 
 
 class Group:
@@ -70,12 +58,13 @@ class Group:
     """
 
     def __init__(self, job: Job, ranks: tuple[int, ...], label: str) -> None:
-        self.ranks, self.size, self.name = ranks, len(ranks), _name_of(ranks, label)
+        self.ranks, self.size, self.name = ranks, len(ranks), name_of(ranks, label)
         self.rank = ranks.index(job.rank) if job.rank in ranks else -1
         self._job, self._label = job, label
-        self._journal = Journal(self.name, ranks)
+        self._journal = Journal(self.name, ranks, self.rank)
         self._backends: dict[torch.device, Backend] = {}
         self._exchanges = 0
+        self._first_send: Future[Work] | None = None
         if self.rank >= 0 and self.size > 1:
             job.journals[self.name] = self._journal
 
@@ -207,9 +196,23 @@ class Group:
             as_bytes(tensor).zero_()
         # Each direction between two ranks is a group of its own, in which the sender broadcasts.
         link = group_of(self._job, (self.ranks[source], self.ranks[target]), f"{self._label}/send")
-        entry = link._journal.note(("send", tensor.device.type, tensor.dtype, tensor.shape, None))
-        backend = link._backends.get(tensor.device) or link._connect(tensor.device, entry)
-        return backend.run(entry, "broadcast", (tensor, 0), async_op)
+        return link._carry(tensor, async_op)
+
+    def _carry(self, tensor: Tensor, async_op: bool) -> Work:
+        if self._first_send is not None:
+            self._first_send.result()
+            self._first_send = None
+        entry = self._journal.note(("send", tensor.device.type, tensor.dtype, tensor.shape, None))
+
+        def start() -> Work:
+            backend = self._backends.get(tensor.device) or self._connect(tensor.device, entry)
+            return backend.run(entry, "broadcast", (tensor, 0), async_op)
+
+        if not async_op or tensor.device in self._backends or self._job.dry:
+            return start()
+        # Connecting blocks until the peer does, which in a ring of async sends would be never.
+        self._first_send = started = in_thread(start, tensor.device)
+        return Work(lambda: started.result().wait())
 
     def barrier(self, async_op: bool = False) -> Work:
         """Block until every member has called this. It is the hosts that meet: queued CUDA work goes on."""
@@ -252,7 +255,7 @@ class Group:
         self._journal.waiting = self._journal.note(("exchange", None, None, None, None))
         turn, self._exchanges = self._exchanges, self._exchanges + 1
         try:
-            return self._job.exchange(self._journal, self.rank, text, turn)
+            return self._job.exchange(self._journal, text, turn)
         finally:
             self._journal.waiting = None
 
@@ -261,8 +264,33 @@ class Group:
         self._journal.note(("agree", None, None, None, (what, advice)), fingerprint, fingerprint)
 
     def settle(self) -> None:
-        """Block until the members are known to have made the same calls so far, on every group that they share."""
+        """Block until the members are known to agree on all their calls so far, on any group. If not, the job ends."""
+        if self.size == 1 or self._job.dry:
+            return
+        journals, members = self._job.all_journals(), set(self.ranks)
+        if not self._label:
+            # Members are at the same point of the program, so a call that one has skipped shows as a difference.
+            for journal in journals:
+                if journal.count and journal.name.endswith("]") and members.issuperset(journal.ranks):
+                    journal.note(("settle", None, None, None, None))
+        # Meet first: a mark taken long before the last member came might have left the others' memory.
         self.exchange(None)
+        marks = self.exchange({journal.name: journal.mark() for journal in journals})
+        for journal in journals:
+            theirs = {tuple(other[journal.name]) for other in marks if journal.name in other}
+            if any(journal.contradicts(*mark) for mark in theirs):
+                self._job.suspect(f"has parted from the others on group {journal.name}")
+                threading.Event().wait()
+        self.exchange(None)
+
+    def note_replay(self, label: str, device: torch.device) -> None:
+        """Tell the watchdog that a CUDA graph with collectives of this group has just been replayed on `device`.
+
+        The replay counts as one call, on which the members must agree, and which is timed until the stream has run it.
+        """
+        entry = self._journal.note(("graph replay", None, None, None, label))
+        if backend := self._backends.get(device):
+            backend.run(entry, "replayed", (), False)
 
     def _check_membership(self) -> None:
         if self.rank < 0:
@@ -288,12 +316,16 @@ class Group:
         if observers and self.size > 1:
             for observer in tuple(observers):
                 observer(Record(call[0], self, nbytes))
-        return (backend or self._connect(device, entry)).run(entry, method, args, async_op)
+        backend = backend or self._connect(device, entry)
+        if is_profiling() and self.size > 1:
+            with torch.profiler.record_function(f"shardmesh::{call[0]} group={self.name} bytes={nbytes}"):
+                return backend.run(entry, method, args, async_op)
+        return backend.run(entry, method, args, async_op)
 
     def _connect(self, device: torch.device, entry: Entry) -> Backend:
         self._journal.waiting = entry
         try:
-            self._backends[device] = self._job.connect(self._journal, self.rank, device)
+            self._backends[device] = self._job.connect(self._journal, device)
         finally:
             self._journal.waiting = None
         return self._backends[device]

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ class Job:
         self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
         self.journals: dict[str, Journal] = {}
         self.backends: list[tuple[Journal, Backend]] = []
+        # Ends the job, for a reason that goes on from "rank N". The watchdog provides it.
+        self.suspect: Callable[[str], None] = lambda reason: None
         self._store = store
         self._threads = threading.local()
 
@@ -32,9 +35,17 @@ class Job:
     def store(self) -> Store:
         """The calling thread's connection: one that is waiting for a key can do nothing else."""
         if not hasattr(self._threads, "store"):
-            self._threads.store = self._store.clone()
-            self._threads.store.set_timeout(FOREVER)
+            self._threads.store = self.connect_store()
         return self._threads.store
+
+    def connect_store(self) -> Store:
+        store = self._store.clone()
+        store.set_timeout(FOREVER)
+        return store
+
+    def all_journals(self) -> list[Journal]:
+        """A copy, since another thread may make a group at any time."""
+        return list(self.journals.values())
 
     def backend_name(self, device_type: str) -> str:
         if self.dry or device_type == "cpu":
@@ -43,32 +54,33 @@ class Job:
             return "nccl"
         raise ValueError(f"collectives move 'cpu' and 'cuda' tensors, not {device_type!r} ones")
 
-    def connect(self, journal: Journal, rank: int, device: torch.device) -> Backend:
+    def connect(self, journal: Journal, device: torch.device) -> Backend:
         """Make a group's back end for one device. Blocks until the other members do the same."""
         if len(journal.ranks) == 1 or self.dry:
-            return Dry(rank, len(journal.ranks))
-        name, backend = self.backend_name(device.type), None
+            return Dry(journal.index, len(journal.ranks))
+        name = self.backend_name(device.type)
         store = PrefixStore(f"{name}/{journal.name}", self.store)
+        backend: Backend
         if name == "gloo":
-            backend = Gloo(rank, journal, store, self.place.one_node)
+            backend = Gloo(journal, store, self.place.one_node)
         elif name == "mpi":
             from shardmesh.collectives.backends.mpi import Mpi
 
-            backend = Mpi(rank, journal)
+            backend = Mpi(journal)
         else:
             from shardmesh.collectives.backends.nccl import Nccl
 
-            backend = Nccl(rank, journal, store, device)
+            backend = Nccl(journal, store, device)
         self.backends.append((journal, backend))
         return backend
 
-    def exchange(self, journal: Journal, rank: int, text: str, turn: int) -> list[Any]:
+    def exchange(self, journal: Journal, text: str, turn: int) -> list[Any]:
         """All-gather JSON through the store, in a few requests for each rank. `turn` counts the group's exchanges."""
         store, size = self.store, len(journal.ranks)
         # With the digest in the key, ranks that have parted never meet here.
         key, before = f"exchange/{journal.name}/{turn}/{journal.digest}", f"exchange/{journal.name}/last"
         try:
-            store.append(f"{key}/values", f"[{rank},{text}],")
+            store.append(f"{key}/values", f"[{journal.index},{text}],")
             if store.add(f"{key}/count", 1) == size:
                 if turn:
                     # Every rank has arrived here, so none is still reading the exchange before.

@@ -1,6 +1,7 @@
 """What this rank has asked of each group, kept so that ranks can be compared without slowing them."""
 
 import functools
+import itertools
 import os
 import sys
 from collections import deque
@@ -32,6 +33,7 @@ class _LibraryFiles(dict[str, bool]):
 
 
 _is_library = _LibraryFiles()
+_stamps = itertools.count()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,11 +45,14 @@ def _fingerprint(call: Call) -> int:
 class Journal:
     """The latest calls on one group. Members that made the same calls in the same order have the same digest."""
 
-    def __init__(self, name: str, ranks: tuple[int, ...]) -> None:
-        self.name, self.ranks = name, ranks
+    def __init__(self, name: str, ranks: tuple[int, ...], index: int) -> None:
+        self.name, self.ranks, self.index = name, ranks, index
+        self.neighbours = {ranks[index - 1], ranks[(index + 1) % len(ranks)]}
         self.entries: deque[Entry] = deque(maxlen=KEPT)
         self.count = 0
         self.digest = 0
+        # Of all the journals of a process, the one with the latest call has the highest stamp.
+        self.stamp = 0
         # The call in which a thread of this rank is blocked.
         self.waiting: Entry | None = None
 
@@ -60,4 +65,15 @@ class Journal:
         self.digest = digest = (self.digest * _PRIME + _fingerprint(call) + salt) % _MASK
         entry = (count, digest, call, frame.f_code, frame.f_lineno, local)
         self.entries.append(entry)
+        self.stamp = next(_stamps)
         return entry
+
+    def mark(self) -> tuple[int, int]:
+        """The count and digest, of one and the same moment."""
+        return self.entries[-1][:2] if self.entries else (0, 0)
+
+    def contradicts(self, count: int, digest: int) -> bool:
+        """Whether a member with this mark is known to have made other calls. Only the one ahead can tell."""
+        entries = self.entries.copy()
+        back = entries[-1][0] - count if entries else -1
+        return 0 <= back < len(entries) and entries[-1 - back][1] != digest

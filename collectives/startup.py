@@ -1,5 +1,6 @@
 """Joining and leaving the job."""
 
+import atexit
 import dataclasses
 import os
 from datetime import timedelta
@@ -7,13 +8,17 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from shardmesh.collectives.environment import Place, find_place, find_timeout, shared_gpu_variables
-from shardmesh.collectives.group import Group, group_of, parse_name
+from shardmesh.collectives.group import Group, group_of
 from shardmesh.collectives.job import Job
-from shardmesh.collectives.store import open_store
+from shardmesh.collectives.names import parse_name
+from shardmesh.collectives.process_group import install_default, remove_default
+from shardmesh.collectives.store import is_supervised, open_store
+from shardmesh.collectives.watchdog.guard import Guard
 
 BACKENDS = ("nccl", "mpi", "gloo", "dry")
 
 _world: Group | None = None
+_guard: Guard | None = None
 _named: dict[str, Group] = {}
 
 
@@ -41,17 +46,18 @@ def init(
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if _world is not None and not _is_running_as(_world._job, backend, rank, world_size):
         job = _world._job
-        if job.size > 1 and not job.dry:
+        if _guard is not None:
             raise RuntimeError(
                 f"this process is already rank {job.rank} of {job.size} on {job.host_backend}, and cannot become "
                 f"init({backend=}, {rank=}, {world_size=}); call init before making any mesh"
             )
         shutdown()
     if _world is None:
-        job = _join(backend, rank, world_size, seconds or find_timeout())
-        _world = group_of(job, tuple(range(job.size)))
+        _world = _join(backend, rank, world_size, seconds or find_timeout())
     elif seconds is not None:
         _world._job.timeout = seconds
+    if not dist.is_initialized():
+        install_default(_world)
     return _world
 
 
@@ -66,10 +72,22 @@ def is_initialized() -> bool:
 
 
 def shutdown() -> None:
-    """Leave the job. This happens by itself when the process exits."""
+    """Forget a dry job or a job of one rank, so that another can start. Any other job ends when its processes exit."""
     global _world
+    if _guard is not None:
+        raise RuntimeError("a job of several ranks ends when its processes exit; there is no need to shut it down")
+    remove_default()
     _world = None
     _named.clear()
+
+
+def _leave() -> None:
+    if _guard is not None:
+        _guard.leave()
+
+
+# Early, so that it runs after the handlers of the script and of packages that build on this one: they may communicate.
+atexit.register(_leave)
 
 
 def group_named(name: str) -> Group:
@@ -83,18 +101,30 @@ def _is_running_as(job: Job, backend: str | None, rank: int | None, size: int | 
     return same_backend and rank in (None, job.rank) and size in (None, job.size)
 
 
-def _join(backend: str | None, rank: int | None, size: int | None, timeout: float) -> Job:
+def _join(backend: str | None, rank: int | None, size: int | None, timeout: float) -> Group:
+    global _guard
     place = _choose_place(backend, rank, size)
-    if backend is None and dist.is_initialized() and dist.get_backend() == "fake":
-        backend = "dry"
-    if backend == "dry":
-        return Job(place, "dry", dist.HashStore(), timeout)
-    if backend == "mpi" or place.mpi:
-        place = _join_mpi(place)
+    ranks = tuple(range(place.size))
+    if backend == "dry" or (backend is None and dist.is_initialized() and dist.get_backend() == "fake"):
+        return group_of(Job(place, "dry", dist.HashStore(), timeout), ranks)
     if os.environ.get("SHARDMESH_SHARE_GPU") == "1":
         os.environ.update(shared_gpu_variables(place.rank))
-    store, _ = open_store(place, timeout)
-    return Job(place, "mpi" if place.mpi and backend != "gloo" else "gloo", store, timeout)
+    supervised = is_supervised(place)
+    if backend == "mpi" and not place.mpi:
+        place = dataclasses.replace(place, mpi=True)
+        _start_mpi(place)
+    elif place.mpi and not supervised:
+        _start_mpi(place)
+    job = Job(place, "mpi" if place.mpi and backend != "gloo" else "gloo", open_store(place, timeout), timeout)
+    everyone = group_of(job, ranks)
+    if place.size > 1:
+        elsewhere = supervised or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        _guard = Guard(job, supervised, hosts_store=place.rank == 0 and not elsewhere)
+    if place.mpi and supervised:
+        # MPI would wait for a missing rank for ever, and hold Python's lock meanwhile.
+        everyone.exchange(None)
+        _start_mpi(place)
+    return everyone
 
 
 def _choose_place(backend: str | None, rank: int | None, size: int | None) -> Place:
@@ -109,7 +139,7 @@ def _choose_place(backend: str | None, rank: int | None, size: int | None) -> Pl
     return Place(rank, size, place.local_rank, os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1"))
 
 
-def _join_mpi(place: Place) -> Place:
+def _start_mpi(place: Place) -> None:
     from mpi4py import MPI
 
     found = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
@@ -120,4 +150,3 @@ def _join_mpi(place: Place) -> Place:
             f"{found[0]} of {found[1]}. Start the job with `shardmesh run --mpi`, or with the mpiexec of that same "
             "library; `shardmesh doctor` shows which ones are installed"
         )
-    return dataclasses.replace(place, mpi=True)

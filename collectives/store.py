@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from shardmesh.collectives.environment import Place
+from shardmesh.collectives.environment import Place, find_place
 from shardmesh.collectives.torch_private import default_store
 
 PREFIX = "shardmesh"
@@ -17,25 +17,29 @@ PREFIX = "shardmesh"
 
 def serve(listener: socket.socket, address: str) -> TCPStore:
     """Host a store on a listening socket, which it takes over. Left to itself it would listen on every interface."""
-    port = listener.getsockname()[1]
-    return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    port, fd = listener.getsockname()[1], listener.detach()
+    return TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd)
 
 
-def open_store(place: Place, timeout: float) -> tuple[Store, bool]:
-    """The job's store, and whether a `shardmesh run` that reports failures is watching it."""
+def is_supervised(place: Place) -> bool:
+    """Whether `shardmesh run` started this very rank, and not a parent that has started ranks of its own."""
+    return "SHARDMESH_STORE" in os.environ and place == find_place()
+
+
+def open_store(place: Place, timeout: float) -> Store:
     limit = timedelta(seconds=min(max(timeout, 60), 86400))
     if place.size == 1:
-        return dist.HashStore(), False
-    if os.environ.get("SHARDMESH_STORE") and os.environ.get("WORLD_SIZE") == str(place.size):
+        return dist.HashStore()
+    if is_supervised(place):
         host, _, port = os.environ["SHARDMESH_STORE"].rpartition(":")
-        return PrefixStore(PREFIX, TCPStore(host, int(port), timeout=limit)), True
+        return PrefixStore(PREFIX, TCPStore(host, int(port), timeout=limit))
     if dist.is_initialized():
         store = default_store()
     elif place.mpi:
         store = _store_over_mpi(place, limit)
     else:
         store = _store_at_master(place, limit)
-    return _fresh_part(PrefixStore(PREFIX, store), place, limit.total_seconds()), False
+    return _fresh_part(PrefixStore(PREFIX, store), place, limit.total_seconds())
 
 
 def _store_over_mpi(place: Place, limit: timedelta) -> Store:

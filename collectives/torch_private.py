@@ -14,6 +14,23 @@ FOREVER = timedelta(days=20)
 copy_each = torch._foreach_copy_
 dispatch_modes = torch._C._len_torch_dispatch_stack
 default_store = distributed_c10d._get_default_store
+is_profiling = torch.autograd._profiler_enabled
+
+
+def current_stream_pointer(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def register_process_group(group: dist.ProcessGroup, backend: str, ranks: tuple[int, ...], store: dist.Store) -> None:
+    """Let `torch.distributed` know a group that `new_group`, which all ranks would have to call, did not make."""
+    known, name = distributed_c10d._world, group.group_name
+    if group not in known.pg_map:
+        known.pg_map[group], known.pg_names[group], known.pg_to_tag[group] = (backend, store), name, f"ptd:{name}"
+        known.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+        known.pg_backend_config[group] = f"cpu:{backend},cuda:{backend}"
+        for tag in ("", f"ptd:{name}"):
+            known.tags_to_pg.setdefault(tag, []).append(group)
+        distributed_c10d._register_process_group(name, group)
 
 
 def connect_gloo(store: dist.Store, rank: int, size: int, loopback: bool) -> Any:

@@ -1,1 +1,3 @@
-"""The `shardmesh` command, which starts and supervises ranks."""
+"""The `shardmesh` command, which starts and supervises ranks. It has no Python interface."""
+
+__all__: list[str] = []

@@ -54,6 +54,10 @@ class Backend(ABC):
     def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
         """Call the named collective, and unless `async_op`, wait for it."""
 
+    def replayed(self) -> Work:
+        """Stands for the collectives of a CUDA graph, which the device runs without the host."""
+        return DONE
+
     def unfinished(self) -> Entry | None:
         """A call that the host has left behind and the device has not finished. Called by the watchdog."""
         return None
@@ -62,8 +66,11 @@ class Backend(ABC):
         """A failure that no call has reported. Called by the watchdog."""
         return None
 
+    def drain(self) -> None:  # noqa: B027
+        """Block until the device has finished all calls."""
+
     def abort(self) -> None:  # noqa: B027
-        """Free whatever is blocked in this back end, which is then unusable. Called by the watchdog."""
+        """Free a device that is stuck in this back end, without releasing Python's lock. The process then exits."""
 
     def cut(self, tensor: Tensor, counts: Counts) -> Sequence[Tensor]:
         """Each rank's part of a buffer."""

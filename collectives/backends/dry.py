@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardmesh.collectives.backends.base import DONE, Backend, Counts, Work, as_bytes
+from shardmesh.collectives.backends.base import DONE, Backend, Counts, Work, as_bytes, flat
 from shardmesh.collectives.journal import Entry
 from shardmesh.collectives.torch_private import copy_each
 
@@ -36,10 +37,13 @@ class Dry(Backend):
 
     def all_gather(self, out: Tensor, tensor: Tensor, counts: Counts) -> Work:
         if counts is None:
-            count = tensor.numel()
+            rows, own = out.data, tensor.data
+            if out.is_cuda and own.nbytes >= 2**20 and not (own.nbytes | own.data_ptr() | rows.data_ptr()) % 16:
+                # A copy that repeats its source moves one element for each thread, so make the elements wide.
+                rows, own = flat(rows).view(torch.complex128), flat(own).view(torch.complex128)
+            count = own.numel()
             # As a source of the same shape, a part of `out` itself is not refused as an overlap.
-            repeated = tensor.data.as_strided((self.size, count), (0, 1))
-            out.data.as_strided((self.size, count), (count, 1)).copy_(repeated)
+            rows.as_strided((self.size, count), (count, 1)).copy_(own.as_strided((self.size, count), (0, 1)))
         else:
             own = as_bytes(tensor).clone()
             _fill(out, own)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.distributed import Store
 
+from shardmesh.collectives.backends.base import CommunicationError
 from shardmesh.collectives.backends.host import Host
 from shardmesh.collectives.backends.pairwise import Message
 from shardmesh.collectives.journal import Journal
@@ -14,9 +15,12 @@ _TAGS = 2**31 - 1
 
 
 class Gloo(Host):
-    def __init__(self, rank: int, journal: Journal, store: Store, loopback: bool) -> None:
-        super().__init__(rank, journal)
-        self.context = connect_gloo(store, rank, self.size, loopback)
+    def __init__(self, journal: Journal, store: Store, loopback: bool) -> None:
+        super().__init__(journal)
+        try:
+            self.context = connect_gloo(store, self.rank, self.size, loopback)
+        except RuntimeError as error:
+            raise CommunicationError(f"gloo could not connect group {journal.name}: {error}") from error
 
     def post(self, digest: int, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
         return [

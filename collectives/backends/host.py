@@ -19,8 +19,8 @@ class Host(Pairwise):
     their buffers intact, and the watchdog finds them there.
     """
 
-    def __init__(self, rank: int, journal: Journal) -> None:
-        super().__init__(rank, len(journal.ranks))
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(journal.index, len(journal.ranks))
         self.journal = journal
         self.entry: Entry
         # The libraries keep writing to a buffer even if its handle is dropped.

@@ -19,8 +19,8 @@ _TAGS: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
 
 
 class Mpi(Host):
-    def __init__(self, rank: int, journal: Journal) -> None:
-        super().__init__(rank, journal)
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(journal)
         members = MPI.COMM_WORLD.Get_group().Incl(journal.ranks)
         self.communicator = MPI.COMM_WORLD.Create_group(members, zlib.crc32(journal.name.encode()) % _TAGS)
         self.longest = 0

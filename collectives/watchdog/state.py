@@ -1,0 +1,152 @@
+"""What a rank tells of itself: a small heartbeat all the time, and its whole state when it is asked."""
+
+import dataclasses
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from shardmesh.collectives.journal import Entry, Journal
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_TORCH_DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
+
+
+class Wait(NamedTuple):
+    """A call that has not finished: the host is blocked in it, or the device has yet to get through it."""
+
+    group: str
+    number: int
+    seconds: float
+    on_host: bool
+
+
+class Step(NamedTuple):
+    """One call of a journal, in words. Members that agree have the same `text`."""
+
+    text: str
+    site: str
+    local: Any = None
+
+
+@dataclass
+class State:
+    """All that is known of one rank. Every field is JSON."""
+
+    rank: int
+    # From its heartbeat; `beat` is 0 until the rank has joined.
+    beat: int = 0
+    exited: bool = False
+    # For each group: calls made, their digest, and calls known to have finished.
+    marks: dict[str, list[int]] = field(default_factory=dict)
+    waits: list[Any] = field(default_factory=list)
+    last: str = ""
+    # From its answer to an inquiry.
+    answered: bool = False
+    process: str = ""
+    stack: str = ""
+    handling: str = ""
+    blocked: bool = False
+    errors: list[str] = field(default_factory=list)
+    steps: list[Any] = field(default_factory=list)
+    # For each group, its latest calls as indices into `steps`; the last is call number `marks[group][0]`.
+    history: dict[str, list[int]] = field(default_factory=dict)
+    # From the rank or its launcher: how it failed, when, and with which exit code (negative for a signal).
+    exception: str = ""
+    stderr: str = ""
+    failed_at: float | None = None
+    code: int | None = None
+
+    def calls(self, group: str) -> int:
+        return self.marks[group][0] if group in self.marks else 0
+
+    def step(self, group: str, number: int) -> Step | None:
+        """Call `number` on the group, counted from 1, if the rank has made it and still remembers it."""
+        back = self.calls(group) - number
+        history = self.history.get(group, [])
+        return Step(*self.steps[history[-1 - back]]) if 0 <= back < len(history) else None
+
+    def pending(self) -> list[Wait]:
+        return [Wait(*wait) for wait in self.waits]
+
+    @classmethod
+    def merge(cls, rank: int, *parts: dict[str, Any] | None) -> "State":
+        """Later parts win."""
+        names = {known.name for known in dataclasses.fields(cls)}
+        return cls(rank, **{k: v for part in parts for k, v in (part or {}).items() if k in names})
+
+
+def describe(entry: Entry) -> Step:
+    _, _, (kind, device, dtype, shape, detail), code, line, local = entry
+    site = f"{code.co_filename}:{line} in {code.co_name}"
+    if kind == "agree":
+        return Step(f"has {detail[0]} with fingerprint {local:#x}", site, detail[1])
+    if isinstance(shape, tuple) and dtype is None:
+        facts = [_tensor_text(*tensor) for tensor in shape]
+    else:
+        facts = [] if dtype is None else [_tensor_text(dtype, shape)]
+    if device is not None:
+        facts.append(device)
+    for value in detail if type(detail) is tuple and not all(type(v) is int for v in detail) else [detail]:
+        if value is not None:
+            facts.append({int: f"root={value}", tuple: f"sizes={value}"}.get(type(value), str(value)))
+    return Step(f"called {kind}({', '.join(facts)})", site, local)
+
+
+def _tensor_text(dtype: Any, shape: Any) -> str:
+    return str(dtype).removeprefix("torch.") + ("" if shape is None else str(list(shape)))
+
+
+def heartbeat(journals: Iterable[Journal], waits: Iterable[Wait], finished: dict[str, int]) -> dict[str, Any]:
+    latest = {journal: journal.entries[-1] for journal in journals if journal.entries}
+    beat: dict[str, Any] = {
+        "marks": {j.name: [entry[0], entry[1], finished.get(j.name, 0)] for j, entry in latest.items()},
+        "waits": list(waits),
+    }
+    if latest:
+        journal = max(latest, key=lambda journal: journal.stamp)
+        step = describe(latest[journal])
+        beat["last"] = f"{step.text[:300]} on group {journal.name}, at {step.site}"
+    return beat
+
+
+def answer(journals: Iterable[Journal]) -> dict[str, Any]:
+    """The part of the state that is too large to send with each heartbeat."""
+    steps: list[Step] = []
+    index: dict[Any, int] = {}
+    history, marks = {}, {}
+    for journal in journals:
+        if not (entries := journal.entries.copy()):
+            continue
+        keys = [(*entry[2:5], repr(entry[5])) for entry in entries]
+        for key, entry in zip(keys, entries, strict=True):
+            if index.setdefault(key, len(steps)) == len(steps):
+                steps.append(describe(entry))
+        history[journal.name] = [index[key] for key in keys]
+        marks[journal.name] = [entries[-1][0], entries[-1][1], 0]
+    process = f"pid {os.getpid()} on {socket.gethostname()}"
+    return {"answered": True, "process": process, "steps": steps, "history": history, "marks": marks, **_main_thread()}
+
+
+def _main_thread() -> dict[str, Any]:
+    main = threading.main_thread().ident or 0
+    frame = sys._current_frames().get(main)
+    if frame is None:
+        return {}
+    handled: Any = sys._current_exceptions().get(main)
+    handled = handled[1] if isinstance(handled, tuple) else handled
+    frames = traceback.extract_stack(frame)
+    inside = frames[-1].filename.startswith(_PACKAGE)
+    while len(frames) > 1 and frames[-1].filename.startswith((_PACKAGE, _TORCH_DISTRIBUTED)):
+        frames.pop()
+    return {
+        "stack": "".join(traceback.format_list(frames[-16:])),
+        "handling": "".join(traceback.format_exception(handled)) if isinstance(handled, Exception) else "",
+        "blocked": inside,
+    }

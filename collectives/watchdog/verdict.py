@@ -1,0 +1,269 @@
+"""From the states of all ranks to the one that caused a failure, as opposed to those that suffered from it."""
+
+import itertools
+import re
+import signal
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from shardmesh.collectives.names import parse_name, span
+from shardmesh.collectives.watchdog.state import State, Step, Wait
+
+# A wait this long is not a matter of ranks being looked at a moment apart.
+SETTLED_SECONDS = 5.0
+
+# How a rank dies of another's failure, whether it uses this package or only torch.distributed.
+_SECONDHAND = re.compile(
+    r"CommunicationError|DistNetworkError|DistStoreError|DistBackendError|Connection (closed|reset) by peer"
+    r"|gloo/transport|Watchdog caught collective operation timeout|ncclRemoteError"
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`summary` goes on from "rank N", in one line."""
+
+    rank: int
+    kind: str
+    summary: str
+    detail: str = ""
+
+
+def find_fault(states: Sequence[State], raised_by: int, reason: str) -> Fault:
+    """The likeliest cause of an alarm. Causes come before their symptoms: any failure ends in a stall."""
+    return (
+        _mismatch(states)
+        or _failure([state for state in states if not is_secondhand(state)])
+        or _early_exit(states)
+        or _silence(states)
+        or _stall(states, 0)
+        or _failure(states)
+        or Fault(raised_by, "error", reason)
+    )
+
+
+def find_certain_fault(states: Sequence[State]) -> Fault | None:
+    """A fault that no amount of waiting can mend, in a job that may just be slow."""
+    return _mismatch(states) or _early_exit(states) or _deadlock(states)
+
+
+def find_delay(states: Sequence[State]) -> Fault | None:
+    """Whom the others have been waiting for."""
+    return _stall(states, SETTLED_SECONDS)
+
+
+def _indent(text: str) -> str:
+    return textwrap.indent(text.rstrip(), "    ")
+
+
+def _groups(states: Sequence[State]) -> Iterator[tuple[str, list[State]]]:
+    for name in sorted({name for state in states for name in state.marks}):
+        yield name, [states[rank] for rank in parse_name(name)[0]]
+
+
+def _mismatch(states: Sequence[State]) -> Fault | None:
+    for name, members in _groups(states):
+        members = [state for state in members if state.history.get(name)]
+        first = min((state.calls(name) - len(state.history[name]) + 1 for state in members), default=1)
+        for number in range(first, max((state.calls(name) for state in members), default=0) + 1):
+            steps = {state.rank: step for state in members if (step := state.step(name, number))}
+            if len({step.text for step in steps.values()}) > 1:
+                return _disagreement(states, name, number, steps)
+            if fault := _unequal_pair(name, number, steps):
+                return fault
+        digests: dict[int, State] = {}
+        for state in members:
+            other = digests.setdefault(state.calls(name), state)
+            if other.marks[name][1] != state.marks[name][1]:
+                summary = f"parted from rank {other.rank} on group {name}, longer ago than either remembers"
+                return Fault(state.rank, "mismatch", summary)
+    return None
+
+
+def _disagreement(states: Sequence[State], name: str, number: int, steps: dict[int, Step]) -> Fault:
+    sides: dict[str, list[int]] = {}
+    for rank, step in sorted(steps.items()):
+        sides.setdefault(step.text, []).append(rank)
+    # Between sides of equal size, the stray one has done what no rank did before after the same call.
+    habits = Counter(
+        (state.steps[before][0], state.steps[after][0])
+        for state in states
+        for history in state.history.values()
+        for before, after in itertools.pairwise(history)
+    )
+
+    def credibility(text: str) -> tuple[bool, int, int, int]:
+        ranks = sides[text]
+        before = states[ranks[0]].step(name, number - 1)
+        return not states[ranks[0]].handling, len(ranks), habits[before.text if before else "", text], -ranks[0]
+
+    stray, *others = sorted(sides, key=credibility)
+    guilty, lines = sides[stray][0], [f"Call {number} on group {name} differs:"]
+    for text in (stray, *others[::-1][:7]):
+        lines += [f"  {span(sides[text])} {text}", f"      at {steps[sides[text][0]].site}"]
+    lines += dict.fromkeys(step.local for step in steps.values() if isinstance(step.local, str))
+    if states[guilty].handling:
+        lines += [f"Rank {guilty} made that call while handling an exception:", _indent(states[guilty].handling)]
+    summary = f"{_clip(stray)}, where {span(sides[others[-1]])} {_clip(others[-1])}"
+    return Fault(guilty, "mismatch", summary, "\n".join(lines))
+
+
+def _clip(text: str) -> str:
+    return text if len(text) < 120 else f"{text[:116]} ..."
+
+
+def _unequal_pair(name: str, number: int, steps: dict[int, Step]) -> Fault | None:
+    """In an uneven all-to-all, each rank knows only what it sends and expects."""
+    uneven = {rank: step for rank, step in steps.items() if isinstance(step.local, list)}
+    index = {rank: index for index, rank in enumerate(parse_name(name)[0])} if uneven else {}
+    for (source, sent), (target, expected) in itertools.permutations(uneven.items(), 2):
+        has, wants = sent.local[0][index[target]], expected.local[1][index[source]]
+        if has != wants:
+            summary = f"sends {has} elements to rank {target} in an all_to_all, where rank {target} expects {wants}"
+            detail = (
+                f"Call {number} on group {name}:\n  rank {source} at {sent.site}\n  rank {target} at {expected.site}"
+            )
+            return Fault(source, "mismatch", summary, detail)
+    return None
+
+
+def is_secondhand(state: State) -> bool:
+    if state.code is not None and state.code < 0:
+        return state.code == -signal.SIGABRT and "Watchdog caught" in state.stderr
+    return bool(_SECONDHAND.search(_message(state.exception)))
+
+
+def _message(exception: str) -> str:
+    """The lines of a traceback that follow its last frame."""
+    lines = exception.rstrip().splitlines()
+    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
+    return "\n".join(itertools.dropwhile(lambda line: line.startswith(" "), lines[frames[-1] if frames else 0 :]))
+
+
+def _failure(states: Iterable[State]) -> Fault | None:
+    failed = [state for state in states if state.exception or state.code]
+    if not failed:
+        return None
+    first = min(failed, key=lambda state: state.failed_at or 0)
+    # When several fail alike, the order in which they did is chance.
+    state = next(other for other in failed if other is first or other.exception == first.exception != "")
+    output = f"Its last output on stderr:\n{_indent(state.stderr)}" if state.stderr else ""
+    if state.exception and (state.code or 0) >= 0:
+        message = (_message(state.exception) or state.exception).splitlines()[0]
+        return Fault(state.rank, "exception", f"raised {message[:300]}", state.exception.rstrip())
+    assert state.code is not None
+    if state.code > 0:
+        return Fault(state.rank, "exit", f"exited with code {state.code}", output)
+    name = signal.Signals(-state.code).name if -state.code in set(signal.Signals) else f"signal {-state.code}"
+    hint = "If nobody killed it, the kernel may have, for lack of memory: see `dmesg`.\n" * (name == "SIGKILL")
+    return Fault(state.rank, "signal", f"was killed by {name}", (hint + output).rstrip())
+
+
+def _early_exit(states: Sequence[State]) -> Fault | None:
+    for name, members in _groups(states):
+        # Without a last word from the rank itself, its count may be out of date.
+        for gone in (state for state in members if state.exited or state.code == 0):
+            ahead = [state for state in members if state.calls(name) > gone.calls(name)]
+            if not gone.exited:
+                ahead = [s for s in ahead if s.exception or s.errors or any(w.group == name for w in s.pending())]
+            if not ahead:
+                continue
+            number = gone.calls(name) + 1 if gone.exited else ahead[0].calls(name)
+            ahead = [state for state in ahead if state.calls(name) >= number]
+            step = ahead[0].step(name, number) or Step("made another call", "a place that it no longer remembers")
+            others = span([state.rank for state in ahead])
+            detail = f"Call {number} on group {name}, which rank {gone.rank} never made:\n  {others} {step.text}"
+            summary = f"exited early: {others} then {_clip(step.text)}"
+            return Fault(gone.rank, "early exit", summary, f"{detail}\n      at {step.site}")
+    return None
+
+
+def _is_silent(state: State) -> bool:
+    return state.beat > 0 and not (state.answered or state.exited) and state.code is None
+
+
+def _silence(states: Sequence[State]) -> Fault | None:
+    silent = [state.rank for state in states if _is_silent(state)]
+    if not silent:
+        return None
+    also = f"Also silent: {span(silent[1:])}.\n" if silent[1:] else ""
+    detail = "It is stopped, or stuck in native code that holds Python's lock, or its process or node is gone."
+    return Fault(silent[0], "frozen", "is frozen or lost: its watchdog does not answer", also + detail)
+
+
+def _awaited(states: Sequence[State], seconds: float) -> dict[int, dict[int, Wait]]:
+    """For each rank, the ranks that have yet to make a call for which it is waiting."""
+    edges: dict[int, dict[int, Wait]] = {state.rank: {} for state in states}
+    behind: dict[tuple[str, int], list[int]] = {}
+    for state in states:
+        for wait in (wait for wait in state.pending() if wait.seconds >= seconds):
+            if wait[:2] not in behind:
+                members = parse_name(wait.group)[0]
+                behind[wait[:2]] = [rank for rank in members if states[rank].calls(wait.group) < wait.number]
+            edges[state.rank].update(dict.fromkeys(behind[wait[:2]], wait))
+    return edges
+
+
+def _wait_text(state: State, wait: Wait) -> str:
+    step = state.step(wait.group, wait.number) or Step("made a call", "a place that it no longer remembers")
+    return f"{step.text} on group {wait.group}\n      at {step.site}"
+
+
+def _stall(states: Sequence[State], seconds: float) -> Fault | None:
+    edges = _awaited(states, seconds)
+    for late in sorted({rank for awaited in edges.values() for rank in awaited if not edges[rank]}):
+        waiters = [rank for rank, awaited in edges.items() if late in awaited]
+        wait = max((edges[rank][late] for rank in waiters), key=lambda wait: wait.seconds)
+        waiters = [rank for rank in waiters if edges[rank][late].group == wait.group]
+        doing = "has not reached a collective" if states[late].beat else "has not joined the job,"
+        summary = f"{doing} for which {span(waiters)} waited {wait.seconds:.0f} s"
+        detail = f"  {span(waiters)} {_wait_text(states[waiters[0]], edges[waiters[0]][late])}"
+        advice = "If the rank is only slow, raise SHARDMESH_TIMEOUT."
+        return Fault(late, "stall", summary, f"Waiting:\n{detail}\n{advice}")
+    if fault := _cycle(states, edges):
+        return fault
+    for state in states:
+        for wait in (wait for wait in state.pending() if wait.seconds >= max(seconds, 1) and not state.errors):
+            summary = f"waited {wait.seconds:.0f} s in a collective that all its ranks have reached"
+            detail = f"  rank {state.rank} {_wait_text(state, wait)}\nA network link or a GPU may have failed."
+            return Fault(state.rank, "stall", summary, detail)
+    return None
+
+
+def _deadlock(states: Sequence[State]) -> Fault | None:
+    """Only a rank whose main thread is blocked, with no other thread in a collective, can do nothing more."""
+
+    def stuck(state: State) -> bool:
+        waits = [wait for wait in state.pending() if wait.on_host]
+        return state.blocked and len(waits) == 1 and parse_name(waits[0].group)[1] in ("", "/send")
+
+    edges = _awaited(states, SETTLED_SECONDS)
+    return _cycle(
+        states,
+        {
+            rank: {other: wait for other, wait in awaited.items() if wait.on_host and stuck(states[rank])}
+            for rank, awaited in edges.items()
+        },
+    )
+
+
+def _cycle(states: Sequence[State], edges: dict[int, dict[int, Wait]]) -> Fault | None:
+    alive = {rank for rank, awaited in edges.items() if awaited}
+    while ends := {rank for rank in alive if alive.isdisjoint(edges[rank])}:
+        alive -= ends
+    if not alive:
+        return None
+    # The rank that most others wait for is the one out of step.
+    wanted = Counter(other for rank in alive for other in edges[rank] if other in alive)
+    path = [max(alive, key=lambda rank: (wanted[rank], rank))]
+    while (following := min(alive.intersection(edges[path[-1]]))) not in path:
+        path.append(following)
+    cycle = path[path.index(following) :]
+    lines = [
+        f"  rank {rank}, waiting for rank {other}, {_wait_text(states[rank], edges[rank][other])}"
+        for rank, other in zip(cycle, [*cycle[1:], cycle[0]], strict=True)
+    ]
+    summary = f"is in a deadlock with {span(cycle[1:])}: they call collectives in different orders"
+    return Fault(cycle[0], "deadlock", summary, "\n".join(lines))

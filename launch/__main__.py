@@ -1,0 +1,5 @@
+import sys
+
+from shardmesh.launch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,160 @@
+"""The launcher's side of the job's store: it hears of alarms, tells of exits, and finds the verdict.
+
+All of that happens in threads, because the store may be on a node that has frozen.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import PrefixStore, TCPStore
+
+from shardmesh.collectives.environment import find_timeout
+from shardmesh.collectives.store import PREFIX, serve
+from shardmesh.collectives.watchdog.board import ANSWER_SECONDS, TICK, Board
+from shardmesh.collectives.watchdog.report import make_report
+from shardmesh.collectives.watchdog.state import State
+from shardmesh.collectives.watchdog.verdict import Fault, find_fault, is_secondhand
+from shardmesh.launch.meeting import Meeting
+
+# A launcher does nothing that could keep it silent for long.
+_NODE_SECONDS = 60.0
+
+
+class Liaison:
+    """Calls `tell(kind, value)` with "alarm", then "verdict" or "regroup"; or with "finished" when all nodes are."""
+
+    def __init__(
+        self, meeting: Meeting, interval: float, has_newcomers: Callable[[], bool], tell: Callable[[str, Any], None]
+    ) -> None:
+        self.meeting, self.interval, self.has_newcomers, self.tell = meeting, interval, has_newcomers, tell
+        self.server = None if meeting.listener is None else serve(meeting.listener, meeting.host)
+        self.timeout, self.nodes = find_timeout(), len(meeting.sizes)
+        self.ranks = range(meeting.first_rank, meeting.first_rank + meeting.sizes[meeting.node])
+        self.outcomes: dict[int, dict[str, Any]] = {}
+        self.heard_at = time.monotonic()
+        # Once the launcher is stopping its ranks, how they end is no news.
+        self.stopping = False
+        self._exits: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._pulses: dict[str, tuple[Any, float]] = {}
+        self._clock, self._alarmed, self._closed = 0.0, False, False
+        self._threads: list[threading.Thread] = []
+        self._in_thread(self._run)
+
+    def exited(self, rank: int, outcome: dict[str, Any]) -> None:
+        if not self.stopping:
+            self.outcomes[rank] = outcome
+            self._exits.put(rank)
+
+    def is_cut_off(self) -> bool:
+        failed = any(outcome["code"] for outcome in self.outcomes.values())
+        limit = 3 * ANSWER_SECONDS if failed else min(self.timeout, _NODE_SECONDS) + ANSWER_SECONDS
+        return self.meeting.node != 0 and time.monotonic() - self.heard_at > limit
+
+    def verdict_alone(self) -> dict[str, Any] | None:
+        """With the store lost, from this node's exits only. None if its ranks have all finished well."""
+        states = [State.merge(rank, self.outcomes.get(rank)) for rank in range(self.meeting.world_size)]
+        if all(states[rank].code == 0 for rank in self.ranks):
+            return None
+        if any(state.exception and not is_secondhand(state) for state in states) or self.meeting.node == 0:
+            return make_report(find_fault(states, self.ranks[0], "lost contact with the job's store"), states)
+        return make_report(
+            Fault(0, "node", f"is lost, with its node: the launcher on {self.meeting.host} does not answer"), states
+        )
+
+    def close(self) -> None:
+        self._closed = True
+        self._exits.put(None)
+        for thread in self._threads:
+            thread.join(2 * ANSWER_SECONDS)
+        self.server = None
+
+    def _in_thread(self, work: Callable[[Board], None]) -> None:
+        def run() -> None:
+            try:
+                store = TCPStore(self.meeting.host, self.meeting.port, timeout=timedelta(seconds=_NODE_SECONDS))
+                work(Board(PrefixStore(PREFIX, store), self.meeting.world_size))
+            except RuntimeError:
+                self.tell("cut off", None)
+
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()
+
+    def _run(self, board: Board) -> None:
+        finished, looked_at = False, time.monotonic()
+        while not self._closed:
+            self._post_exits(board)
+            if not finished and [self.outcomes.get(rank, {}).get("code") for rank in self.ranks] == [0] * len(
+                self.ranks
+            ):
+                finished = bool(board.count("nodes finished", 1))
+            if (passed := time.monotonic() - looked_at) >= TICK:
+                # Time for which this process was suspended does not count.
+                self._clock, looked_at = self._clock + min(passed, 4 * TICK), looked_at + passed
+                self._check_pulses(board)
+            (alarm,) = board.read(["alarm"])
+            self.heard_at = time.monotonic()
+            if alarm and not (self._alarmed or self.stopping):
+                self._alarmed = True
+                self.tell("regroup", None) if "newcomers" in alarm else self._in_thread(self._judge)
+            elif finished and not alarm and board.count("nodes finished") == self.nodes:
+                self.tell("finished", None)
+                break
+        self._sign_off(board)
+
+    def _post_exits(self, board: Board) -> None:
+        try:
+            rank = self._exits.get(timeout=max(self.interval, 0.01))
+            while rank is not None:
+                outcome = self.outcomes[rank]
+                board.post(f"outcome/{rank}", outcome)
+                if outcome["code"]:
+                    board.post_first("alarm", {"rank": rank, "reason": f"ended with code {outcome['code']}"})
+                elif (beat := board.read([f"beat/{rank}"])[0]) is None or not beat["exited"]:
+                    board.post(f"beat/{rank}", {**(beat or {}), "code": 0})
+                    board.leave(rank)
+                rank = self._exits.get_nowait()
+        except queue.Empty:
+            return
+
+    def _check_pulses(self, board: Board) -> None:
+        """Of this node's ranks, whose neighbours may all have left or frozen, and of the next node's launcher."""
+        running = [rank for rank in self.ranks if rank not in self.outcomes]
+        for rank, beat in zip(running, board.read([f"beat/{rank}" for rank in running]), strict=True):
+            if beat and not beat["exited"] and self._silence(f"rank {rank}", beat["beat"]) > self.timeout + 4 * TICK:
+                board.post_first("alarm", {"rank": rank, "reason": "is frozen: its watchdog is silent"})
+        if self.nodes == 1:
+            return
+        board.count(f"node/{self.meeting.node}", 1)
+        following = (self.meeting.node + 1) % self.nodes
+        if self._silence("node", board.count(f"node/{following}")) > min(self.timeout, _NODE_SECONDS) + 4 * TICK:
+            rank = sum(self.meeting.sizes[:following])
+            board.post_first("alarm", {"rank": rank, "reason": "is lost, with its node: its launcher does not answer"})
+        if self.meeting.node == 0 and self.has_newcomers():
+            board.post_first("alarm", {"newcomers": True})
+
+    def _silence(self, who: str, pulse: Any) -> float:
+        if who not in self._pulses or self._pulses[who][0] != pulse:
+            self._pulses[who] = (pulse, self._clock)
+        return self._clock - self._pulses[who][1]
+
+    def _judge(self, board: Board) -> None:
+        # A rank that suffered can exit a moment before the one that is to blame.
+        time.sleep(TICK)
+        alarm, report = board.read(["alarm", "verdict"])
+        if report is None:
+            states = board.collect("alarm")
+            report = board.post_first(
+                "verdict", make_report(find_fault(states, alarm["rank"], alarm["reason"]), states)
+            )
+        self.tell("verdict", report)
+
+    def _sign_off(self, board: Board) -> None:
+        """The store must outlive the other launchers' last requests."""
+        gone, deadline = board.count("nodes gone", 1), time.monotonic() + ANSWER_SECONDS
+        while self.meeting.node == 0 and gone < self.nodes and time.monotonic() < deadline:
+            time.sleep(0.02)
+            gone = board.count("nodes gone")

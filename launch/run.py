@@ -1,0 +1,204 @@
+"""`shardmesh run`: attempts at a job, until one succeeds or the restarts are used up."""
+
+import contextlib
+import itertools
+import json
+import os
+import queue
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardmesh.launch.meeting import Alone, Meeting, Rendezvous
+from shardmesh.launch.options import LaunchError, Options, parse
+from shardmesh.launch.output import STDERR, write
+from shardmesh.launch.ranks import Ranks
+
+# After a failure there is nothing to save, since a checkpoint needs every rank.
+FAILURE_GRACE_SECONDS = 3.0
+# Schedulers warn with these; they are passed on, and the job goes on.
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How an attempt ended: "finished", "verdict" with the report, "signal" with its number, or "regroup"."""
+
+    kind: str
+    value: Any = None
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(argv)
+    try:
+        return Launcher(options).run()
+    except LaunchError as error:
+        _say(f"shardmesh: {error}")
+        return 2
+
+
+def _say(text: str) -> None:
+    write(STDERR, text.rstrip("\n").encode(errors="replace") + b"\n")
+
+
+class Launcher:
+    """The main thread only reads events, so it can always act on a signal."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.nodes = Alone(options) if options.nnodes[1] == 1 else Rendezvous(options)
+        # Each has the number of its attempt, or None if it concerns any.
+        self.events: queue.SimpleQueue[tuple[int | None, str, Any]] = queue.SimpleQueue()
+        self.attempt = 0
+        self.running: set[int] = set()
+        self.folder: Path | None = None
+
+    def run(self) -> int:
+        options, restarts = self.options, 0
+        for number in {*options.signals_to_handle, *_PASSED_ON}:
+            # `nohup` must keep working.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _: self.events.put((None, "signal", number)))
+        if options.log_dir or any(options.redirects.values()) or any(options.tee.values()):
+            self._make_folder()
+            if not options.log_dir:
+                _say(f"shardmesh: logs go to {self.folder}")
+        for self.attempt in itertools.count():
+            meeting = self._meet()
+            ending = meeting if isinstance(meeting, Ending) else self._supervise(meeting, restarts)
+            if ending.kind == "finished":
+                return 0
+            if ending.kind == "signal":
+                _say(f"shardmesh: stopped by {signal.Signals(ending.value).name}")
+                return 128 + ending.value
+            if ending.kind == "regroup":
+                _say("shardmesh: another node has come; starting the ranks again")
+                continue
+            self._report(ending.value)
+            if restarts == options.max_restarts:
+                code = ending.value["exit_code"] or 1
+                return code if code > 0 else 128 - code
+            restarts += 1
+            _say(f"shardmesh: restart {restarts} of {options.max_restarts}")
+        raise AssertionError
+
+    def _next_event(self, seconds: float) -> tuple[str, Any]:
+        try:
+            attempt, kind, value = self.events.get(timeout=max(0, seconds))
+        except queue.Empty:
+            return "", None
+        if attempt not in (None, self.attempt):
+            return "", None
+        if kind == "exit":
+            self.running.discard(value[0])
+        return kind, value
+
+    def _meet(self) -> Meeting | Ending:
+        def meet() -> None:
+            try:
+                self.events.put((None, "met", self.nodes.meet()))
+            except Exception as error:
+                self.events.put((None, "error", error))
+
+        threading.Thread(target=meet, daemon=True).start()
+        while True:
+            kind, value = self._next_event(1)
+            if kind == "met":
+                return value
+            if kind == "error":
+                raise value
+            if kind == "signal" and value in self.options.signals_to_handle:
+                # The rendezvous cannot be interrupted, and Python cannot exit cleanly while a thread is inside it.
+                _say(f"shardmesh: stopped by {signal.Signals(value).name}")
+                os._exit(128 + value)
+
+    def _supervise(self, meeting: Meeting, restarts: int) -> Ending:
+        attempt = self.attempt
+
+        def tell(kind: str, value: Any) -> None:
+            self.events.put((attempt, kind, value))
+
+        def has_newcomers() -> bool:
+            return len(meeting.sizes) < self.options.nnodes[1] and self.nodes.has_newcomers()
+
+        with contextlib.ExitStack() as stack:
+            ranks = Ranks(self.options, meeting, lambda *exit: tell("exit", exit))
+            stack.callback(ranks.close)
+            self.running = set(range(meeting.first_rank, meeting.first_rank + self.options.nproc_per_node))
+            ranks.start(restarts, self.folder and self.folder / f"attempt_{attempt}")
+            # Only now, so that the ranks import torch at the same time. Their connections wait in the backlog.
+            from shardmesh.launch.liaison import Liaison
+
+            try:
+                liaison = Liaison(meeting, self.options.monitor_interval, has_newcomers, tell)
+            except ValueError as error:
+                raise LaunchError(error) from None
+            stack.callback(liaison.close)
+            ending = self._watch(ranks, liaison)
+            liaison.stopping = True
+            ending = self._stop(ranks, ending)
+            ranks.close()
+            return ending
+
+    def _watch(self, ranks: Ranks, liaison: Any) -> Ending:
+        while True:
+            kind, value = self._next_event(1)
+            if kind == "exit":
+                liaison.exited(*value)
+            elif kind == "signal" and value not in self.options.signals_to_handle:
+                ranks.signal(value)
+            elif kind in ("signal", "verdict", "regroup", "finished"):
+                return Ending(kind, value)
+            elif kind == "cut off" or liaison.is_cut_off():
+                report = liaison.verdict_alone()
+                return Ending("verdict" if report else "finished", report)
+
+    def _stop(self, ranks: Ranks, ending: Ending) -> Ending:
+        """Ask the ranks to stop, and give them time. A signal meanwhile ends the job; a second Ctrl-C, at once."""
+        grace = self.options.shutdown_timeout
+        if ending.kind == "verdict":
+            # Those that raised are running their own clean-up.
+            raised = (item["ranks"] for item in ending.value["ranks"] if item["status"].startswith("raised"))
+            ranks.signal(signal.SIGTERM, spare=frozenset(itertools.chain(*raised)))
+            grace = min(grace, FAILURE_GRACE_SECONDS)
+        else:
+            ranks.signal(ending.value or signal.SIGTERM)
+        deadline = time.monotonic() + grace
+        while self.running and time.monotonic() < deadline:
+            kind, value = self._next_event(deadline - time.monotonic())
+            if kind == "signal" and value in self.options.signals_to_handle:
+                if ending.kind == "signal" and value == signal.SIGINT:
+                    break
+                if ending.kind == "verdict":
+                    self.events.put((None, kind, value))
+                    break
+                ending = Ending("signal", value)
+        return ending
+
+    def _make_folder(self) -> Path:
+        if self.folder is None:
+            try:
+                if self.options.log_dir:
+                    self.options.log_dir.mkdir(parents=True, exist_ok=True)
+                name = self.options.rdzv_id.replace(os.sep, "_") if self.options.log_dir else "shardmesh"
+                self.folder = Path(tempfile.mkdtemp(prefix=f"{name}_", dir=self.options.log_dir)).absolute()
+            except OSError as error:
+                raise LaunchError(f"cannot make the log folder: {error}") from None
+        return self.folder
+
+    def _report(self, report: dict[str, Any]) -> None:
+        from shardmesh.collectives.watchdog.report import format_report
+
+        try:
+            path = self._make_folder() / f"attempt_{self.attempt}" / "failure.json"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps(report, indent=2) + "\n")
+            where = f"This report as JSON: {path}"
+        except (OSError, LaunchError) as error:
+            where = f"This report could not be saved: {error}"
+        _say(f"{format_report(report)}\n{where}")
