@@ -1,6 +1,15 @@
 """Tensor, sequence and fully sharded parallelism for ordinary modules."""
 
 from shardmesh.parallel.auto.planner import auto_plan
+from shardmesh.parallel.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from shardmesh.parallel.graphs import capture
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.loss import loss_parallel
@@ -11,8 +20,12 @@ from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, Row
 from shardmesh.parallel.verification.compare import verify
 
 __all__ = [
+    "CPUOffloadPolicy",
     "ColwiseParallel",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
     "MultiheadAttentionParallel",
+    "OffloadPolicy",
     "ParallelStyle",
     "PlanError",
     "PrepareModuleInput",
@@ -21,7 +34,10 @@ __all__ = [
     "RowwiseParallel",
     "SequenceParallel",
     "auto_plan",
+    "capture",
+    "fully_shard",
     "loss_parallel",
     "parallelize_module",
+    "register_fsdp_forward_method",
     "verify",
 ]

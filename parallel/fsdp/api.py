@@ -1,0 +1,201 @@
+"""`fully_shard`: checks what it is given, then shards the parameters and makes a unit of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh import collectives
+from shardmesh.dtensor import DeviceMesh, DTensor, Shard, init_device_mesh
+from shardmesh.dtensor.mesh import resolve_mesh
+from shardmesh.dtensor.placements import LayoutError
+from shardmesh.parallel.fsdp import private, state_dict
+from shardmesh.parallel.fsdp.module import FSDPModule, sharded_class
+from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, Settings
+from shardmesh.parallel.fsdp.slots import Sharding, Slot, slots_of
+from shardmesh.parallel.fsdp.unit import Unit
+
+PlacementFn = Callable[[nn.Parameter], Shard | None]
+
+
+def fully_shard(
+    module: nn.Module | list[nn.Module],
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: PlacementFn | None = None,
+    mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
+    offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
+    ignored_params: set[nn.Parameter] | None = None,
+    dp_mesh_dims: None = None,
+) -> Any:
+    """Split a module's parameters over data-parallel ranks, in place, and return the module.
+
+    Its parameters, but for those of sharded modules inside it, become DTensors and form one unit. The unit is
+    all-gathered before forward and before backward, and its gradients are averaged by a reduce-scatter. Shard the
+    blocks first and the whole model last, after tensor parallelism and before making the optimizer.
+
+    Args:
+        module: The module, or a list of modules that are to be one unit.
+        mesh: One axis to shard over, or two: replicate over the first and shard over the second. The default is all
+            ranks, on CUDA if there is a GPU.
+        reshard_after_forward: True frees the gathered parameters until backward, and False keeps them. None keeps
+            only the outermost module's. A number keeps them split over that many neighbouring ranks.
+        shard_placement_fn: Gives a parameter's `Shard(dim)`, or None for dim 0.
+        mp_policy: The dtypes to compute and reduce in.
+        offload_policy: Whether the shards live in host memory.
+        ignored_params: Parameters to leave as they are: not moved, not split, and with gradients not reduced.
+        dp_mesh_dims: Not supported; pass a slice of the mesh, such as `mesh["dp"]`.
+    """
+    if dp_mesh_dims is not None:
+        raise NotImplementedError('dp_mesh_dims is not supported: pass the data-parallel axes, as in mesh=mesh["dp"]')
+    modules, mesh = _checked_modules(module), _checked_mesh(mesh)
+    for name, policy, kind in (("mp", mp_policy, MixedPrecisionPolicy), ("offload", offload_policy, OffloadPolicy)):
+        if not isinstance(policy, kind):
+            raise TypeError(f"{name}_policy is a {kind.__name__} of shardmesh.parallel; got {policy!r}")
+    settings = Settings(mp_policy, offload_policy, _checked_reshard(reshard_after_forward, mesh))
+    members = dict(_members(modules))
+    found = _find_parameters(members, ignored_params or ())
+    # Everything that can fail comes before the first change to the module.
+    plans: dict[int, Sharding] = {}
+    for path, (owner, name, parameter) in found.items():
+        if id(parameter) not in plans:
+            known = slot.sharding if (slot := slots_of(owner).get(name)) else _tied_sharding(parameter)
+            plans[id(parameter)] = _plan(path, parameter, known, mesh, shard_placement_fn, offload_policy)
+    slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
+    _move_buffers(members.values(), mesh.device)
+
+    unit = Unit(", ".join(type(each).__name__ for each in modules), slots, mesh, settings)
+    for member in members.values():
+        vars(member)["_fsdp_inside"] = True
+    for each in modules:
+        for path, inner in each.named_modules():
+            if isinstance(inner, FSDPModule):
+                inner._fsdp_unit.name = path
+        vars(each).update(_fsdp_unit=unit, _fsdp_more_follow=each is not modules[-1])
+        each.__class__ = sharded_class(type(each))
+        if hasattr(each, "generate"):
+            private.announce_sharding(each)
+    return module
+
+
+def _checked_modules(given: Any) -> list[nn.Module]:
+    modules = list(given) if isinstance(given, list | tuple) else [given]
+    if not modules or not all(isinstance(module, nn.Module) for module in modules):
+        raise TypeError(f"fully_shard takes a module or a list of modules; got {given!r}")
+    inside = {inner for module in modules for child in module.children() for inner in child.modules()}
+    modules = [module for module in dict.fromkeys(modules) if module not in inside]
+    for module in modules:
+        kind = type(module).__name__
+        if isinstance(module, FSDPModule):
+            raise ValueError(f"fully_shard was already applied to this {kind}")
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and type(module).forward is nn.Module.forward:
+            raise ValueError(f"a {kind} has no forward to gather its parameters for: shard the modules in it")
+        if "_fsdp_inside" in vars(module):
+            raise ValueError(f"this {kind} is inside a module that is already sharded: shard from the inside out")
+    return modules
+
+
+def _checked_mesh(mesh: DeviceMesh | None) -> DeviceMesh:
+    if mesh is None:
+        return init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (collectives.world().size,))
+    if resolve_mesh(mesh).ndim > 2:
+        raise ValueError(f"fully_shard takes a mesh of one axis, or two (replicate, shard); got {mesh}. Slice it")
+    return mesh
+
+
+def _checked_reshard(value: Any, mesh: DeviceMesh) -> bool | int | None:
+    if value is None or isinstance(value, bool):
+        return value
+    ranks = mesh.size(-1)
+    if not isinstance(value, int) or value < 1 or ranks % value:
+        raise ValueError(f"reshard_after_forward is None, a bool or a divisor of the {ranks} shards; got {value!r}")
+    return True if value == ranks else False if value == 1 else value
+
+
+def _members(modules: list[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules of the new unit, each with the prefix of its parameters' names."""
+    waiting = [(f"{index}." if len(modules) > 1 else "", module) for index, module in enumerate(modules)][::-1]
+    seen = set()
+    while waiting:
+        prefix, module = waiting.pop()
+        if module not in seen and not isinstance(module, FSDPModule):
+            seen.add(module)
+            yield prefix, module
+            waiting += [(f"{prefix}{name}.", child) for name, child in module.named_children()][::-1]
+
+
+def _find_parameters(
+    members: dict[str, nn.Module], ignored: Iterable[Tensor]
+) -> dict[str, tuple[nn.Module, str, nn.Parameter]]:
+    left_out = {id(parameter) for parameter in ignored}
+    return {
+        prefix + name: (module, name, parameter)
+        for prefix, module in members.items()
+        for name, parameter in module._parameters.items()
+        if parameter is not None and id(parameter) not in left_out
+    }
+
+
+def _tied_sharding(parameter: Tensor) -> Sharding | None:
+    """How an earlier unit split this parameter, which another module still holds."""
+    return vars(parameter).get("_fsdp_sharding")
+
+
+def _plan(
+    path: str,
+    parameter: nn.Parameter,
+    known: Sharding | None,
+    mesh: DeviceMesh,
+    placement_fn: PlacementFn | None,
+    offload: OffloadPolicy,
+) -> Sharding:
+    if known is not None:
+        if known.mesh != mesh or known.offload != offload:
+            raise ValueError(
+                f"parameter {path!r} is shared with a module sharded over {known.mesh} with {known.offload}; "
+                f"it needs the same here, and got {mesh} with {offload}"
+            )
+        return known
+    if nn.parameter.is_lazy(parameter):
+        raise ValueError(f"parameter {path!r} has no shape yet: run one forward before fully_shard")
+    if parameter.layout is not torch.strided:
+        raise ValueError(f"parameter {path!r} is {parameter.layout}; put it in ignored_params or make it dense")
+    placement, ndim = placement_fn(parameter) if placement_fn else None, parameter.ndim
+    if placement is not None:
+        if not isinstance(placement, Shard) or placement != Shard(placement.dim):
+            raise ValueError(f"shard_placement_fn returns Shard(dim) or None; got {placement!r} for {path!r}")
+        if not -max(ndim, 1) <= placement.dim < max(ndim, 1):
+            raise ValueError(f"shard_placement_fn gave {placement!r} for {path!r}, which has {ndim} dims")
+    try:
+        return Sharding.plan(parameter, mesh, (placement.dim if placement else 0) % ndim if ndim else None, offload)
+    except LayoutError as error:
+        if not isinstance(parameter, DTensor):
+            raise
+        raise LayoutError(
+            f"parameter {path!r} is already split over {parameter.device_mesh}, so fully_shard needs other axes of "
+            f'the same mesh, as mesh["dp"] is to mesh["tp"]; got {mesh}'
+        ) from error
+
+
+def _slot(module: nn.Module, name: str, parameter: nn.Parameter, sharding: Sharding) -> Slot:
+    if name in slots_of(module):
+        return slots_of(module)[name]
+    if not slots_of(module):
+        state_dict.register_hooks(module)
+    sharded = sharding.slots[0].sharded() if sharding.slots else sharding.first_shard(parameter)
+    vars(parameter)["_fsdp_sharding"] = sharding
+    return Slot(module, name, sharding, sharded)
+
+
+def _move_buffers(modules: Iterable[nn.Module], device: torch.device) -> None:
+    moved: dict[Tensor, Tensor] = {}
+    for module in modules:
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta and buffer.device != device:
+                if buffer not in moved:
+                    moved[buffer] = buffer.to(device)
+                module._buffers[name] = moved[buffer]

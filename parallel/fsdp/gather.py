@@ -1,0 +1,143 @@
+"""Gathering a unit's parameters into the memory that the module computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.collectives import Group
+from shardmesh.dtensor.tensor import wrap
+from shardmesh.parallel.fsdp import private
+from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
+
+# Added to a freed buffer's version, so that autograd raises if it is about to read a saved view of it.
+_FREED = 1 << 24
+
+
+class Gatherer:
+    """The gathered form of entries that share a dtype and a group: one buffer, filled by one all-gather launch.
+
+    The gathered parameters are views of the buffer, made once. Autograd saves views of them, so freeing them means
+    shrinking the buffer's storage to nothing, and they come back when it is grown and filled again. It starts freed.
+    """
+
+    def __init__(self, entries: Sequence[Entry], device: torch.device) -> None:
+        self.group, dtype = entries[0].group, entries[0].dtype
+        offsets = aligned_offsets((entry.piece * self.group.size for entry in entries), dtype)
+        self.buffer = torch.empty(-(-offsets[-1] // self.group.size) * self.group.size, dtype=dtype, device=device)
+        self.storage, self.nbytes = self.buffer.untyped_storage(), self.buffer.nbytes
+        # `.data` has a version counter of its own, so that filling the buffer does not count as changing it.
+        self.writable = self.buffer.data
+        self.part: tuple[Tensor, Group] | None = None
+
+        self.unchanged: list[Entry] = []  # sent straight from the shard, to the first of `outs`
+        self.copied: list[Entry] = []  # cast, padded, packed or offloaded: first copied to `copies`
+        self.copies: list[Tensor] = []
+        self.outs: list[Tensor] = []
+        self.sends: list[Tensor] = []  # in place, for the rest of `outs`
+        self.unpacked: list[tuple[list[Tensor], list[Tensor]]] = []  # rounds of copies: targets and sources
+        self.scratch: Tensor | None = None
+
+        packed = []
+        for entry, offset in zip(entries, offsets, strict=False):
+            end = offset + entry.piece * self.group.size
+            entry.gathered = _gathered_parameter(entry, self.buffer[offset:end])
+            if entry.travels_alone():
+                self._plan_alone(entry, self.writable[offset:end])
+            elif entry.piece:
+                packed.append((entry, self.writable[offset:end]))
+        if packed:
+            self._plan_packed(packed)
+        self.free()
+
+    def _plan_alone(self, entry: Entry, out: Tensor) -> None:
+        if entry.is_even and entry.dtype == entry.layout.dtype and entry.device.type == out.device.type:
+            self.outs.insert(len(self.unchanged), out)
+            self.unchanged.append(entry)
+        else:
+            self.outs.append(out)
+            self.sends.append(out.view(self.group.size, -1)[self.group.rank])
+            self._plan_copy(entry, self.sends[-1])
+
+    def _plan_copy(self, entry: Entry, send: Tensor) -> None:
+        if 0 not in entry.local_shape:
+            self.copied.append(entry)
+            self.copies.append(entry.unflatten(send, entry.local_shape))
+
+    def _plan_packed(self, packed: list[tuple[Entry, Tensor]]) -> None:
+        """Each rank sends one row of a table, in which each entry has some columns."""
+        ranks, pieces = self.group.size, [entry.piece for entry, _ in packed]
+        turned = [entry.piece * ranks * (entry.dim != 0) for entry, _ in packed]
+        self.scratch = self.buffer.new_empty(ranks * sum(pieces) + sum(turned))
+        flat, *stops = self.scratch.split([ranks * sum(pieces), *turned])
+        table = flat.view(ranks, -1)
+        self.outs.append(flat)
+        self.sends.append(table[self.group.rank])
+        first, second = [], []
+        for (entry, out), columns, stop in zip(packed, table.split(pieces, dim=1), stops, strict=True):
+            self._plan_copy(entry, columns[self.group.rank])
+            first.append(((stop if entry.dim else out).view(ranks, -1), columns))
+            if entry.dim:
+                second.append((entry.view(out), entry.unflatten(stop, entry.shape)))
+        self.unpacked = [
+            ([to for to, _ in pairs], [source for _, source in pairs]) for pairs in (first, second) if pairs
+        ]
+        self.scratch.untyped_storage().resize_(0)
+
+    def allocate(self) -> None:
+        self.storage.resize_(self.nbytes)
+        private.shift_version(self.buffer, -_FREED)
+
+    def free(self) -> None:
+        self.storage.resize_(0)
+        private.shift_version(self.buffer, _FREED)
+
+    def keep_part(self, group: Group) -> None:
+        """Before freeing, keep a share of the buffer, from which the smaller `group` can fill it again."""
+        if self.group.size > 1:
+            self.part = self.writable.chunk(group.size)[group.rank].clone(), group
+
+    def fill(self, custom: Any) -> None:
+        """All-gather into the allocated buffer. Runs on the gather lane."""
+        if self.part is not None:
+            part, group = self.part
+            group.all_gather(self.writable, part)
+            return
+        if self.scratch is not None:
+            self.scratch.untyped_storage().resize_(self.scratch.nbytes)
+        if self.copied:
+            private.foreach_copy(self.copies, [entry.sharded._local_tensor for entry in self.copied], True)
+        sends = [entry.sharded._local_tensor.reshape(-1) for entry in self.unchanged] + self.sends
+        if self.group.size == 1:
+            for out, send in zip(self.outs, sends[: len(self.unchanged)], strict=False):
+                out.copy_(send)
+        elif custom is not None:
+            for out, send in zip(self.outs, sends, strict=True):
+                call_custom(custom, out, send, self.group)
+        elif sends:
+            self.group.all_gather_many(self.outs, sends)
+        for targets, sources in self.unpacked:
+            private.foreach_copy(targets, sources)
+        if self.scratch is not None:
+            self.scratch.untyped_storage().resize_(0)
+
+
+def _gathered_parameter(entry: Entry, memory: Tensor) -> Tensor:
+    local = entry.view(memory)
+    if entry.gathered_layout is None:
+        return nn.Parameter(local, entry.sharded.requires_grad)
+    return private.as_parameter(wrap(local, entry.gathered_layout), entry.sharded.requires_grad)
+
+
+def call_custom(collective: Any, out: Tensor, send: Tensor, group: Group, **options: Any) -> None:
+    """Run a user's collective, in the memory that it allocates."""
+    theirs, sent = (collective.allocate(t.shape, dtype=t.dtype, device=t.device) for t in (out, send))
+    work = collective(
+        output_tensor=theirs, input_tensor=sent.copy_(send), group=group.process_group, async_op=False, **options
+    )
+    if work is not None:
+        work.wait()
+    out.copy_(theirs)

@@ -1,0 +1,56 @@
+"""The side streams on which FSDP communicates.
+
+The rule for memory, which makes `record_stream` needless: whatever both the compute stream and a side stream use is
+allocated on the compute stream before the side stream's work is queued, and freed only after the compute stream has
+waited for that work. Scratch space that only a side stream uses is allocated and freed on it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardmesh.parallel.fsdp import private
+
+
+class Lane:
+    """A side stream. On the CPU there is none, and work is done at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        has_streams = device.type == "cuda" and torch.cuda.is_available()
+        self.stream = torch.cuda.Stream(device, priority=-1) if has_streams else None
+
+    def run(self, label: str, work: Callable[..., None], *args: Any) -> torch.cuda.Event | None:
+        """Queue `work` behind all that the current stream has been given, and return the event of its end."""
+        if private.is_profiling():
+            work = torch.profiler.record_function(label)(work)
+        with torch.no_grad():
+            if self.stream is None:
+                work(*args)
+                return None
+            compute = torch.cuda.current_stream(self.stream.device_index)
+            self.stream.wait_stream(compute)
+            torch.cuda.set_stream(self.stream)
+            try:
+                work(*args)
+            finally:
+                torch.cuda.set_stream(compute)
+        return self.stream.record_event()
+
+    def finish(self) -> None:
+        """Make the host wait for all the work so far."""
+        if self.stream is not None:
+            self.stream.synchronize()
+
+
+@functools.cache
+def lane(purpose: str, device: torch.device) -> Lane:
+    """The one lane for `purpose` on a device."""
+    return Lane(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()

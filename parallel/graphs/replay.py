@@ -1,0 +1,183 @@
+"""Recording a training step as a CUDA graph, and running that in its place."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils import _pytree as pytree
+
+from shardmesh.collectives import Group
+from shardmesh.collectives.observe import observe
+from shardmesh.parallel.fsdp.private import never_compiled
+from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.graphs.conditions import (
+    CaptureError,
+    Training,
+    check_optimizer,
+    describe_argument,
+    first_change,
+    host_state_of,
+    parameters_of,
+)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def capture(step: Callable[P, R], *, warmup: int = 3) -> Callable[P, R]:
+    """Make a function that does what `step` does, by replaying one CUDA graph.
+
+    `step` is a whole training step: forward, backward and `optimizer.step()`, with any collectives. Every call of
+    the result trains once. The first `warmup` calls run `step` as it is; the next records it, and from then on its
+    Python code no longer runs. Tensor arguments are copied in, and results come back as detached copies.
+
+    A `RuntimeError` gives the reason if a graph cannot do the same: arguments that change in shape or, for
+    constants, in value; parameters used only in some steps; a read on the host, such as `.item()`; an optimizer
+    that is not `capturable`; or hyperparameters, parameters or a train mode changed since the recording.
+    """
+    if not callable(step):
+        raise TypeError(f"capture takes the function that runs one training step; got {step!r}")
+    if not isinstance(warmup, int) or warmup < 2:
+        raise ValueError(f"warmup is at least 2: one step to set things up and one to compare with; got {warmup!r}")
+    if not torch.cuda.is_available():
+        raise CaptureError("CUDA graphs need a GPU, and torch finds none; call the step itself instead")
+    return _CapturedStep(step, warmup)
+
+
+class _CapturedStep:
+    def __init__(self, step: Callable[..., Any], warmup: int) -> None:
+        self.step, self.warmups_left = step, warmup
+        self.name = getattr(step, "__name__", type(step).__name__)
+        # Autograd ties its nodes to streams, so warm-up must use the stream that is captured.
+        self.stream = torch.cuda.Stream()
+        self.tree: Any = None
+        self.names: list[str] = []
+        self.arguments: list[tuple[str, Any]] = []
+        self.updates: list[tuple[Optimizer, list[bool]]] = []  # each optimizer step, and who had a gradient
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves = self._checked_leaves({"args": args, "kwargs": kwargs})
+        if self.warmups_left:
+            return self._warm_up(args, kwargs)
+        if self.graph is None:
+            self._record(leaves)
+        elif change := self.training.change():
+            raise CaptureError(f"since {self.name} was recorded, {change}; undo that, or call capture again")
+        assert self.graph is not None
+        for index, static in self.inputs.items():
+            static.copy_(leaves[index])
+        self.graph.replay()
+        for group in self.groups:
+            group.note_replay(self.name, self.stream.device)
+        for index in self.written:
+            leaves[index].copy_(self.inputs[index])
+        return _copied(self.output)
+
+    def _checked_leaves(self, given: dict[str, Any]) -> list[Any]:
+        leaves, tree = pytree.tree_flatten(given)
+        if self.tree is None:
+            paths = [path for path, _ in pytree.tree_flatten_with_path(given)[0]]
+            self.names = [f"{path[0].key}{pytree.keystr(path[1:])}" for path in paths]  # type: ignore[attr-defined]
+        elif tree != self.tree:
+            raise CaptureError(f"the arguments of {self.name} are no longer laid out as {', '.join(self.names)}")
+        described = [(name, describe_argument(name, leaf)) for name, leaf in zip(self.names, leaves, strict=True)]
+        if self.tree is None:
+            self.tree, self.arguments = tree, described
+        elif change := first_change(self.arguments, described):
+            raise CaptureError(
+                f"{change}. A graph has fixed shapes and constants: pad or drop an odd batch, "
+                "and pass a number that changes as a tensor on the GPU"
+            )
+        return leaves
+
+    def _warm_up(self, args: Any, kwargs: Any) -> Any:
+        caller = torch.cuda.current_stream()
+        self.stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self.stream):
+                output = self._run_watched(args, kwargs)
+        finally:
+            caller.wait_stream(self.stream)
+        self.warmups_left -= 1
+        return _copied(output)
+
+    def _run_watched(self, args: Any, kwargs: Any) -> Any:
+        """Run the step's Python code, and check that it updates what it did before, and nothing on the host."""
+        updates: list[tuple[Optimizer, list[bool]]] = []
+
+        @never_compiled
+        def before_update(optimizer: Optimizer, *_: Any) -> None:
+            check_optimizer(optimizer)
+            updates.append((optimizer, [parameter.grad is not None for parameter in parameters_of([optimizer])]))
+
+        before = host_state_of(self._optimizers())
+        with register_optimizer_step_pre_hook(before_update):
+            output = self.step(*args, **kwargs)
+        if not updates:
+            raise CaptureError(f"{self.name} stepped no optimizer; every call must be a whole training step")
+        if self.updates and updates != self.updates:
+            raise CaptureError(
+                f"{self.name} did not update the same parameters as in its last call; "
+                "a graph cannot replay parameters that are used only in some steps"
+            )
+        if change := first_change(before, host_state_of(self._optimizers())):
+            raise CaptureError(
+                f"inside {self.name}, {change}, on the host, where a replay does nothing; "
+                "step a scheduler outside it, and use an optimizer that has capturable=True"
+            )
+        self.updates = updates
+        return output
+
+    def _optimizers(self) -> list[Optimizer]:
+        return list(dict.fromkeys(optimizer for optimizer, _ in self.updates))
+
+    def _record(self, leaves: list[Any]) -> None:
+        self.inputs = {index: leaf.clone() for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        versions = {index: static._version for index, static in self.inputs.items()}
+        given = pytree.tree_unflatten([self.inputs.get(index, leaf) for index, leaf in enumerate(leaves)], self.tree)
+        self.training, graph = Training(self._optimizers()), torch.cuda.CUDAGraph()
+        self.groups: dict[Group, None] = {}
+        # Other threads, such as a data loader's, may go on using CUDA.
+        with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"), _no_host_reads(self.name):
+            try:
+                with observe(lambda record: self.groups.setdefault(record.group)):
+                    self.output = pytree.tree_map_only(Tensor, Tensor.detach, self._run_watched(**given))
+            except Exception:
+                # Nothing that was recorded has run. The side streams must rejoin this one before it ends.
+                schedule.reset()
+                self.training.restore_gradients()
+                raise
+        self.training.note_captured()
+        self.written = [index for index, static in self.inputs.items() if static._version != versions[index]]
+        self.graph = graph
+
+
+@contextlib.contextmanager
+def _no_host_reads(name: str) -> Iterator[None]:
+    """Stop a read before CUDA sees it, which would leave the capture, and the generator, unusable."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        raise CaptureError(
+            f"{name} waits for the GPU, at the line in the traceback above: by .item(), a test of a tensor, a "
+            "shape that depends on data, or a copy from or to the host. Return the tensor, and read it outside"
+        ) from error
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+def _copied(output: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), output)
