@@ -261,3 +261,20 @@ def test_bad_arguments_raise_and_change_nothing(mesh):
         fully_shard(model, mesh=mesh)
     with pytest.raises(ValueError, match="from the inside out"):
         fully_shard(model[1], mesh=mesh)
+
+
+@on_mesh(dp=2, backends=("nccl",))
+def test_collectives_run_on_their_own_streams_under_compute(mesh):
+    model, x = sharded_copy(stack(width=2048, hidden=2048), mesh), seeded(8192, 2048)
+    for _ in range(2):
+        mean_square(model, x).backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        mean_square(model, x).backward()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    products = [kernel for kernel in kernels if "gemm" in kernel.name.lower() or "nvjet" in kernel.name]
+    for name, count in (("AllGather", 7), ("ReduceScatter", 4)):
+        sent = [kernel for kernel in kernels if "nccl" in kernel.name and name in kernel.name]
+        assert len(sent) == count, [kernel.name for kernel in kernels]
+        assert not {kernel.device_resource_id for kernel in sent} & {kernel.device_resource_id for kernel in products}
+        assert any(a.time_range.start < b.time_range.end < a.time_range.end for a in sent for b in products), name
