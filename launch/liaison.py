@@ -25,12 +25,18 @@ _NODE_SECONDS = 60.0
 
 
 class Liaison:
-    """Calls `tell(kind, value)` with "alarm", then "verdict" or "regroup"; or with "finished" when all nodes are."""
+    """Calls `tell(kind, value)` with "verdict", "regroup", "cut off", or "finished" when all nodes are."""
 
     def __init__(
-        self, meeting: Meeting, interval: float, has_newcomers: Callable[[], bool], tell: Callable[[str, Any], None]
+        self,
+        meeting: Meeting,
+        interval: float,
+        has_newcomers: Callable[[], bool],
+        tracebacks: Callable[[], dict[int, Any]],
+        tell: Callable[[str, Any], None],
     ) -> None:
         self.meeting, self.interval, self.has_newcomers, self.tell = meeting, interval, has_newcomers, tell
+        self.tracebacks = tracebacks
         self.server = None if meeting.listener is None else serve(meeting.listener, meeting.host)
         self.timeout, self.nodes = find_timeout(), len(meeting.sizes)
         self.ranks = range(meeting.first_rank, meeting.first_rank + meeting.sizes[meeting.node])
@@ -142,11 +148,15 @@ class Liaison:
         return self._clock - self._pulses[who][1]
 
     def _judge(self, board: Board) -> None:
-        # A rank that suffered can exit a moment before the one that is to blame.
+        for rank, outcome in self.tracebacks().items():
+            # A rank with a watchdog tells of its own exception, and knows whether it was caught.
+            if board.read([f"beat/{rank}"]) == [None]:
+                board.post_first(f"outcome/{rank}", outcome)
+        # The other nodes' launchers need a moment to do the same.
         time.sleep(TICK)
         alarm, report = board.read(["alarm", "verdict"])
         if report is None:
-            states = board.collect("alarm")
+            states = board.collect("alarm", exits=True)
             report = board.post_first(
                 "verdict", make_report(find_fault(states, alarm["rank"], alarm["reason"]), states)
             )

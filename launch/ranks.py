@@ -72,11 +72,12 @@ class Ranks:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.keepers: dict[int, socket.socket] = {}
         self.listeners: list[threading.Thread] = []
+        self.streams: dict[int, list[Stream]] = {}
         self.output: Output | None = None
 
     def start(self, restarts: int, folder: Path | None) -> None:
         self._start_keepers()
-        streams, specs = {}, {}
+        streams, specs = self.streams, {}
         for local_rank in self.keepers:
             own = None if folder is None else folder / str(local_rank)
             if own is not None:
@@ -150,6 +151,15 @@ class Ranks:
         if said["code"] == 1 and printed_at is not None and said["time"] - printed_at < _RECENT_SECONDS:
             return {"code": 1, "failed_at": printed_at, "exception": traceback}
         return {"code": int(said["code"]), "failed_at": said["time"], "stderr": tail}
+
+    def tracebacks(self) -> dict[int, dict[str, Any]]:
+        """By rank, those printed just now. The rank to blame may still be exiting when one that suffered is gone."""
+        found = {self.meeting.first_rank + index: err.last_words() for index, (_, err) in self.streams.items()}
+        return {
+            rank: {"failed_at": printed_at, "exception": traceback}
+            for rank, (_, traceback, printed_at) in found.items()
+            if printed_at is not None and time.time() - printed_at < _RECENT_SECONDS
+        }
 
     def signal(self, number: int, spare: frozenset[int] = frozenset()) -> None:
         for local_rank, keeper in self.keepers.items():

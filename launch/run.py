@@ -135,7 +135,7 @@ class Launcher:
             from shardmesh.launch.liaison import Liaison
 
             try:
-                liaison = Liaison(meeting, self.options.monitor_interval, has_newcomers, tell)
+                liaison = Liaison(meeting, self.options.monitor_interval, has_newcomers, ranks.tracebacks, tell)
             except ValueError as error:
                 raise LaunchError(error) from None
             stack.callback(liaison.close)

@@ -15,6 +15,10 @@ def _pool_key(item):
     return (item.callspec.params["backend"], size) if size else None
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "forks: the test forks ranks of its own")
+
+
 def pytest_collection_modifyitems(items):
     """MPI and NCCL pools are slow to start, so the tests of each one run together."""
     items.sort(key=lambda item: key if (key := _pool_key(item)) and key[0] != "gloo" else ("", 0))
@@ -22,7 +26,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish(session):
     """Fork now, while this process has imported all the tests and run none."""
-    if any(map(_pool_key, session.items)) and not session.config.option.collectonly:
+    forks = any(_pool_key(item) or item.get_closest_marker("forks") for item in session.items)
+    if forks and not session.config.option.collectonly:
         pool.nursery()
 
 

@@ -55,8 +55,8 @@ class Board:
         if self.count(f"left/{rank}", 1) == 1:
             self.count("left", 1)
 
-    def collect(self, occasion: str) -> list[State]:
-        """Every rank's state, after giving those that are alive the time to answer."""
+    def collect(self, occasion: str, exits: bool = False) -> list[State]:
+        """Every rank's state, once those that are alive have answered, and with `exits`, those leaving have left."""
         ranks, deadline = range(self.size), time.monotonic() + ANSWER_SECONDS + self.size * 0.002
         beats = self.read([f"beat/{rank}" for rank in ranks])
         answers: dict[int, Any] = {}
@@ -66,6 +66,7 @@ class Board:
             answers.update({rank: answer for rank, answer in zip(missing, found, strict=True) if answer})
             outcomes = self.read([f"outcome/{rank}" for rank in ranks])
             awaited = any(beats[rank] and rank not in answers and not outcomes[rank] for rank in ranks)
+            awaited |= exits and any(answer["exited"] and not outcomes[rank] for rank, answer in answers.items())
             if not awaited or time.monotonic() > deadline:
                 break
             time.sleep(0.05)

@@ -29,7 +29,7 @@ class Courier:
     def run(self) -> None:
         own = self.own
         try:
-            while True:
+            while not own.stopped.is_set():
                 own.news.clear()
                 self.visit()
                 own.heard_at = own.clock
@@ -93,6 +93,9 @@ class Courier:
             self._alarmed_at = own.clock
         alarm = alarm or board.post_first("alarm", {"rank": self.job.rank, "reason": own.suspicion})
         own.suspect(alarm["reason"])
+        if own.exited and own.may_exit_by_itself:
+            # Only the launcher can learn the code that the script gave to `sys.exit`.
+            own.released.set()
         # If the rank that raised the alarm dies before it can report, another takes over.
         overdue = own.clock - self._alarmed_at > 2 * ANSWER_SECONDS + self.job.size * 0.01
         if board.read(["verdict"]) == [None]:

@@ -51,9 +51,9 @@ class Guard:
             own.drained = True
             own.news.set()
         own.released.wait()
-        # A rank that raised exits by itself, but not through MPI's clean-up or with a stuck stream: both would block.
-        if own.suspicion and (not own.failure or own.job.place.mpi or own.waits):
+        if own.suspicion and not own.may_exit_by_itself:
             own.end()
         own.stopped.set()
+        own.news.set()
         for thread in self.threads:
             thread.join(1)

@@ -141,12 +141,12 @@ def _main_thread() -> dict[str, Any]:
         return {}
     handled: Any = sys._current_exceptions().get(main)
     handled = handled[1] if isinstance(handled, tuple) else handled
-    frames = traceback.extract_stack(frame)
+    frames = [step for step in traceback.extract_stack(frame) if step.filename != torch.nn.modules.module.__file__]
     inside = frames[-1].filename.startswith(_PACKAGE)
     while len(frames) > 1 and frames[-1].filename.startswith((_PACKAGE, _TORCH_DISTRIBUTED)):
         frames.pop()
     return {
-        "stack": "".join(traceback.format_list(frames[-16:])),
+        "stack": "".join(traceback.format_list(frames[-12:])),
         "handling": "".join(traceback.format_exception(handled)) if isinstance(handled, Exception) else "",
         "blocked": inside,
     }

@@ -53,6 +53,11 @@ class Timekeeper:
     def longest_wait(self) -> float:
         return max((wait.seconds for wait in self.waits), default=0)
 
+    @property
+    def may_exit_by_itself(self) -> bool:
+        """Whether, after an alarm, the job is sure to fail without this rank's help, and no clean-up would block."""
+        return bool(self.failure or self.supervised) and not (self.job.place.mpi or self.waits)
+
     def suspect(self, reason: str) -> None:
         if self.suspicion is None:
             self.suspicion = reason

@@ -35,7 +35,9 @@ def find_fault(states: Sequence[State], raised_by: int, reason: str) -> Fault:
     """The likeliest cause of an alarm. Causes come before their symptoms: any failure ends in a stall."""
     return (
         _mismatch(states)
-        or _failure([state for state in states if not is_secondhand(state)])
+        or _failure([state for state in states if not is_secondhand(state) and (state.code or state.answered)])
+        # A traceback from a process that is still running may have been caught, so it counts for less.
+        or _failure([state for state in states if not is_secondhand(state) and not state.beat])
         or _early_exit(states)
         or _silence(states)
         or _stall(states, 0)

@@ -84,3 +84,18 @@ def test_meta_tensors_get_the_shape_and_send_nothing(group):
         with observe(seen.append):
             assert collective(held[group.rank], group).shape == reference(held, group.rank).shape
         assert not seen
+
+
+@on_ranks(2)
+def test_inductor_does_not_reuse_buffers_that_are_in_flight(group):
+    def program(x):
+        first, second = fn.all_gather(x * 2, group, 1), fn.all_reduce(x + 1, group)
+        return fn.reduce_scatter(first.sin(), group, 1) * (second + x.cos())
+
+    compiled, seen = torch.compile(program, fullgraph=True, dynamic=True), []
+    for rows in (3, 5):
+        x = seeded(rows, 4, seed=group.rank)
+        with observe(seen.append):
+            got = compiled(x)
+        assert_close(got, program(x))
+    assert sorted(record.kind for record in seen) == sorted(["all_gather", "all_reduce", "reduce_scatter"] * 2)

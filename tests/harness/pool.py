@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from shardmesh.collectives.store import serve
+from shardmesh.launch.mpiexec import mpiexec_command
 from tests.harness import rank
 from tests.harness.nursery import ROOT, Nursery
 
@@ -66,7 +67,7 @@ class Pool:
             self.pids[index] = nursery().start(rank.serve, (address, self.backend), env, self.log)
 
     def _start_mpi(self, address):
-        command = ["mpiexec", "-n", str(self.size), sys.executable, "-m", "tests.harness.rank", address, "mpi"]
+        command = [*mpiexec_command(self.size), sys.executable, "-m", "tests.harness.rank", address, "mpi"]
         with open(self.log, "ab") as log:
             self.launcher = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 

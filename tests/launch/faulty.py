@@ -1,0 +1,41 @@
+"""A loop of all-reduces in which the last rank goes wrong: `faulty.py BACKEND FAULT`."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from shardmesh import collectives
+
+backend, fault = sys.argv[1:3]
+world = collectives.init()
+device = collectives.local_device("cuda" if backend == "nccl" else "cpu")
+assert world.backend_name(device.type) == backend
+if fault != "none":
+    # A grandchild that has left the rank's session.
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+
+for step in range(6):
+    x = torch.ones(3, 2, device=device)
+    if step == 3 and world.rank == world.size - 1:
+        print("fault at", time.time(), flush=True)
+        if fault == "raise":
+            raise ValueError("the loss is not a number")
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if fault == "sleep":
+            time.sleep(600)
+        if fault == "exit":
+            sys.exit(0)
+        if fault == "size":
+            x = torch.ones(5, 7, device=device)
+    dist.all_reduce(x)
+    total = x[0, 0].item()
+dist.barrier()
+print("rank", dist.get_rank(), "of", total)
