@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Container, Iterator
 
 import torch
 from torch import nn
@@ -20,7 +19,10 @@ from shardmesh.parallel.tensor.layers import RESHAPES
 from shardmesh.parallel.tensor.trace import Op, Trace, Value, values_in
 
 # Their arguments are sizes, which the shapes of their outputs vouch for.
-_SIZED = RESHAPES | {"expand", "slice", "split", "split_with_sizes"}
+_SIZED = {"expand", "slice", "split", "split_with_sizes"}
+# Which of these a reshape takes depends on strides, which change where a rank has one head. The shapes that they
+# make are checked at the next op.
+_BY_STRIDES = RESHAPES | {"clone"}
 
 
 def mark_regions_that_read_sizes(survey: Survey, regions: list[Region], ranks: int) -> None:
@@ -65,8 +67,8 @@ def _first_failure(
     return None
 
 
-def _outside(ops: list[Op], layers: Iterable[str]) -> Any:
-    return (op for op in ops if op.call.name not in layers)
+def _outside(ops: list[Op], layers: Container[str]) -> Iterator[Op]:
+    return (op for op in ops if op.call.name not in layers and op.name not in _BY_STRIDES)
 
 
 def _run_one_rank(survey: Survey, training: bool, regions: list[Region], ranks: int) -> Trace:
@@ -103,15 +105,20 @@ def _keep_first_share(survey: Survey, module: nn.Module, name: str, region: Regi
 
 
 def _same(whole: Op, shard: Op, region: Region | None, ranks: int) -> bool:
-    if whole.func is not shard.func or len(whole.outputs) != len(shard.outputs):
+    if whole.func is not shard.func or (len(whole.inputs), len(whole.outputs)) != (
+        len(shard.inputs),
+        len(shard.outputs),
+    ):
         return False
     if (region is None or whole.name not in _SIZED) and _scalars(whole) != _scalars(shard):
         return False
-    for a, b in zip(whole.outputs, shard.outputs, strict=True):
+    for a, b in zip(whole.inputs + whole.outputs, shard.inputs + shard.outputs, strict=True):
         if region is not None and a in region.unit_of:
             if b.shape != _first_share(a, region, ranks):
                 return False
-        elif (region is None and a.shape != b.shape) or a.constant != b.constant:
+        elif (
+            a.shape != b.shape and 0 not in a.shape and (region is None or a in whole.inputs)
+        ) or a.constant != b.constant:
             return False
     return True
 

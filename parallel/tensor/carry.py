@@ -6,6 +6,8 @@ equal, and takes a plain shard to be one of such.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,28 +17,11 @@ from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Placement, Replicate
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
+from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.errors import PlanError
 
 WHOLE = Replicate()
 PENDING = Partial()
-
-
-def layout_of(x: torch.Tensor, mesh: DeviceMesh, given: Placement) -> Layout:
-    """A DTensor's own layout, or that of a plain tensor said to be placed as `given`."""
-    if isinstance(x, DTensor):
-        layout = x._layout
-        if layout.mesh is not mesh and layout.mesh != mesh:
-            raise PlanError(f"a module parallelized on {mesh} was given a DTensor on {layout.mesh}; use one mesh")
-        return layout
-    shape = list(x.shape)
-    if isinstance(given, Shard) and -len(shape) <= given.dim < len(shape):
-        shape[given.dim] *= mesh.shape[0]
-    return Layout.of(mesh, (given,), shape, x.dtype)
-
-
-def placed(layout: Layout, placement: Placement) -> Layout:
-    """The layout of a contiguous tensor of the same shape and dtype, placed otherwise."""
-    return Layout.of(layout.mesh, (placement,), layout.shape, layout.dtype)
 
 
 def is_even(placement: Placement, size: int, ranks: int) -> bool:
@@ -50,72 +35,142 @@ def can_be_plain(layout: Layout) -> bool:
     return not isinstance(placement, Shard) or is_even(placement, layout.shape[placement.dim], layout.mesh.shape[0])
 
 
-def local(x: torch.Tensor) -> torch.Tensor:
-    return x._current() if isinstance(x, DTensor) else x
-
-
-def gradient_layout(layout: Layout) -> Layout:
-    """Where the gradient of a value lies: as the value does, but each term of a sum gets the whole gradient."""
-    placement = layout.placements[0]
-    return placed(layout, WHOLE if placement.is_partial() else placement)
-
-
-def is_simple(layout: Layout) -> bool:
+def _is_simple(layout: Layout) -> bool:
     """Whether the ranks hold equal runs of one dim, or the whole, so that a collective needs no sizes."""
     placement = layout.placements[0]
     return placement.is_contiguous and can_be_plain(layout) if isinstance(placement, Shard) else placement == WHOLE
 
 
-def _move(x: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor:
-    """The three moves of every block call their collective directly, and in the activations' own dtype."""
-    (held,), (wanted,), group = source.placements, target.placements, source.mesh.group(0)
-    if isinstance(held, Shard) and isinstance(wanted, Replicate) and is_simple(source):
-        return functional.all_gather(x, group, held.dim)
-    if held == PENDING and is_simple(target):
-        if isinstance(wanted, Shard):
-            return functional.reduce_scatter(x, group, wanted.dim)
-        return functional.all_reduce(x, group)
-    return move(x, source, target)
+def _of_gradient(placement: Placement) -> Placement:
+    """A gradient lies as its value does, but each term of a sum gets the whole gradient."""
+    return WHOLE if placement.is_partial() else placement
 
 
-def moved(x: torch.Tensor, source: Layout, target: Layout, plain: bool) -> torch.Tensor:
-    """`carry` without autograd. The result is never a view, since an autograd function's views are read-only."""
-    data = result = local(x)
-    if source.placements != target.placements:
-        result = _move(data, source, target)
-    if not plain:
-        return wrap(result.contiguous().detach(), target)
-    return result.detach() if result is data or result._base is not None else result
+class Move:
+    """The way from one layout to another placement. It is worked out once, and so are the ways of its gradient."""
+
+    def __init__(self, source: Layout, wanted: Placement) -> None:
+        self.source = source
+        self.target = Layout.of(source.mesh, (wanted,), source.shape, source.dtype)
+        self.held, self.wanted = source.placements[0], self.target.placements[0]
+        self.group = source.mesh.group(0)
+        self.can_be_plain = can_be_plain(self.target)
+        self.gathers = self.held.is_shard() and self.wanted.is_replicate()
+        self.sums_evenly = self.held == PENDING and _is_simple(self.target)
+        self.send = self._sender()
+
+    def _sender(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """The three moves of every block call their collective directly, and in the activations' own dtype."""
+        held, wanted = self.held, self.wanted
+        if held == wanted:
+            return None
+        if isinstance(held, Shard) and self.gathers and _is_simple(self.source):
+            return partial(functional.all_gather, group=self.group, dim=held.dim)
+        if self.sums_evenly and isinstance(wanted, Shard):
+            return partial(functional.reduce_scatter, group=self.group, dim=wanted.dim)
+        if self.sums_evenly:
+            return partial(functional.all_reduce, group=self.group)
+        return partial(move, source=self.source, target=self.target)
+
+    def _between(self, held: Placement, wanted: Placement) -> Move:
+        return Move(self.target.with_placements((held,)), wanted)
+
+    @cached_property
+    def back(self) -> Move:
+        """For the result's gradient."""
+        return self._between(_of_gradient(self.wanted), _of_gradient(self.held))
+
+    @cached_property
+    def back_summing(self) -> Move:
+        """For the gradient of a whole result that each rank used differently."""
+        return self._between(PENDING, _of_gradient(self.held))
+
+    @cached_property
+    def back_pending(self) -> Move:
+        """For such a gradient, where it may stay a pending sum."""
+        return self._between(PENDING, PENDING)
+
+    @cached_property
+    def stay(self) -> Move:
+        """For wrapping or unwrapping a value that is at the target."""
+        return Move(self.target, self.wanted)
+
+    def raw(self, x: torch.Tensor, plain: bool) -> torch.Tensor:
+        """Without autograd. The result is never a view, since an autograd function's views are read-only."""
+        data = x._current() if isinstance(x, DTensor) else x
+        result = data if self.send is None else self.send(data)
+        if not plain:
+            return wrap(result.contiguous().detach(), self.target)
+        return result.detach() if result is data or result._base is not None else result
+
+    def __call__(self, x: torch.Tensor, plain: bool, *, pending: bool = False) -> torch.Tensor:
+        """Move `x`, and return a plain tensor or a DTensor. Backward makes the opposite move.
+
+        With `pending`, each rank will use the whole plain result differently, so its gradient is a pending sum. A
+        replicated DTensor gets that sum as it is, for whoever made it to reduce; any other `x` gets it reduced.
+        """
+        if self.send is None and not pending and plain != isinstance(x, DTensor):
+            return x
+        if x.requires_grad and torch.is_grad_enabled():
+            return _carry(x, self, plain, pending)
+        return self.raw(x, plain)
+
+    def of_gradient(self, grad: torch.Tensor, plain: bool) -> torch.Tensor:
+        """Move a gradient, which lies as this move expects unless it is a DTensor and knows better."""
+        if isinstance(grad, DTensor):
+            return move_of(grad, self.source.mesh, self.held, self.wanted)(grad, plain)
+        return self(grad, plain)
 
 
-def carry(x: torch.Tensor, source: Layout, target: Layout, plain: bool, *, pending: bool = False) -> torch.Tensor:
-    """Move `x` to `target`, as a plain tensor or a DTensor. Backward makes the opposite move.
+# By ids, which hash far faster than placements do; each entry keeps the objects alive, so that no id is reused.
+_moves: dict[tuple[Any, ...], tuple[Move, Any]] = {}
+_MOST_MOVES = 1024
 
-    With `pending`, each rank will use the whole plain result differently, so its gradient is a pending sum. A
-    replicated DTensor gets that sum as it is, for whoever made it to reduce; any other `x` gets it reduced.
+
+def move_of(
+    x: torch.Tensor, mesh: DeviceMesh, given: Placement, wanted: Placement | None, size: int | None = None
+) -> Move:
+    """The move of `x` to `wanted`, or to where it is if that is None.
+
+    A plain `x` is placed as `given`; `size` is the global size of its split dim, if its shards may be uneven.
     """
-    if source.placements == target.placements and plain != isinstance(x, DTensor) and not pending:
-        return x
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Carry.apply(x, source, target, plain, pending)
-    return moved(x, source, target, plain)
+    key = (x._layout if isinstance(x, DTensor) else x.shape, x.dtype, id(mesh), id(given), id(wanted), size)
+    try:
+        return _moves[key][0]
+    except KeyError:
+        keep = True
+    except TypeError:  # The compiler's symbolic sizes have no hash.
+        keep = False
+    source = _layout_of(x, mesh, given, size)
+    found = Move(source, wanted or source.placements[0])
+    if keep:
+        if len(_moves) >= _MOST_MOVES:
+            _moves.clear()
+        _moves[key] = found, (mesh, given, wanted)
+    return found
 
 
-def carry_gradient(grad: torch.Tensor, held: Layout, target: Layout, plain: bool) -> torch.Tensor:
-    """`carry` for a gradient, which lies as `held` unless it is a DTensor and knows better."""
-    return carry(grad, grad._layout if isinstance(grad, DTensor) else held, target, plain)
+def _layout_of(x: torch.Tensor, mesh: DeviceMesh, given: Placement, size: int | None) -> Layout:
+    if isinstance(x, DTensor):
+        if x.device_mesh != mesh:
+            raise PlanError(f"a module parallelized on {mesh} was given a DTensor on {x.device_mesh}; use one mesh")
+        return x._layout
+    shape = list(x.shape)
+    if isinstance(given, Shard) and -len(shape) <= given.dim < len(shape):
+        shape[given.dim] = shape[given.dim] * mesh.shape[0] if size is None else size
+    return Layout.of(mesh, (given,), shape, x.dtype)
 
 
 class _Carry(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, source: Layout, target: Layout, plain: bool, pending: bool) -> torch.Tensor:
-        ctx.source, ctx.target, ctx.pending, ctx.was_plain = source, target, pending, not isinstance(x, DTensor)
-        return moved(x, source, target, plain)
+    def forward(ctx: Any, x: torch.Tensor, way: Move, plain: bool, pending: bool) -> torch.Tensor:
+        ctx.was_plain = was_plain = not isinstance(x, DTensor)
+        ctx.back = way.back if not pending else way.back_summing if was_plain or way.send else way.back_pending
+        return way.raw(x, plain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        source = ctx.source
-        held = placed(source, PENDING) if ctx.pending else gradient_layout(ctx.target)
-        stays_pending = ctx.pending and not ctx.was_plain and source.placements[0].is_replicate()
-        result = carry_gradient(grad, held, held if stays_pending else gradient_layout(source), ctx.was_plain)
-        return result, None, None, None, None
+        return ctx.back.of_gradient(grad, ctx.was_plain), None, None, None
+
+
+_carry = private.direct_apply(_Carry)

@@ -15,19 +15,8 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Placement, Shard
-from shardmesh.dtensor.layout import Layout
 from shardmesh.parallel.tensor import private
-from shardmesh.parallel.tensor.carry import (
-    PENDING,
-    WHOLE,
-    can_be_plain,
-    carry,
-    gradient_layout,
-    is_simple,
-    layout_of,
-    moved,
-    placed,
-)
+from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.step import Step
 
 
@@ -37,43 +26,44 @@ class Terms:
     The collective then runs under that layer's weight-gradient matmul.
     """
 
-    def __init__(self, target: Layout) -> None:
-        self.target = target
-        self.expected = 0
-        self._clear()
+    expected = 0
+    _pass: int | None = None
+    _arrived = 0
+    _total: Any = None
+    _reduction: tuple[torch.Tensor, Any] | None = None
 
-    def _clear(self) -> None:
-        self._pass: int | None = None
-        self._arrived = 0
-        self._total: Any = None
-        self._reduction: tuple[torch.Tensor, Any] | None = None
+    def __init__(self, way: Move) -> None:
+        self.way = way
 
     def add(self, term: torch.Tensor) -> None:
-        if self._pass != private.backward_pass():  # An earlier pass may have stopped short of the input.
-            self.take()
-            self._pass = private.backward_pass()
+        if self._pass != (now := private.backward_pass()):
+            self.take()  # An earlier pass may have stopped short of the input.
+            self._pass = now
         self._total = term if self._total is None else self._total.add_(term)
         self._arrived += 1
         if self._arrived == self.expected:
             self._reduction = self._start_reduction(self._total)
 
     def _start_reduction(self, total: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        group, placement = self.target.mesh.group(0), self.target.placements[0]
+        group, placement = self.way.group, self.way.wanted
         if not isinstance(placement, Shard):
             return total, group.all_reduce(total, async_op=True)
-        shape = self.target.local_shape
-        by_rank = total.view(shape[: placement.dim].numel(), group.size, -1).transpose(0, 1).contiguous()
-        self._total, result = by_rank, total.new_empty(shape)
-        return result, group.reduce_scatter(result.view(1, *by_rank.shape[1:]), by_rank, async_op=True)
+        shape = self.way.target.local_shape
+        if (outer := shape[: placement.dim].numel()) > 1:
+            self._total = total = total.view(outer, group.size, -1).transpose(0, 1).contiguous()
+        result = total.new_empty(shape)
+        return result, group.reduce_scatter(result, total, async_op=True)
 
     def take(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """The reduced gradient if every layer gave its term, or else the pending sum of those that did."""
+        if self._pass is None:
+            return None, None
         reduced, pending = None, self._total
         if self._reduction is not None:
             (reduced, handle), pending = self._reduction, None
             handle.wait()
         current = self._pass == private.backward_pass()
-        self._clear()
+        self._pass, self._arrived, self._total, self._reduction = None, 0, None, None
         return (reduced, pending) if current else (None, None)
 
 
@@ -81,23 +71,26 @@ class _Enter(torch.autograd.Function):
     """Forward: an all-gather, if the input is split. Backward: a reduce-scatter if so, or else an all-reduce."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, source: Layout, terms: Terms | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(ctx: Any, x: torch.Tensor, way: Move, terms: Terms | None) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.source, ctx.terms, ctx.was_plain = source, terms, not isinstance(x, DTensor)
-        whole = moved(x, source, placed(source, WHOLE), plain=True)
+        ctx.way, ctx.terms, ctx.was_plain = way, terms, not isinstance(x, DTensor)
+        whole = way.raw(x, True)
         return whole, whole.detach()
 
     @staticmethod
     def backward(ctx: Any, whole: torch.Tensor | None, pending: torch.Tensor | None) -> tuple[Any, ...]:
-        target, result = gradient_layout(ctx.source), None
+        way, result = ctx.way, None
         if ctx.terms is not None:
             result, unreduced = ctx.terms.take()
             pending = _plus(pending, unreduced)
         if pending is not None:
-            result = _plus(result, carry(pending, placed(target, PENDING), target, plain=True))
+            result = _plus(result, way.back_summing(pending, True))
         if whole is not None:
-            result = _plus(result, carry(whole, layout_of(whole, target.mesh, WHOLE), target, plain=True))
-        return None if result is None else carry(result, target, target, ctx.was_plain), None, None
+            result = _plus(result, way.back.of_gradient(whole, True))
+        return result if result is None or ctx.was_plain else way.back.stay(result, False), None, None
+
+
+_apply_enter = private.direct_apply(_Enter)
 
 
 def _plus(a: torch.Tensor | None, b: torch.Tensor | None) -> torch.Tensor | None:
@@ -123,47 +116,47 @@ def _facts(x: torch.Tensor, mesh: DeviceMesh, given: Placement) -> tuple[Any, ..
     return mesh, given, private.version(x), x.requires_grad and torch.is_grad_enabled()
 
 
-def _enter(x: torch.Tensor, source: Layout) -> tuple[torch.Tensor, torch.Tensor, Terms | None]:
+def _enter(x: torch.Tensor, way: Move) -> tuple[torch.Tensor, torch.Tensor, Terms | None]:
     """`x` whole and plain, its twin, and where the terms of the twin's gradient may be left."""
     if not (x.requires_grad and torch.is_grad_enabled()):
-        whole = moved(x, source, placed(source, WHOLE), plain=True)
+        whole = way.raw(x, True)
         return whole, whole.detach(), None
-    target = gradient_layout(source)
-    overlap = is_simple(target) and not torch.compiler.is_compiling() and x.numel() > 0
-    terms = Terms(target) if overlap else None
-    return *_Enter.apply(x, source, terms), terms
+    overlap = not torch.compiler.is_compiling() and way.back_summing.sums_evenly and 0 not in way.target.shape
+    terms = Terms(way.back_summing) if overlap else None
+    whole, twin = _apply_enter(x, way, terms)
+    return whole, twin, terms
 
 
 def twin_of(x: torch.Tensor, mesh: DeviceMesh, given: Placement, reader: int) -> tuple[torch.Tensor, Terms | None]:
     """The twin that the column-parallel layer numbered `reader` reads in place of `x`."""
     facts = _facts(x, mesh, given)
-    for entry in reversed(_recent):
+    for entry in _recent:
         if entry.tensor() is x:
+            readers = entry.readers
             # A layer that comes again is in a later forward pass, and a reused buffer may hold other data by then.
-            if entry.facts == facts and reader not in entry.readers and (entry.readers or not private.is_watched(x)):
-                entry.readers.add(reader)
+            if entry.facts == facts and reader not in readers and (readers or not private.is_watched(x)):
+                readers.add(reader)
                 return entry.held[0]
             break
-    source = layout_of(x, mesh, given)
-    if isinstance(x, DTensor) and source.placements[0].is_replicate():
-        twin, terms = carry(x, source, placed(source, WHOLE), plain=True, pending=True), None
+    way = move_of(x, mesh, given, WHOLE)
+    if isinstance(x, DTensor) and way.send is None:
+        twin, terms = way(x, True, pending=True), None
     else:
-        _, twin, terms = _enter(x, source)
+        _, twin, terms = _enter(x, way)
     if not x.is_inference():  # Nothing would tell of a change in place.
-        _recent.append(_Entry(x, facts, twin, terms))
-        _recent[-1].readers.add(reader)
+        _recent.appendleft(entry := _Entry(x, facts, twin, terms))
+        entry.readers.add(reader)
     return twin, terms
 
 
-def hand_over(x: torch.Tensor, source: Layout, placement: Placement, plain: bool) -> torch.Tensor:
+def hand_over(x: torch.Tensor, way: Move, plain: bool) -> torch.Tensor:
     """Give a value to the model's own code: plain if asked and if its shards are even, and else as a DTensor."""
-    target = placed(source, placement)
-    if plain and placement.is_replicate() and source.placements[0].is_shard() and x.requires_grad:
+    if plain and way.gathers and x.requires_grad:
         # Column-parallel layers may follow; through the twin their gradients need only a reduce-scatter.
-        whole, twin, terms = _enter(x, source)
-        _recent.append(_Entry(whole, _facts(whole, source.mesh, WHOLE), twin, terms))
+        whole, twin, terms = _enter(x, way)
+        _recent.appendleft(_Entry(whole, _facts(whole, way.source.mesh, WHOLE), twin, terms))
         return whole
-    return carry(x, source, target, plain and can_be_plain(target))
+    return way(x, plain and way.can_be_plain)
 
 
 @dataclass(frozen=True)
@@ -175,11 +168,13 @@ class Convert(Step):
     plain: bool
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        source = layout_of(x, self.mesh, self.given)
-        held = source.placements[0]
-        wanted = self.wanted or held
-        if any(isinstance(p, Partial) and p.reduce_op != "sum" for p in (held, wanted)):
-            x = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [held])
-            x = x.redistribute(placements=[wanted])
-            return x.to_local() if self.plain and can_be_plain(x._layout) else x
-        return hand_over(x, source, wanted, self.plain)
+        way = move_of(x, self.mesh, self.given, self.wanted)
+        if _is_other_reduction(way.held) or _is_other_reduction(way.wanted):
+            x = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [way.held])
+            x = x.redistribute(placements=[way.wanted])
+            return x.to_local() if self.plain and way.can_be_plain else x
+        return hand_over(x, way, self.plain)
+
+
+def _is_other_reduction(placement: Placement) -> bool:
+    return isinstance(placement, Partial) and placement.reduce_op != "sum"

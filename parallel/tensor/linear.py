@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,17 +13,8 @@ import torch.nn.functional as F
 from shardmesh.dtensor import DTensor, Placement, Shard
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.tensor.carry import (
-    PENDING,
-    WHOLE,
-    can_be_plain,
-    carry,
-    carry_gradient,
-    gradient_layout,
-    layout_of,
-    moved,
-    placed,
-)
+from shardmesh.parallel.tensor import private
+from shardmesh.parallel.tensor.carry import PENDING, WHOLE, Move, move_of
 from shardmesh.parallel.tensor.entry import Terms, hand_over, twin_of
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.step import Step
@@ -40,10 +32,7 @@ class _Matmul(Step):
 
     def parameter(self, tensor: Any, placement: Placement) -> Any:
         """The parameter as this layer needs it. It is so already unless it is tied to one that is split otherwise."""
-        if tensor is None or (isinstance(tensor, DTensor) and tensor._layout.placements[0] == placement):
-            return tensor
-        source = layout_of(tensor, self.mesh, WHOLE)
-        return carry(tensor, source, placed(source, placement), plain=False)
+        return move_of(tensor, self.mesh, WHOLE, placement)(tensor, False)
 
 
 @dataclass(frozen=True)
@@ -54,14 +43,17 @@ class Columns(_Matmul):
     def placements(self) -> tuple[Placement, Placement]:
         return replace(self.features, dim=self.out_dim), replace(self.features, dim=0)
 
+    @cached_property
+    def stays(self) -> bool:
+        return self.plain and self.wanted == self.features
+
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
         x, terms = twin_of(x, self.mesh, self.given, layer or id(weight))
-        weight, bias = self.parameter(weight, self.placements[0]), self.parameter(bias, self.placements[1])
-        y = _Linear.apply(x, weight, bias, self, terms)
-        if self.plain and self.wanted == self.features:
+        weight = self.parameter(weight, self.placements[0])
+        y = _linear(x, weight, None if bias is None else self.parameter(bias, self.placements[1]), self, terms)
+        if self.stays:
             return y
-        shape = (*y.shape[:-1], weight.shape[self.out_dim])
-        return hand_over(y, Layout.of(self.mesh, (self.features,), shape, y.dtype), self.wanted, self.plain)
+        return hand_over(y, move_of(y, self.mesh, self.features, self.wanted, weight.shape[self.out_dim]), self.plain)
 
 
 @dataclass(frozen=True)
@@ -72,11 +64,14 @@ class Rows(_Matmul):
     def placement(self) -> Placement:
         return replace(self.features, dim=1 - self.out_dim)
 
+    @cached_property
+    def takes_features(self) -> bool:
+        return self.given == self.features
+
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
-        weight, bias = self.parameter(weight, self.placement), self.parameter(bias, WHOLE)
-        if self.given != self.features or isinstance(x, DTensor):
-            source = layout_of(x, self.mesh, self.given)
-            x = carry(x, source, placed(source, self.features), plain=True)
+        weight = self.parameter(weight, self.placement)
+        if isinstance(x, DTensor) or not self.takes_features:
+            x = move_of(x, self.mesh, self.given, self.features)(x, True)
         width = weight._local_tensor.shape[1 - self.out_dim]
         if x.shape[-1] != width:
             raise PlanError(
@@ -84,7 +79,7 @@ class Rows(_Matmul):
                 f"but its input has {x.shape[-1]}; make the layers before it column-parallel, or pass "
                 "input_layouts=Replicate() if the input is whole"
             )
-        return _Linear.apply(x, weight, bias, self, None)
+        return _linear(x, weight, None if bias is None else self.parameter(bias, WHOLE), self, None)
 
 
 class _Linear(torch.autograd.Function):
@@ -94,48 +89,52 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: DTensor, bias: DTensor | None, step: _Matmul, terms: Terms | None
     ) -> torch.Tensor:
-        ctx.save_for_backward(x, weight)
-        rows = isinstance(step, Rows)
+        # As on one device, a frozen layer does not keep its input.
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         matrix = weight._current().t() if step.out_dim else weight._current()
-        # One rank adds a row-parallel bias, so that the sum holds it once.
-        offset = None if bias is None or (rows and step.mesh.get_local_rank()) else bias._current()
-        y = F.linear(x, matrix, offset)
-        if terms is not None and y.dtype == x.dtype:
-            terms.expected += 1
-        else:
-            terms = None
-        ctx.step, ctx.terms, ctx.bias, ctx.target = step, terms, None if bias is None else bias._layout, None
-        if not rows:
+        if type(step) is Columns:
+            y = F.linear(x, matrix, None if bias is None else bias._current())
+            if terms is not None and y.dtype is x.dtype:
+                terms.expected += 1
+            else:
+                terms = None
+            ctx.facts = x.shape, step.out_dim, None if bias is None else bias._layout, terms, None
             return y if y._base is None else y.detach()
-        source = Layout.of(step.mesh, (PENDING,), y.shape, y.dtype)
-        ctx.target = target = placed(source, step.wanted)
-        return moved(y, source, target, step.plain and can_be_plain(target))
+        # One rank adds a row-parallel bias, so that the sum holds it once.
+        y = F.linear(x, matrix, None if bias is None or step.mesh.get_local_rank() else bias._current())
+        way = move_of(y, step.mesh, PENDING, step.wanted)
+        ctx.facts = x.shape, step.out_dim, None if bias is None else bias._layout, None, way.back
+        return way.raw(y, step.plain and way.can_be_plain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        layout, out_dim, differentiable = weight._layout, ctx.step.out_dim, torch.is_grad_enabled()
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        shape, out_dim, bias_layout, terms, back = ctx.facts
+        wants_x, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
         grad_x = grad_weight = grad_bias = None
-        if ctx.target is not None:
-            whole = placed(ctx.target, WHOLE)
-            grad = carry_gradient(grad, gradient_layout(ctx.target), whole, plain=True)
-        rows = x.shape[:-1].numel()
-        flat = for_bias = grad.reshape(rows, grad.shape[-1])
-        if differentiable and ctx.target is not None:
-            flat = carry(grad, whole, whole, plain=True, pending=True).reshape(flat.shape)
+        if back is not None:
+            grad = back.of_gradient(grad, True)
+        rows = math.prod(shape[:-1])
+        if wants_bias:
+            grad_bias = _wrapped(grad.reshape(rows, grad.shape[-1]).sum(0), bias_layout)
+        if torch.is_grad_enabled():  # This pass is to be differentiated in its turn.
+            grad = grad if back is None else back.stay(grad, True, pending=True)
+            matrix, terms = move_of(weight, weight.device_mesh, WHOLE, None)(weight, True), None
+        else:
+            matrix = weight._local_tensor
+        flat, dtype = grad.reshape(rows, grad.shape[-1]), grad.dtype
         if wants_x:
-            matrix = carry(weight, layout, layout, plain=True) if differentiable else weight._local_tensor
-            grad_x = torch.mm(flat, _cast(matrix.t() if out_dim else matrix, flat.dtype)).view(x.shape)
-            if ctx.terms is not None and not differentiable and not torch.compiler.is_compiling():
-                ctx.terms.add(grad_x)
+            grad_x = torch.mm(flat, _cast(matrix.t() if out_dim else matrix, dtype)).view(shape)
+            if terms is not None and not torch.compiler.is_compiling():
+                terms.add(grad_x)
                 grad_x = None
         if wants_weight:
-            inputs = _cast(x, flat.dtype).reshape(rows, x.shape[-1])
-            grad_weight = _wrapped(torch.mm(inputs.t(), flat) if out_dim else torch.mm(flat.t(), inputs), layout)
-        if wants_bias:
-            grad_bias = _wrapped(for_bias.sum(0), ctx.bias)
+            x = _cast(x, dtype).reshape(rows, shape[-1])
+            grad_weight = _wrapped(torch.mm(x.t(), flat) if out_dim else torch.mm(flat.t(), x), weight._layout)
         return grad_x, grad_weight, grad_bias, None, None
+
+
+_linear = private.direct_apply(_Linear)
 
 
 def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -148,6 +147,5 @@ def _wrapped(grad: torch.Tensor, layout: Layout) -> torch.Tensor:
     if grad.dtype is not layout.dtype:
         grad = grad.to(layout.dtype)
     if grad.requires_grad or layout.stride[-1] != 1:
-        layout = placed(layout, layout.placements[0])
-        return carry(grad, layout, layout, plain=False)
+        return Move(layout, layout.placements[0]).stay(grad, False)
     return wrap(grad, layout)

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, distribute_tensor
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.tensor import private
-from shardmesh.parallel.tensor.carry import PENDING, WHOLE
+from shardmesh.parallel.tensor.carry import PENDING, WHOLE, move_of
 from shardmesh.parallel.tensor.errors import PlanError
 
 # What each original parameter became. An entry lasts while some module still holds the original, which is how
@@ -122,7 +122,7 @@ class _Notice:
             # As one term of a sum, the gradient so far takes the new terms without a collective.
             if earlier.device_mesh.get_local_rank():
                 earlier._local_tensor.zero_()
-            parameter.grad = wrap(earlier._local_tensor, earlier._layout.with_placements((PENDING,)))
+            parameter.grad = wrap(earlier._local_tensor, move_of(earlier, earlier.device_mesh, WHOLE, PENDING).target)
         _unsummed[id(parameter)] = parameter
         private.after_backward(_sum_pending)
 
@@ -141,4 +141,4 @@ def _sum_pending() -> None:
         mesh.group(0).all_reduce(flat)
         torch.split_with_sizes_copy(flat, [term.numel() for term in terms], out=[term.view(-1) for term in terms])
         for parameter, term in zip(parameters, terms, strict=True):
-            parameter.grad = wrap(term, parameter.grad._layout.with_placements((WHOLE,)))
+            parameter.grad = wrap(term, move_of(parameter.grad, mesh, WHOLE, WHOLE).target)

@@ -75,3 +75,8 @@ def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> 
     # Setting the table binds it to the tensor's present contents.
     tensor._backward_hooks = OrderedDict((key, old) for key, old in hooks.items() if type(old) is not type(hook))
     tensor.register_hook(hook)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only serves `torch.func` and doubles the host time."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
-from shardmesh.dtensor.layout import Layout
 from shardmesh.parallel.tensor import private
-from shardmesh.parallel.tensor.carry import WHOLE, carry, layout_of, placed
-from shardmesh.parallel.tensor.entry import Convert, hand_over
+from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
+from shardmesh.parallel.tensor.entry import hand_over
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.layers import works_on_shards
 from shardmesh.parallel.tensor.parameters import distribute, sum_gradients_together
@@ -64,17 +64,15 @@ class SequenceParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
         (given,), (wanted,) = self.input_layouts, self.output_layouts
-        enter = _Split(device_mesh, given, self._split)
-        leave = (
-            _Split(device_mesh, WHOLE, self._split, self.use_local_output)
-            if wanted == self._split
-            else Convert(device_mesh, WHOLE, wanted, self.use_local_output)
-        )
+        settings = device_mesh, given, wanted, self.use_local_output, self._split
+        enter, leave = _Enter(*settings), _Leave(*settings)
         forward = partial(forward_between, module.forward, enter, leave)
-        shards = _OnShards(device_mesh, given, wanted, self.use_local_output, self._split)
-        features = _features_if_local(module)
-        if features:
-            forward = partial(_forward_on_shards, module, shards, features, forward)
+        if "forward" not in vars(module) and next(module.children(), None) is None:
+            weight = next(module.parameters(), None)
+            if type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
+                forward = partial(_torch_norm, module, _Norm(*settings))
+            elif weight is not None and weight.ndim and works_on_shards(module, weight.shape[-1], weight.dtype):
+                forward = partial(_own_norm, module, enter, forward)
         for owner in module.modules():
             for name, _ in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
                 distribute(owner, name, device_mesh, WHOLE, self.src_data_rank)
@@ -83,67 +81,83 @@ class SequenceParallel(ParallelStyle):
         return module
 
 
-def _features_if_local(module: nn.Module) -> int:
-    """How many last dims a norm combines, or 0 for a module that needs to see the global tensor."""
-    if "forward" in vars(module) or next(module.children(), None) is not None:
-        return 0
-    if type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
-        return len(module.normalized_shape)  # type: ignore[arg-type]
-    weight = next(module.parameters(), None)
-    return 1 if weight is not None and weight.ndim and works_on_shards(module, weight.shape[-1], weight.dtype) else 0
-
-
-def _split_like(source: Layout, split: Shard) -> Placement:
-    """A tensor that is split along the right dim already stays as it is, even if it is cut in blocks of heads."""
-    held = source.placements[0]
-    return held if isinstance(held, Shard) and split.dim in (held.dim, held.dim - len(source.shape)) else split
-
-
 @dataclass(frozen=True)
-class _Split(Step):
-    given: Placement
-    split: Shard
-    plain: bool = False
+class _Positions(Step):
+    """From an input placed as `given`, through a split by position, to an output placed as `wanted`."""
 
-    def run(self, x: torch.Tensor) -> torch.Tensor:
-        source = layout_of(x, self.mesh, self.given)
-        return hand_over(x, source, _split_like(source, self.split), self.plain)
-
-
-@dataclass(frozen=True)
-class _OnShards:
-    mesh: DeviceMesh
     given: Placement
     wanted: Placement
     plain: bool
     split: Shard
 
+    @cached_property
+    def stays_plain(self) -> bool:
+        return self.plain and self.given == self.split == self.wanted
 
-def _forward_on_shards(
-    module: nn.Module, how: _OnShards, features: int, on_dtensors: Callable[..., Any], /, *args: Any, **kwargs: Any
+    def way_in(self, x: torch.Tensor) -> Move:
+        """A tensor that is split along the right dim already stays as it is, even if it is cut in blocks of heads."""
+        way = move_of(x, self.mesh, self.given, self.split)
+        same_dim = way.send is not None and way.held.is_shard(way.wanted.dim)  # type: ignore[attr-defined]
+        return move_of(x, self.mesh, self.given, None) if same_dim else way
+
+    def on_shards(
+        self, x: torch.Tensor, features: int, function: Callable[..., torch.Tensor], parameters: Iterable[Any]
+    ) -> torch.Tensor:
+        """`function(shard, *whole parameters)` on plain tensors, if it combines only `features` last dims."""
+        way = self.way_in(x)
+        split: Any = way.wanted
+        if split.dim >= x.ndim - features:
+            return self.leave(function(way(x, False), *parameters))
+        local = [p if p is None else move_of(p, self.mesh, WHOLE, WHOLE)(p, True, pending=True) for p in parameters]
+        if self.stays_plain and not isinstance(x, DTensor):
+            return function(x, *local)
+        y = function(way(x, True), *local)
+        wanted = None if self.wanted == self.split else self.wanted
+        return hand_over(y, move_of(y, self.mesh, split, wanted, way.target.shape[split.dim]), self.plain)
+
+    def leave(self, y: torch.Tensor) -> torch.Tensor:
+        stays = isinstance(y, DTensor) and self.wanted == self.split
+        return hand_over(y, self.way_in(y) if stays else move_of(y, self.mesh, WHOLE, self.wanted), self.plain)
+
+
+class _Enter(_Positions):
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        return self.way_in(x)(x, False)
+
+
+class _Leave(_Positions):
+    def run(self, y: torch.Tensor) -> torch.Tensor:
+        return self.leave(y)
+
+
+class _Norm(_Positions):
+    def run(self, x: torch.Tensor, centred: bool, shape: Sequence[int], eps: Any, *parameters: Any) -> torch.Tensor:
+        norm: Any = F.layer_norm if centred else F.rms_norm
+        return self.on_shards(x, len(shape), lambda x, *weights: norm(x, shape, *weights, eps), parameters)
+
+
+def _torch_norm(module: Any, step: _Norm, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    (x,) = args or kwargs.values()
+    if isinstance(module, nn.LayerNorm):
+        return step(x, True, module.normalized_shape, module.eps, module.weight, module.bias)
+    return step(x, False, module.normalized_shape, module.eps, module.weight)
+
+
+def _own_norm(
+    module: nn.Module, step: _Positions, on_dtensors: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """The module's forward on plain tensors, which saves dispatching each of its ops. The compiler saves that too."""
     if torch.compiler.is_compiling() or kwargs or len(args) != 1:
         return on_dtensors(*args, **kwargs)
-    (x,) = args
-    if not -x.ndim <= how.split.dim < x.ndim or how.split.dim % x.ndim >= x.ndim - features:
-        return on_dtensors(x)
-    stays = how.plain and how.given is how.split is how.wanted and not isinstance(x, DTensor)
-    if not stays:
-        source = layout_of(x, how.mesh, how.given)
-        split = placed(source, _split_like(source, how.split))
-        x = carry(x, source, split, plain=True)
     table = private.own_parameters(module)
     sharded = dict(table)
-    try:
-        for name, parameter in sharded.items():
-            if parameter is not None:
-                layout = layout_of(parameter, how.mesh, WHOLE)
-                table[name] = carry(parameter, layout, placed(layout, WHOLE), plain=True, pending=True)
-        y = type(module).forward(module, x)
-    finally:
-        table.update(sharded)
-    if stays:
-        return y
-    wanted = split.placements[0] if how.wanted is how.split else how.wanted
-    return hand_over(y, Layout.of(how.mesh, split.placements, split.shape, y.dtype), wanted, how.plain)
+
+    def forward(x: torch.Tensor, *parameters: Any) -> torch.Tensor:
+        table.update(zip(sharded, parameters, strict=True))
+        try:
+            # With a node of its own, the input's gradient is summed in the order of compiled code.
+            return type(module).forward(module, x.view_as(x) if x is args[0] else x)
+        finally:
+            table.update(sharded)
+
+    return step.on_shards(args[0], 1, forward, sharded.values())

@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Partial, Placement, Replicate, Shard
+from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.carry import WHOLE, is_even
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
@@ -71,7 +73,32 @@ def check_unstyled(module: nn.Module, mesh: DeviceMesh) -> None:
 
 
 def replace_forward(module: nn.Module, style: ParallelStyle, forward: Callable[..., Any]) -> None:
-    vars(module).update(forward=forward, _parallel_style=type(style).__name__)
+    """Install `forward` behind a method, which Dynamo knows by its code; any other callable ties a graph to it."""
+    vars(module).update(forward=_bound(module), _parallel_forward=forward, _parallel_style=type(style).__name__)
+    vars(module)["__getstate__"] = partial(_state, module)
+
+
+def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module._parallel_forward(*args, **kwargs)
+
+
+def _bound(module: nn.Module) -> MethodType:
+    return MethodType(_forward, module)
+
+
+class _Rebinding:
+    """Pickles as `_bound(module)`. A method pickles as a name to look up in the class, which does not have this one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bound, (self.module,)
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    state = type(module).__getstate__(module)
+    return state | {"forward": _Rebinding(module)} if state["forward"] == _bound(module) else state
 
 
 def forward_between(forward: Callable[..., Any], enter: Step, leave: Step, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +120,8 @@ def layer_number(module: nn.Module, part: int = 0) -> int | None:
 def _project(module: nn.Module, step: Step, weight: str, bias: str | None, /, *args: Any, **kwargs: Any) -> Any:
     (x,) = args or kwargs.values()
     # Read at each call: `fully_shard` and `load_state_dict` put other parameters in the module.
-    return step(x, getattr(module, weight), getattr(module, bias) if bias else None, layer_number(module))
+    table = private.own_parameters(module)
+    return step(x, table[weight], table[bias] if bias else None, layer_number(module))
 
 
 class _SplitLayer(ParallelStyle):

@@ -1,0 +1,194 @@
+"""`auto_plan` on small models that each hold one difficulty."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import shardmesh.parallel
+from shardmesh import collectives, dtensor
+from shardmesh.dtensor import Shard, init_device_mesh
+from shardmesh.dtensor.debug import CommDebugMode
+from shardmesh.parallel import ColwiseParallel, PlanError, RowwiseParallel, auto_plan, parallelize_module
+from tests.harness import on_mesh, seeded
+from tests.parallel.tensor.support import Block, OwnNorm, assert_matches, mlp, parallel_copy
+
+
+class Between(nn.Module):
+    """Two linear layers with some code between them. The names give nothing away."""
+
+    def __init__(self, code, made=16, taken=16):
+        super().__init__()
+        self.code, self.b, self.a = code, nn.Linear(taken, 6), nn.Linear(6, made)
+        self.extra = nn.Parameter(torch.rand(4) + 0.5)
+
+    def forward(self, x):
+        return self.b(self.code(self, self.a(x)))
+
+
+def attend(q, k, v):
+    q, k, v = (x.unflatten(-1, (-1, 2)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+
+
+def fused_grouped(_, x):
+    return attend(*x.split([x.shape[-1] // 2, x.shape[-1] // 4, x.shape[-1] // 4], -1))
+
+
+# The code, the two widths, how the first layer must be cut, and whether plain shards are safe.
+SPLITTABLE = {
+    "pointwise": (lambda m, x: F.gelu(x), 16, 16, Shard(-1), True),
+    "gate-and-up": (lambda m, x: torch.mul(*x.chunk(2, -1)), 16, 8, Shard(-1, groups=2), True),
+    "interleaved-gate": (lambda m, x: x[..., ::2] * x[..., 1::2], 16, 8, Shard(-1, block=2), True),
+    "fused-qkv": (lambda m, x: attend(*x.chunk(3, -1)), 24, 8, Shard(-1, block=2, groups=3), True),
+    "fused-grouped-qkv": (fused_grouped, 32, 16, Shard(-1, block=(4, 2, 2)), True),
+    "uneven-heads": (lambda m, x: attend(*x.chunk(3, -1)), 36, 12, Shard(-1, block=2, groups=3), False),
+    "fixed-head-count": (lambda m, x: x.view(2, 5, 4, -1).softmax(-1).flatten(2), 16, 16, Shard(-1, block=4), False),
+    "reads-the-width": (lambda m, x: x / x.shape[-1], 16, 16, Shard(-1), False),
+    "width-in-a-tensor": (lambda m, x: x / torch.tensor(x.shape[-1]), 16, 16, Shard(-1), False),
+    "shared-weight": (
+        lambda m, x: (x.unflatten(-1, (-1, 4)) * m.extra).softmax(-1).flatten(2),
+        16,
+        16,
+        Shard(-1, block=4),
+        False,
+    ),
+    "dropout": (lambda m, x: F.dropout(x, 0.5, m.training), 16, 16, Shard(-1), False),
+    "mean-of-all": (lambda m, x: x - x.mean(-1, keepdim=True), 16, 16, Shard(-1), False),
+}
+
+
+@pytest.mark.parametrize("case", SPLITTABLE)
+@on_mesh(tp=4)
+def test_the_cut_follows_from_the_code_between_two_layers(mesh, case):
+    code, made, taken, cut, plain = SPLITTABLE[case]
+    reference, x = Between(code, made, taken).eval(), seeded(2, 5, 6)
+    # On meta no check against the unsplit model can make up for the analysis.
+    plan = auto_plan(copy.deepcopy(reference).to("meta"), mesh, args=(x,))
+    assert (type(plan["a"]), type(plan["b"])) == (ColwiseParallel, RowwiseParallel)
+    assert (plan["a"].output_layouts, plan["a"].use_local_output) == ((cut,), plain)
+    assert repr(auto_plan(reference, mesh, args=(x,))) == repr(plan)
+    assert_matches(parallel_copy(reference.train(), mesh, plan), reference, x)
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (lambda m, x: x.softmax(-1), "combined with all the others"),
+        (lambda m, x: torch.fft.fft(x).real, "needs all the features"),
+        (lambda m, x: x + m.a.weight.sum(), "its weight is also read by"),
+        (lambda m, x: torch.zeros(x.shape).copy_(x), "writes the features into a whole tensor"),
+    ],
+    ids=["softmax", "fft", "weight", "buffer"],
+)
+@on_mesh(tp=4)
+def test_what_cannot_be_split_stays_whole_with_a_reason(mesh, code, reason):
+    reference, x = Between(code), seeded(2, 5, 6)
+    plan = auto_plan(reference, mesh, args=(x,))
+    assert "a" not in plan
+    assert reason in plan.whole["a"]
+    assert f"# a stays whole: {plan.whole['a']}" in repr(plan)
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
+@on_mesh(tp=2)
+def test_the_check_catches_what_the_trace_cannot_see(mesh):
+    def by_type(_, x):
+        return x * 2 if isinstance(x, dtensor.DTensor) else x
+
+    reference, x = nn.Sequential(Between(by_type, 15, 15), mlp()), seeded(2, 5, 6)
+    plan = auto_plan(reference, mesh, args=(x,))
+    assert list(plan) == ["1.0", "1.2"]
+    assert "failed the check" in plan.whole["0.a"]
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = nn.Linear(base.in_features, 2, False), nn.Linear(2, base.out_features, False)
+
+    def forward(self, x):
+        return self.base(x) + 0.5 * self.up(self.down(x))
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@on_mesh(tp=4)
+def test_lora_adapters(mesh, sequence_parallel):
+    reference, x = nn.Sequential(Block(), Block()), seeded(2, 8, 16)
+    for block in reference:
+        block.attn.q, block.attn.o = Adapted(block.attn.q), Adapted(block.attn.o)
+    plan = auto_plan(reference, mesh, args=(x,), sequence_parallel=sequence_parallel)
+    kinds = {name: type(plan.get(f"1.attn.{name}")) for name in ("q.base", "q.up", "o.base", "o.down")}
+    assert list(kinds.values()) == [ColwiseParallel, ColwiseParallel, RowwiseParallel, RowwiseParallel]
+    assert "failed the check" not in repr(plan)
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@on_mesh(tp=4)
+def test_torchs_own_transformer_layers(mesh, batch_first):
+    layer = nn.TransformerEncoderLayer(12, 6, 20, dropout=0.0, batch_first=batch_first)
+    reference, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), seeded(4, 4, 12)
+    plan = auto_plan(reference, mesh, args=(x,), sequence_parallel=True)
+    assert not plan.whole
+    assert plan["layers.0.norm1"].output_layouts == (Shard(int(batch_first)),)
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
+class Smoothed(nn.Module):
+    def forward(self, x):
+        return x + x.roll(1, 1)
+
+
+@on_mesh(tp=4)
+def test_the_sequence_is_gathered_where_positions_meet_and_at_the_end(mesh):
+    reference, x = nn.Sequential(Block(), Smoothed(), Block(), OwnNorm(16)), seeded(2, 8, 16)
+    plan = auto_plan(reference, mesh, args=(x,), sequence_parallel=True)
+    assert (type(plan["0"]).__name__, plan["3"].use_local_output) == ("PrepareModuleOutput", True)
+    model = parallel_copy(reference, mesh, plan)
+    for length in (8, 5, 1):
+        assert type(model(seeded(2, length, 16))) is torch.Tensor
+        assert_matches(model, reference, seeded(2, length, 16))
+
+
+@on_mesh(tp=2)
+def test_planning_leaves_no_mark_and_prints_as_code(mesh):
+    model, x = nn.Sequential(mlp(), nn.BatchNorm1d(6), nn.Dropout(), mlp(hidden=7)).eval(), seeded(4, 6)
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    plan = auto_plan(model, mesh, args=(x,))
+    assert_close((model.state_dict(), torch.get_rng_state()), (before, state), rtol=0, atol=0)
+    assert not model.training
+    assert all(p.grad is None and type(p) is nn.Parameter for p in model.parameters())
+    retyped = eval(repr(plan), vars(shardmesh.parallel) | vars(dtensor))
+    assert repr(retyped) == repr(dict(plan))
+    with CommDebugMode() as sent:
+        parallelize_module(model, mesh, retyped, src_data_rank=None)(x)
+    assert dict(sent.get_comm_counts()) == {"all_reduce": 2}
+
+
+@on_mesh(tp=2)
+def test_bad_input(mesh):
+    x, rank = seeded(3, 6), mesh.get_local_rank()
+    with pytest.raises(PlanError, match="could not run Sequential on the example"):
+        auto_plan(mlp(), mesh, args=(seeded(3, 5),))
+    with pytest.raises(PlanError, match="example tensor 0 differs between ranks 0 and 1"):
+        auto_plan(mlp(), mesh, args=(x + rank,))
+    with pytest.raises(PlanError, match="before parallelizing"):
+        auto_plan(parallelize_module(mlp(), mesh, {"0": ColwiseParallel()}), mesh, args=(x,))
+    torch.manual_seed(rank)
+    with pytest.raises(PlanError, match=r"parameter 0\.weight differs.*manual_seed"):
+        auto_plan(mlp(), mesh, args=(x,))
+
+
+def test_a_large_model_on_meta_is_planned_for_a_job_that_is_not_there():
+    collectives.init(backend="dry", rank=5, world_size=8)
+    with torch.device("meta"):
+        model, x = nn.Sequential(Block(8192, 128, 28672), Block(8192, 128, 28672)), torch.empty(1, 4096, 8192)
+    plan = auto_plan(model, init_device_mesh("cpu", (8,)), args=(x,), sequence_parallel=True)
+    assert plan["1.attn.k"].output_layouts == (Shard(-1, block=128),)
+    assert not plan.notes
