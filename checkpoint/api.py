@@ -1,0 +1,154 @@
+"""`save`, `async_save` and `load`."""
+
+import concurrent.futures
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from shardmesh.checkpoint import background
+from shardmesh.checkpoint.errors import CheckpointError
+from shardmesh.checkpoint.loading import read_checkpoint
+from shardmesh.checkpoint.saving import Items, write_checkpoint
+from shardmesh.checkpoint.shards import needs_settling, settled
+from shardmesh.checkpoint.storage import Folder, Location, open_folder
+from shardmesh.checkpoint.team import AnyGroup, Team
+from shardmesh.checkpoint.tree import Leaves, Stateful, flatten
+
+State = Mapping[str, Any] | Stateful
+
+
+def save(
+    state_dict: State,
+    *,
+    checkpoint_id: Location | None = None,
+    storage_writer: None = None,
+    planner: None = None,
+    process_group: AnyGroup | None = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> None:
+    """Save a state, all or nothing, also over an existing checkpoint. Every rank must call this.
+
+    Args:
+        state_dict: Nested dicts and lists of tensors, DTensors, generators, plain values and `Stateful` objects.
+        checkpoint_id: A folder that all ranks can reach, or an fsspec URL such as `s3://bucket/run/step-100`.
+        process_group: The ranks that save together; by default the whole job.
+        no_dist: Save from this process alone.
+
+    Raises:
+        CheckpointError: On every rank. The folder then holds the checkpoint that it held before, or the new one.
+    """
+    _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
+    team = Team.of(process_group, no_dist)
+    folder, items = _prepare(state_dict, checkpoint_id, team, lambda items: items)
+    write_checkpoint(items, folder, team)
+
+
+def async_save(
+    state_dict: State,
+    *,
+    checkpoint_id: Location | None = None,
+    storage_writer: None = None,
+    planner: None = None,
+    process_group: AnyGroup | None = None,
+    async_checkpointer_type: Any = "thread",
+    async_stager: None = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> concurrent.futures.Future[None]:
+    """Copy the state to host memory, and return while a thread saves it. The state may be changed at once.
+
+    The arguments are those of `save`. One save runs at a time: the next save or load waits for this one. The
+    future's `result()` raises this save's error; if nobody asks, the next save or load does, or the process's exit.
+    """
+    threaded = getattr(async_checkpointer_type, "value", async_checkpointer_type) == "thread"
+    _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
+    _refuse(async_stager=async_stager, async_checkpointer_type=None if threaded else async_checkpointer_type)
+    return start_save(state_dict, checkpoint_id, Team.of(process_group, no_dist), write_checkpoint)
+
+
+def load(
+    state_dict: State,
+    *,
+    checkpoint_id: Location | None = None,
+    storage_reader: None = None,
+    planner: None = None,
+    process_group: AnyGroup | None = None,
+    no_dist: bool = False,
+    strict: bool = True,
+    from_rank: int | None = None,
+) -> None:
+    """Load a checkpoint in place, whatever mesh saved it. Every rank must call this.
+
+    Tensors are filled, plain values are replaced in their containers, and `Stateful` objects get `load_state_dict`.
+    An empty dict or a plain value takes whatever was saved in its place, so `load({}, ...)` reads everything.
+
+    Args:
+        state_dict: As given to `save`, with the layouts wanted now. Whole top-level parts may be left out.
+        checkpoint_id: The folder or fsspec URL.
+        process_group: The ranks that load together; by default the whole job.
+        no_dist: Load in this process alone.
+        strict: If false, keys that are only in the state or only in the checkpoint are passed over.
+        from_rank: Of state that differed by rank, take this rank's. By default each rank takes its own, which
+            needs as many ranks as saved it.
+
+    Raises:
+        CheckpointError: On every rank. If keys, shapes or whole files are at fault, nothing has changed; after a
+            damaged block, tensors hold a mixture and must be loaded again.
+    """
+    _refuse(storage_reader=storage_reader, planner=planner)
+    team = Team.of(process_group, no_dist)
+    team.stage(lambda: (background.finish(), _folder(checkpoint_id).location))
+    read_checkpoint(state_dict, _folder(checkpoint_id), team, strict, from_rank)
+
+
+def start_save(
+    state: State, location: Location | None, team: Team, write: Callable[[Items, Folder, Team], None]
+) -> background.PendingSave:
+    folder, items = _prepare(state, location, team, background.snapshots.take)
+    return background.start(lambda: write(items, folder, team.in_background()), folder)
+
+
+def _prepare(
+    state: State, location: Location | None, team: Team, keep: Callable[[Items], Items]
+) -> tuple[Folder, Items]:
+    """The part of a save that needs the caller's thread: each rank's local data, passed through `keep`."""
+    leaves: Leaves = {}
+    items: Items = {}
+
+    def collect() -> bool:
+        background.finish()
+        _folder(location)
+        if team.group and team.size > 1 and team.group.backend_name("cpu") == "dry":
+            raise CheckpointError("the dry back end has no other ranks to write their shards, so it cannot save")
+        leaves.update(flatten(state))
+        if any(isinstance(leaf, torch.Tensor) and needs_settling(leaf) for _, leaf in leaves.values()):
+            return True
+        items.update(keep(_settle(leaves)))
+        return False
+
+    # Pending sums are reduced only once no rank can fail to take part.
+    if any(team.stage(collect)):
+        reduced = _settle(leaves)
+        team.stage(lambda: items.update(keep(reduced)))
+    return _folder(location), items
+
+
+def _settle(leaves: Leaves) -> Items:
+    return {key: (path, leaf if isinstance(leaf, bytes) else settled(leaf)) for key, (path, leaf) in leaves.items()}
+
+
+def _folder(location: Location | None) -> Folder:
+    if location is None:
+        raise CheckpointError("checkpoint_id is needed: a folder, or a URL such as s3://bucket/run")
+    return open_folder(location)
+
+
+def _refuse(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(
+                f"{name}={value!r} is not supported: there is one format and one way to write it. "
+                "Leave the argument out, and give the folder or fsspec URL as checkpoint_id"
+            )

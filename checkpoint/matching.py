@@ -1,0 +1,284 @@
+"""Matches a state dict with an index, before anything is read or changed."""
+
+import bisect
+import copy
+import difflib
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+from shardmesh.checkpoint.dtypes import convertible
+from shardmesh.checkpoint.errors import CheckpointError, listing
+from shardmesh.checkpoint.index import Copy, Entry, Index, Path, key_of
+from shardmesh.checkpoint.optimizers import indexed_state, is_counter, load_indexed_state
+from shardmesh.checkpoint.shards import check_target, empty_like, is_held
+from shardmesh.checkpoint.tree import (
+    ParameterState,
+    assemble,
+    branches,
+    check_root,
+    duplicate_key,
+    is_parameter_groups,
+    is_stateful,
+)
+
+#: Gives a node's loaded value, once all data has been read, and tells the objects under it.
+Finish = Callable[[], Any]
+
+
+class Optional:
+    """A place in the state for whatever was saved there, if that is unambiguous. `value` stays None otherwise."""
+
+    value: Any = None
+
+
+class Match:
+    """What one rank will read. `tensors` are to be filled and `values` decoded; then `finish()` updates the state."""
+
+    def __init__(self, index: Index, rank: int | None, alone: bool, strict: bool) -> None:
+        """`rank` is the saved rank whose own state this one takes; None if there is no such rank."""
+        self._index, self._rank, self._alone, self._strict = index, rank, alone, strict
+        self._keys = sorted(index.entries)
+        self._used: set[str] = set()
+        self._missing: list[str] = []
+        self._wrong: list[str] = []
+        self._made: dict[Any, torch.Tensor] = {}
+        self.tensors: list[tuple[str, Copy, torch.Tensor]] = []
+        self.values: dict[str, Copy] = {}
+        self.decoded: dict[str, Any] = {}
+
+    def bind(self, state: Any) -> None:
+        check_root(state)
+        self._parts: set[str] = set()
+        self._has_leaves = False
+        self.finish = self._bind(state, (), True)
+
+    def problems(self) -> list[str]:
+        found = self._wrong[:4] + [f"{len(self._wrong) - 4} more keys do not fit"] * (len(self._wrong) > 4)
+        if self._missing and self._strict:
+            close = difflib.get_close_matches(
+                self._missing[0], [k for k in self._keys if k not in self._used][:5000], 1
+            )
+            hint = f" (it has {close[0]!r})" if close else ""
+            found.insert(0, f"the checkpoint lacks {listing(self._missing)}{hint}")
+        elif self._missing and not self._used:
+            found.insert(0, f"it has none of the state's keys, such as {self._missing[0]!r}, but {listing(self._keys)}")
+        return found
+
+    def unread(self) -> list[str]:
+        """Saved keys with no place here. Whole top-level parts may be left out, but not a flat state dict's keys."""
+
+        def belongs(key: str, entry: Entry) -> bool:
+            top = key_of(entry.path[:1])
+            return key.partition(".")[0] in self._parts or (top == key and self._has_leaves)
+
+        return [key for key, entry in self._index.entries.items() if key not in self._used and belongs(key, entry)]
+
+    def untouched(self) -> list[str]:
+        return [key for key in self._index.entries if key not in self._used]
+
+    def _bind(self, node: Any, path: Path, in_place: bool) -> Finish:
+        """`in_place` is false under a Stateful, whose `state_dict()` may have handed out its own containers."""
+        key = key_of(path)
+        if len(path) == 1:
+            self._parts.add(key.partition(".")[0])
+            self._has_leaves |= not (isinstance(node, MutableMapping | list | tuple | Optional) or is_stateful(node))
+        if isinstance(node, torch.Tensor):
+            self._bind_tensor(node, key)
+            return lambda: node
+        if isinstance(node, torch.Generator):
+            state = node.get_state()
+            self._bind_tensor(state, key)
+            return lambda: node.set_state(state)
+        if isinstance(node, Optional):
+            return self._bind_optional(node, key)
+        if is_stateful(node):
+            return self._bind_stateful(node, path)
+        if isinstance(node, ParameterState):
+            return self._bind_parameter_state(node, path)
+        children = None if is_parameter_groups(node, path) else branches(node, path)
+        if not children:
+            return self._bind_open(node, path, in_place)
+        if key in self._index.entries and self._below(key):
+            # Some ranks had nothing here, and saved an empty container.
+            self._used.add(key)
+        finishes = [(step, child, self._bind(child, (*path, step), in_place)) for step, child in children]
+        return lambda: _updated(node, [(step, old, finish()) for step, old, finish in finishes], in_place)
+
+    def _bind_stateful(self, node: Any, path: Path) -> Finish:
+        ordinary = isinstance(node, torch.optim.Optimizer) and hasattr(node, "defaults")
+        state = indexed_state(node) if ordinary else node.state_dict()
+        inner = self._bind(state, path, False)
+
+        def finish() -> Any:
+            if ordinary:
+                load_indexed_state(node, inner())
+            else:
+                node.load_state_dict(inner())
+            return node
+
+        return finish
+
+    def _below(self, key: str) -> list[str]:
+        """The saved keys under this one, which sort between `key.` and `key/`."""
+        return self._keys[bisect.bisect_left(self._keys, f"{key}.") : bisect.bisect_left(self._keys, f"{key}/")]
+
+    def _find_copy(self, key: str) -> Copy | None:
+        copies = self._index.entries[key].copies
+        if len(copies) == 1:
+            return copies[0]
+        return next((found for found in copies if self._rank in (found.ranks or ())), None)
+
+    def _use(self, key: str) -> Copy | None:
+        if key in self._used:
+            raise duplicate_key(key)
+        self._used.add(key)
+        found = self._find_copy(key)
+        if found is None and self._rank is None:
+            self._wrong.append(
+                f"{key!r} differed between the {self._index.ranks} ranks that saved it, so it loads only on as many; "
+                "pass from_rank=0 to give every rank the first one's"
+            )
+        elif found is None:
+            self._wrong.append(f"{key!r} differed by rank, and rank {self._rank} saved none")
+        return found
+
+    def _bind_tensor(self, tensor: torch.Tensor, key: str) -> None:
+        if key not in self._index.entries:
+            self._missing.append(key)
+        elif not is_held(tensor):
+            self._used.add(key)
+        elif saved := self._use(key):
+            check_target(key, tensor)
+            where = "the index" if not saved.grid.files else self._file_name(saved)
+            if saved.dtype is None:
+                self._wrong.append(f"{key!r} is a tensor here, and a plain value in {where}")
+            elif saved.grid.shape != tensor.shape:
+                self._wrong.append(f"{key!r} has shape {tuple(tensor.shape)} here, and {saved.grid.shape} in {where}")
+            elif not convertible(saved.dtype, tensor.dtype):
+                self._wrong.append(f"{key!r} has dtype {tensor.dtype} here, and {saved.dtype} in {where}")
+            else:
+                self.tensors.append((key, saved, tensor))
+
+    def _file_name(self, saved: Copy) -> str:
+        file = self._index.files[saved.grid.files[0]]
+        return file.name if file else ""
+
+    def _subtree(self, path: Path) -> list[str]:
+        """The saved keys at and under a path, in their saved order; only this rank's own, if it had any."""
+        entries, key = self._index.entries, key_of(path)
+        keys = [key] * (key in entries) + self._below(key) if path else list(entries)
+        if len(keys) > 1:
+            if not hasattr(self, "_order"):
+                self._order = {name: position for position, name in enumerate(entries)}
+            keys.sort(key=self._order.__getitem__)
+        own = [k for k in keys if any(c.ranks is None or self._rank in c.ranks for c in entries[k].copies)]
+        return own if own and self._rank is not None else keys
+
+    def _bind_open(self, node: Any, path: Path, in_place: bool, like: torch.Tensor | None = None) -> Finish:
+        """A plain value or an empty container takes whatever was saved in its place, tensors and containers too."""
+        key, keys = key_of(path), self._subtree(path)
+        if not keys:
+            self._missing += [key] * bool(path)
+            return lambda: node
+        leaves = [(_after(self._index.entries[k].path, key) if path else self._index.entries[k].path, k) for k in keys]
+        assemble(leaves, key)
+        takes = {name: self._take(name, like) for name in keys}
+
+        def finish() -> Any:
+            new = assemble([(below, takes[name]()) for below, name in leaves], key)
+            if in_place and isinstance(node, dict) and type(new) is dict:
+                node.clear()
+                node.update(new)
+                return node
+            return new
+
+        return finish
+
+    def _take(self, key: str, like: torch.Tensor | None) -> Finish:
+        saved = self._use(key)
+        if saved is None:
+            return lambda: None
+        if saved.dtype is None:
+            self.values[key] = saved
+            return lambda: self.decoded[key]
+        shape = saved.grid.shape
+        if like is not None and not is_counter(key.rpartition(".")[2], shape, like):
+            if (
+                len(shape) == like.dim()
+                and any(n not in (1, m) for n, m in zip(shape, like.shape, strict=True))
+                and saved.sharded
+            ):
+                self._wrong.append(f"{key!r} has shape {shape}, and its parameter has {tuple(like.shape)}")
+            tensor = empty_like(like, shape, saved.dtype)
+        else:
+            if saved.sharded and shape and not self._alone:
+                self._wrong.append(
+                    f"{key!r} was a DTensor, and the state has no tensor to say how to shard it now; for a fresh "
+                    "optimizer, pass the optimizer itself or what get_state_dict gives, and not its state_dict()"
+                )
+                return lambda: None
+            name = self._index.entries[key].same_as or key
+            if name in self._made:
+                return lambda: self._made[name]
+            tensor = self._made[name] = torch.empty(shape, dtype=saved.dtype, device="cpu")
+        self.tensors.append((key, saved, tensor))
+        return lambda: tensor
+
+    def _bind_parameter_state(self, node: ParameterState, path: Path) -> Finish:
+        """Afterwards it has just what was saved: nothing, for a parameter that had not been stepped."""
+        key, finishes = key_of(path), {}
+        if node.parameter.is_meta:
+            raise CheckpointError(f"the parameter of {key!r} is on the meta device; call to_empty(device=...) first")
+        for below in self._subtree(path) if is_held(node.parameter) else ():
+            rest = _after(self._index.entries[below].path, key)
+            if not rest:
+                self._used.add(below)
+            elif rest[0] not in finishes:
+                old, place = node.get(str(rest[0])), (*path, rest[0])
+                saved = self._find_copy(below)
+                if isinstance(old, torch.Tensor) and len(rest) == 1 and saved and saved.dtype:
+                    finishes[rest[0]] = self._bind(old, place, False)
+                else:
+                    finishes[rest[0]] = self._bind_open(None, place, False, node.parameter)
+        return lambda: ParameterState(node.parameter, {str(name): finish() for name, finish in finishes.items()})
+
+    def _bind_optional(self, node: Optional, key: str) -> Finish:
+        keys = self._below(key)
+        clear = [name for name in keys if self._find_copy(name)]
+        self._used.update(set(keys) - set(clear))
+        takes = {name[len(key) + 1 :]: self._take(name, None) for name in clear}
+
+        def finish() -> Any:
+            node.value = {name: take() for name, take in takes.items()}
+            return node
+
+        return finish
+
+
+def _after(path: Path, prefix: str) -> Path:
+    """The rest of a saved path whose key starts with `prefix`, which may end in the middle of a step."""
+    length = -1
+    for position, step in enumerate(path):
+        text = key_of([step])
+        length += len(text) + 1
+        if length >= len(prefix):
+            over = length - len(prefix)
+            return (text[len(text) - over + 1 :], *path[position + 1 :]) if over else path[position + 1 :]
+    return ()
+
+
+def _updated(node: Any, children: list[tuple[Any, Any, Any]], in_place: bool) -> Any:
+    """A container with its children, given as (step, old, new), replaced."""
+    changed = [(step[1] if isinstance(step, tuple) else step, new) for step, old, new in children if new is not old]
+    if isinstance(node, tuple):
+        items = [new for _, _, new in children]
+        return node if not changed else getattr(type(node), "_make", tuple)(items)
+    if not isinstance(node, MutableMapping | list):
+        node = dict(node)
+    elif not in_place:
+        node = copy.copy(node)
+    for step, new in changed:
+        node[step] = new
+    return node

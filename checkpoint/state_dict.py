@@ -1,0 +1,265 @@
+"""State dicts of models and optimizers, by names that do not depend on how the model is wrapped or sharded."""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardmesh.checkpoint import optimizers as optimizer_states
+from shardmesh.checkpoint.errors import CheckpointError, listing
+from shardmesh.checkpoint.fitting import Broadcast, exported, fitted, fitted_state
+from shardmesh.checkpoint.team import Team
+from shardmesh.checkpoint.torch_private import WRAPPED_NAMES, IncompatibleKeys
+
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+@dataclass
+class StateDictOptions:
+    """How `get_state_dict`, `set_state_dict` and their forms work.
+
+    Attributes:
+        full_state_dict: Get whole tensors and not DTensors. Setting accepts whole tensors with or without it.
+        cpu_offload: Get tensors on the CPU. With `full_state_dict`, only rank 0 gets them; the others get `{}`.
+        ignore_frozen_params: Leave out the parameters that need no gradient.
+        keep_submodule_prefixes: With `submodules`, keep their own names at the start of each key.
+        strict: Setting raises if keys are missing or unexpected.
+        broadcast_from_rank0: Only rank 0 has the full state dict to set, and sends it tensor by tensor.
+        flatten_optimizer_state_dict: Get keys such as `state.NAME.exp_avg` and `param_groups.NAME.lr`.
+        dsd_fqn_modifiers: A method by which a module says that its state dict skips a level: it returns a dict
+            from the name in the state dict to the attribute that holds it.
+    """
+
+    full_state_dict: bool = False
+    cpu_offload: bool = False
+    ignore_frozen_params: bool = False
+    keep_submodule_prefixes: bool = True
+    strict: bool = True
+    broadcast_from_rank0: bool = False
+    flatten_optimizer_state_dict: bool = False
+    dsd_fqn_modifiers: str = "_fqn_modifiers"
+
+
+def plain_name(model: nn.Module, name: str, modifiers: str = "_fqn_modifiers") -> str:
+    """A parameter's or module's name without the levels that torch.compile, DDP and other wrappers add."""
+    kept, node = [], model
+    parts = name.split(".")
+    for part, following in zip(parts, [*parts[1:], None], strict=True):
+        wrapped = part in WRAPPED_NAMES or (part == "module" and isinstance(node, DistributedDataParallel))
+        skipped = getattr(node, modifiers)().get(following) if hasattr(node, modifiers) else None
+        if not wrapped and part != skipped:
+            kept.append(part)
+        node = getattr(node, part, None)  # type: ignore[assignment]
+    return ".".join(kept)
+
+
+def _parameter_names(model: nn.Module, options: StateDictOptions) -> dict[torch.Tensor, str]:
+    # FSDP puts its sharded parameters back in their modules when it is asked for a state dict.
+    model.state_dict(keep_vars=True)
+    return {p: plain_name(model, name, options.dsd_fqn_modifiers) for name, p in model.named_parameters()}
+
+
+def _own_keys(model: nn.Module, state: Mapping[str, Any], options: StateDictOptions) -> dict[str, str]:
+    """For each plain name, the key in `state`, which is the model's own state dict."""
+    modifiers = options.dsd_fqn_modifiers
+    keys = {plain_name(model, key, modifiers): key for key in state}
+    if len(keys) != len(state):
+        raise CheckpointError("two keys of the model's state dict are the same once wrappers' names are removed")
+    if options.ignore_frozen_params:
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if not parameter.requires_grad:
+                keys.pop(plain_name(model, name, modifiers), None)
+    return keys
+
+
+def _prefixes(model: nn.Module, submodules: Iterable[nn.Module], options: StateDictOptions) -> Iterator[str]:
+    names = {module: name for name, module in model.named_modules()}
+    for module in submodules:
+        if module not in names:
+            raise CheckpointError(f"this {type(module).__name__} is not a submodule of the model")
+        name = plain_name(model, names[module], options.dsd_fqn_modifiers)
+        yield f"{name}." if name else ""
+
+
+def _exported(state: Any, options: StateDictOptions) -> Any:
+    keep = not (options.full_state_dict and options.cpu_offload) or Team.of().rank == 0
+    state = exported(state, options.full_state_dict, options.cpu_offload, keep)
+    return state if keep else {}
+
+
+def get_model_state_dict(
+    model: nn.Module, *, submodules: set[nn.Module] | None = None, options: StateDictOptions | None = None
+) -> dict[str, Any]:
+    """The model's state dict, under the names of the unwrapped model. It shares the model's memory by default."""
+    options = options or StateDictOptions()
+    own = model.state_dict()
+    state = {name: own[key] for name, key in _own_keys(model, own, options).items()}
+    if submodules is not None:
+        prefixes = sorted(_prefixes(model, submodules, options))
+        chosen = [(name, prefix) for name in state for prefix in prefixes if name.startswith(prefix)]
+        names = {name: name if options.keep_submodule_prefixes else name[len(prefix) :] for name, prefix in chosen}
+        if len(set(names.values())) != len(names):
+            raise CheckpointError("without their prefixes, the keys of these submodules clash; ask for one at a time")
+        state = {short: state[name] for name, short in names.items()}
+    return _exported(state, options)
+
+
+def get_optimizer_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    submodules: set[nn.Module] | None = None,
+    options: StateDictOptions | None = None,
+) -> dict[str, Any]:
+    """The optimizers' state, by the names of the model's parameters. The optimizers are left exactly as they were.
+
+    A parameter that has not been stepped has an empty dict under `"state"`, which `load` knows how to fill.
+    `submodules` selects only from a model's state, as in PyTorch.
+    """
+    options = options or StateDictOptions()
+    state = optimizer_states.named_state(_listed(optimizers), _parameter_names(model, options))
+    if options.flatten_optimizer_state_dict:
+        state = optimizer_states.to_flat(state)
+    return _exported(state, options)
+
+
+def get_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    submodules: set[nn.Module] | None = None,
+    options: StateDictOptions | None = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`get_model_state_dict` and `get_optimizer_state_dict` together."""
+    return (
+        get_model_state_dict(model, submodules=submodules, options=options),
+        get_optimizer_state_dict(model, optimizers, submodules=submodules, options=options),
+    )
+
+
+def set_model_state_dict(
+    model: nn.Module, model_state_dict: Mapping[Any, Any], *, options: StateDictOptions | None = None
+) -> IncompatibleKeys:
+    """Load a state dict of DTensors in any layout, or of whole tensors, into a model however it is sharded.
+
+    Keys and shapes are checked before anything changes. Returns the missing and the unexpected keys.
+    """
+    options = options or StateDictOptions()
+    source = _source(dict(_with_prefixes(model, model_state_dict, options)), options)
+    own = model.state_dict()
+    keys = _own_keys(model, own, options)
+    known = {plain_name(model, key, options.dsd_fqn_modifiers): key for key in own}
+    given = {plain_name(model, key, options.dsd_fqn_modifiers): value for key, value in source.state.items()}
+    found = IncompatibleKeys(
+        [name for name in keys if name not in given], [name for name in given if name not in known]
+    )
+    source.check(lambda: _check_model_state(given, {name: own[key] for name, key in known.items()}, found, options))
+    state: Any = collections.OrderedDict()
+    if hasattr(own, "_metadata"):
+        state._metadata = own._metadata
+    for name, value in given.items():
+        if name in known:
+            state[known[name]] = fitted(source.fetch(value), own[known[name]])
+    on_meta = any(isinstance(own[key], torch.Tensor) and own[key].is_meta for key in state)
+    ties = _ties(model) if on_meta else []
+    model.load_state_dict(state, strict=False, assign=on_meta)
+    for (module, name), (first, first_name) in ties:
+        setattr(module, name, getattr(first, first_name))
+    return found
+
+
+def _ties(model: nn.Module) -> list[tuple[tuple[nn.Module, str], tuple[nn.Module, str]]]:
+    """Each place that holds a parameter that an earlier place does, and that earlier place."""
+    first: dict[torch.Tensor, tuple[nn.Module, str]] = {}
+    places = [
+        ((module, name), first.setdefault(parameter, (module, name)))
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    return [(place, earlier) for place, earlier in places if place != earlier]
+
+
+def _with_prefixes(model: nn.Module, state: Mapping[Any, Any], options: StateDictOptions) -> Iterator[tuple[str, Any]]:
+    """A key may be a submodule, whose value is that submodule's state dict."""
+    for key, value in state.items():
+        if isinstance(key, nn.Module):
+            (prefix,) = _prefixes(model, [key], options)
+            yield from ((prefix + name, item) for name, item in value.items())
+        else:
+            yield key, value
+
+
+def _check_model_state(
+    given: dict[str, Any], own: dict[str, Any], found: IncompatibleKeys, options: StateDictOptions
+) -> None:
+    problems = []
+    if options.strict:
+        problems += [f"it lacks {listing(found.missing_keys)}"] * bool(found.missing_keys)
+        problems += [f"the model has no {listing(found.unexpected_keys)}"] * bool(found.unexpected_keys)
+    for name, value in given.items():
+        like = own.get(name)
+        is_weight = (
+            isinstance(like, torch.Tensor) and not torch.nn.parameter.is_lazy(like) and "_extra_state" not in name
+        )
+        if is_weight and getattr(value, "shape", None) != like.shape:  # type: ignore[union-attr]
+            shape = tuple(value.shape) if hasattr(value, "shape") else type(value).__name__
+            problems.append(f"{name!r} is {shape} in it, and {tuple(own[name].shape)} in the model")
+    if problems:
+        raise CheckpointError(f"the state dict does not fit the model: {'; '.join(problems[:6])}")
+
+
+def set_optimizer_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    optim_state_dict: Mapping[str, Any],
+    *,
+    options: StateDictOptions | None = None,
+) -> None:
+    """Load what `get_optimizer_state_dict` gave, sharded or whole, flattened or not, into fresh or used optimizers."""
+    options = options or StateDictOptions()
+    names, listed = _parameter_names(model, options), _listed(optimizers)
+    source = _source(optim_state_dict, options)
+    states: list[dict[str, Any]] = []
+
+    def arrange() -> None:
+        named = source.state
+        if not optimizer_states.is_ordinary(named):
+            named = optimizer_states.from_flat(named, list(names.values()))
+        states.extend(optimizer_states.by_position(each, named, names, options.strict) for each in listed)
+
+    source.check(arrange)
+    parameters = {name: parameter for parameter, name in names.items()}
+    for optimizer, state in zip(listed, states, strict=True):
+        state = {"param_groups": source.fetch(state["param_groups"]), "state": state["state"]}
+        state["state"] = {name: fitted_state(source.fetch(s), parameters[name]) for name, s in state["state"].items()}
+        optimizer_states.load_indexed_state(optimizer, state)
+
+
+def set_state_dict(
+    model: nn.Module,
+    optimizers: Optimizers,
+    *,
+    model_state_dict: Mapping[Any, Any],
+    optim_state_dict: Mapping[str, Any],
+    options: StateDictOptions | None = None,
+) -> IncompatibleKeys:
+    """`set_model_state_dict` and `set_optimizer_state_dict` together."""
+    found = set_model_state_dict(model, model_state_dict, options=options)
+    if listed := _listed(optimizers):
+        set_optimizer_state_dict(model, listed, optim_state_dict, options=options)
+    return found
+
+
+def _listed(optimizers: Optimizers) -> list[Optimizer]:
+    return [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+
+
+def _source(state: Mapping[str, Any], options: StateDictOptions) -> Broadcast:
+    if options.broadcast_from_rank0 and not options.full_state_dict:
+        raise ValueError("broadcast_from_rank0=True sends whole tensors, so it needs full_state_dict=True as well")
+    return Broadcast(state, Team.of(no_dist=not options.broadcast_from_rank0))

@@ -1,0 +1,31 @@
+"""Every private name of torch that this package uses."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+#: What `load_state_dict` returns.
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
+
+# The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are in its own storage, as a wrapper subclass's are not."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace every parameter and buffer as `to` does, so that wrappers such as FSDP follow."""
+    module._apply(convert)
+
+
+def non_persistent_buffers(module: nn.Module) -> list[str]:
+    """The names of a module's own buffers that its state dict leaves out."""
+    return [
+        name
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name in module._non_persistent_buffers_set
+    ]
