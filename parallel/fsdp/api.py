@@ -76,7 +76,7 @@ def fully_shard(
             if isinstance(inner, FSDPModule):
                 inner._fsdp_unit.name = path
         vars(each).update(_fsdp_unit=unit, _fsdp_more_follow=each is not modules[-1])
-        each.__class__ = sharded_class(type(each))
+        each.__class__ = sharded_class(type(each))  # type: ignore[arg-type]
         if hasattr(each, "generate"):
             private.announce_sharding(each)
     return module

@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
-shares_storage = torch._C._is_alias_of
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def never_compiled(function: F) -> F:

@@ -106,7 +106,7 @@ class Sharding:
 class Slot:
     """One name under which one module holds a parameter. A module inside two units has its slots in both."""
 
-    def __init__(self, module: nn.Module, name: str, sharding: Sharding, sharded: Tensor) -> None:
+    def __init__(self, module: nn.Module, name: str, sharding: Sharding, sharded: nn.Parameter) -> None:
         self.module, self.name, self.sharding = module, name, sharding
         self.units: list[Unit] = []
         self._sharded: Any = sharded
@@ -122,12 +122,14 @@ class Slot:
 
     def lend(self, unit: Unit, gathered: Any) -> None:
         """Register a unit's gathered parameter in place of the shard."""
+        if len(self.units) > 1:
+            vars(self.module).pop(self.name, None)  # another unit's, which would be found first
         self.sharded()
         self._lent[unit] = self.module._parameters[self.name] = gathered
 
     def take_back(self, unit: Unit) -> None:
         del self._lent[unit]
-        self.module._parameters[self.name] = next(reversed(self._lent.values()), self._sharded)
+        self.module._parameters[self.name] = next(reversed(self._lent.values())) if self._lent else self._sharded
 
 
 def slots_of(module: nn.Module) -> dict[str, Slot]:

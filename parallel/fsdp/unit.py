@@ -57,6 +57,7 @@ class Unit:
         self.trainable: list[Entry] = []
         self.is_gathered = False
         self.shown = Shown.NOWHERE
+        self._places: list[tuple[Slot, Tensor]] = []
         self._arrival: torch.cuda.Event | None = None
         self._lane = streams.lane("gather", self.mesh.device)
         # The rest is the schedule's.
@@ -78,11 +79,7 @@ class Unit:
 
     def refresh(self) -> None:
         """Follow what was done to the module's parameters since the last forward."""
-        changed = not self.entries
-        for entry in self.entries:
-            if not entry.is_current():
-                changed = True
-                break
+        changed = not (self.entries and all(map(Entry.is_current, self.entries)))
         if changed and self.slots:
             self._plan()
         for entry in self.entries:
@@ -107,6 +104,7 @@ class Unit:
         with torch.inference_mode(False):
             alike = _grouped(self.entries, lambda entry: (entry.dtype, entry.group))
             self.gatherers = [Gatherer(entries, self.mesh.device) for entries in alike]
+        self._places = [(slot, entry.gathered) for entry in self.entries for slot in entry.slots]
         self.is_watched = False
 
     def _check(self, name: str, slot: Slot) -> None:
@@ -160,17 +158,18 @@ class Unit:
     def show(self, where: Shown) -> None:
         if where is self.shown:
             return
-        for entry in self.entries:
-            for slot in entry.slots:
-                if self.shown is Shown.REGISTERED:
-                    slot.take_back(self)
-                elif self.shown is Shown.AS_ATTRIBUTES:
-                    vars(slot.module).pop(slot.name, None)
-                if where is Shown.REGISTERED:
-                    vars(slot.module).pop(slot.name, None)
-                    slot.lend(self, entry.gathered)
-                elif where is Shown.AS_ATTRIBUTES:
-                    vars(slot.module)[slot.name] = entry.gathered
+        if self.shown is Shown.REGISTERED:
+            for slot, _ in self._places:
+                slot.take_back(self)
+        elif self.shown is Shown.AS_ATTRIBUTES:
+            for slot, _ in self._places:
+                vars(slot.module).pop(slot.name, None)
+        if where is Shown.REGISTERED:
+            for slot, gathered in self._places:
+                slot.lend(self, gathered)
+        elif where is Shown.AS_ATTRIBUTES:
+            for slot, gathered in self._places:
+                vars(slot.module)[slot.name] = gathered
         self.shown = where
 
     def hide(self) -> None:
