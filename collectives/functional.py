@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from shardmesh.collectives.arguments import PLAIN, check_member
 from shardmesh.collectives.group import Group, Sizes
 from shardmesh.collectives.ops import run, start_collective, wait_collective
-from shardmesh.collectives.torch_private import dispatch_modes
+from shardmesh.collectives.torch_private import as_one_buffer, dispatch_modes
 
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
 
@@ -112,8 +112,9 @@ def _collective(
     in_sizes: Sizes = None,
 ) -> Tensor:
     x = x.contiguous()
-    if is_compiling() or type(x) not in PLAIN or dispatch_modes():
-        args = (x, kind, group.name, shape, op, root, sizes, in_sizes)
+    traced = is_compiling() or type(x) not in PLAIN
+    if traced or dispatch_modes():
+        args = (as_one_buffer(x.detach()) if traced else x, kind, group.name, shape, op, root, sizes, in_sizes)
         return wait_collective(start_collective(*args), *args)
     if x.is_conj() or x.is_neg():
         x = x.clone()

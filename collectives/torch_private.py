@@ -21,6 +21,13 @@ def current_stream_pointer(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def as_one_buffer(x: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor, unchanged. Inductor would otherwise compute a cheap one afresh for each op that reads it."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(x, x.stride())
+
+
 def register_process_group(group: dist.ProcessGroup, backend: str, ranks: tuple[int, ...], store: dist.Store) -> None:
     """Let `torch.distributed` know a group that `new_group`, which all ranks would have to call, did not make."""
     known, name = distributed_c10d._world, group.group_name

@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def read(paths: Sequence[Path]) -> list[tuple[str, Trace]]:
-    """Each trace with the name of its rank, in order of rank. One that does not say its rank goes by its file's name."""
+    """Each trace with the name of its rank, in order of rank; one that does not say goes by its file's name."""
     files = [file for path in paths for file in (sorted(path.glob("*.json*")) if path.is_dir() else [path])]
     found = []
     for file in files:
