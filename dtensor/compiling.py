@@ -31,5 +31,6 @@ compile_as_constant(Partial, _placement_source, f"{_PLACEMENT} reduce_op")
 compile_as_constant(
     DeviceMesh,
     _mesh_source,
-    "device_type device mesh_dim_names shape ndim size get_rank get_local_rank get_coordinate __getitem__ __eq__ __ne__",
+    "device_type device mesh_dim_names shape ndim size get_rank get_local_rank get_coordinate "
+    "__getitem__ __eq__ __ne__",
 )

@@ -16,6 +16,7 @@ import xxhash
 from shardmesh import collectives
 from shardmesh.collectives import Group
 from shardmesh.dtensor.placements import LayoutError
+from shardmesh.dtensor.torch_private import ConstantMeta
 
 # An axis is the steps that it takes through the root mesh's flat list of ranks. Slicing picks axes, and flattening
 # adds their steps, so every rank describes its own slice of a mesh in the same words, without communication.
@@ -31,7 +32,7 @@ _entered = _Entered()
 _by_key: dict[str, DeviceMesh] = {}
 
 
-class DeviceMesh:
+class DeviceMesh(metaclass=ConstantMeta):
     """Ranks arranged in an array. Making or slicing a mesh does not communicate.
 
     Args:

@@ -6,12 +6,14 @@ import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
+from shardmesh.dtensor.torch_private import ConstantMeta
+
 
 class LayoutError(ValueError, RuntimeError):
     """A mesh, placement or shape that does not fit. PyTorch raises either base class for these."""
 
 
-class Placement:
+class Placement(metaclass=ConstantMeta):
     """The base of `Shard`, `Replicate` and `Partial`."""
 
     def is_shard(self, dim: int | None = None) -> bool:

@@ -12,6 +12,7 @@ import torch._decomp
 import torch._dynamo.types
 import torch._library.opaque_object as opaque
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._opaque_base import OpaqueBaseMeta as ConstantMeta
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
@@ -20,7 +21,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["Op", "OpPacket", "is_fake", "tree_flatten", "tree_map_only", "tree_unflatten"]
+__all__ = ["ConstantMeta", "Op", "OpPacket", "is_fake", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl

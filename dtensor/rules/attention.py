@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
+from shardmesh.dtensor.generators import default_generator
+from shardmesh.dtensor.mixing import has_values
 from shardmesh.dtensor.notation import Meta, factors, terms
+from shardmesh.dtensor.piece import Piece
 from shardmesh.dtensor.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.schema import schema_of
 
@@ -30,6 +36,7 @@ def attention(
     attn_mask: Meta | None = None,
     attn_bias: Meta | None = None,
     return_debug_mask: bool = False,
+    dropout_p: float,
 ) -> Answer:
     if return_debug_mask or query.ndim != 4 or key.shape[:2] != value.shape[:2] or key.shape[0] != query.shape[0]:
         return None
@@ -39,7 +46,41 @@ def attention(
     inputs = [masks if name.startswith("attn_") else _TERMS.get(name, "?") for name in names]
     if "backward" in op.name():
         outputs, summed = [_QUERIES, _KEYS, _KEYS, masks], "g"
+        dropout_p = 0.0  # The backward kernels replay the forward ones' numbers.
     else:
         outputs, summed = [_QUERIES, _QUERIES] + ["?"] * (len(results) - 2), ""
     sizes = {"heads": key.shape[1], "g": query.shape[1] // key.shape[1]}
-    return factors(terms(inputs, outputs), sizes=sizes, summed=summed, nonempty="batch heads g")
+    stream = 4 * math.prod(query.shape[:2]) * (query.shape[2] + 32) * (key.shape[2] + 32) if dropout_p else 0
+
+    def local(piece: Piece, *, query: Tensor) -> Any:
+        with _advancing(query, stream):
+            return piece.call() if query.shape[0] and query.shape[1] else _on_nothing(piece, names, inputs, outputs)
+
+    return factors(terms(inputs, outputs), sizes=sizes, summed=summed, local=local)
+
+
+def _on_nothing(piece: Piece, names: list[str], inputs: list[str], outputs: list[str]) -> tuple[Any, ...]:
+    """The kernels fail on an empty batch or with no head. So they get one head of zeros, which is then dropped."""
+    given, zeros = piece._form.named(piece._values), {}
+    for name, term in zip(names, inputs, strict=True):
+        if term != "?" and (x := given.get(name)) is not None and term.startswith(("batch", "(heads")):
+            lead = 2 if term.startswith("batch") else 1
+            shape = (1,) * lead + x.shape[lead:]
+            padding = -shape[-1] % 16 if name.startswith("attn_") else 0  # A mask's rows must be aligned.
+            zeros[name] = x.new_zeros(*shape[:-1], shape[-1] + padding)[..., : shape[-1]]
+    return tuple(
+        x if term == "?" or x is None else x.new_zeros(*piece.shape(index)[:2], *x.shape[2:])
+        for index, (x, term) in enumerate(zip(piece.call(**zeros), outputs, strict=False))
+    )
+
+
+@contextlib.contextmanager
+def _advancing(like: Tensor, stream: int) -> Iterator[None]:
+    """Dropout inside a kernel advances the generator by the local size. This keeps uneven ranks' generators in step."""
+    if not (stream and like.is_cuda and has_values(like)):
+        yield
+        return
+    generator = default_generator(like.device)
+    offset = generator.get_offset()
+    yield
+    generator.set_offset(offset + stream)

@@ -33,11 +33,13 @@ def product(*, op: Any) -> Rule:
 
 
 @rule(*aten_ops(" ".join(_WITH_ADDEND)))
-def product_plus(addend: Meta, *, op: Any) -> Rule:
+def product_plus(addend: Meta, *, op: Any, results: list[torch.Tensor]) -> Rule:
     inputs, output = _WITH_ADDEND[op.overloadpacket.__name__.removesuffix("_")]
     broadcast = output.split()[len(output.split()) - addend.ndim :]
     text = terms([broadcast, inputs], [output])
-    return factors(text, summed="inner stack", addends=[0], linear=[(0, 1), (0, 2)])
+    # Given an empty matrix, `addmv` returns its addend without broadcasting it.
+    nonempty = "rows inner" if output == "rows" and addend.shape != results[0].shape else ""
+    return factors(text, summed="inner stack", addends=[0], linear=[(0, 1), (0, 2)], nonempty=nonempty)
 
 
 @rule(*aten_ops("_scaled_mm _scaled_mm_v2"))

@@ -43,7 +43,8 @@ def fill(*, op: Any) -> Rule:
 
 @rule(
     *aten_ops("""rand_like randn_like randint_like.default randint_like.low_dtype randint_like.generator
-    randint_like.low_generator_dtype bernoulli.p uniform normal_functional exponential geometric cauchy log_normal random""")
+    randint_like.low_generator_dtype bernoulli.p uniform normal_functional exponential geometric cauchy log_normal
+    random""")
 )
 def like(*, op: Any, results: list[Tensor]) -> Rule:
     kind = {"rand_like": "uniform", "randn_like": "normal"}.get(op.overloadpacket.__name__, "")

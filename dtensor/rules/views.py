@@ -58,6 +58,8 @@ def reshape(x: Meta, *, op: Any, results: list[Tensor]) -> Rule:
             return x.view(piece.shape())
         return x.reshape(piece.shape()) if op.overloadpacket is aten._unsafe_view else piece.call(size=piece.shape())
 
+    if x.shape == results[0].shape:
+        return rearranged("*d -> *d", local=local)
     before, after, sizes = common_factors(x.shape, results[0].shape)
     sides = ([f"({' '.join(names)})" if names else "_" for names in side] for side in (before, after))
     return rearranged(terms([next(sides)], [next(sides)]), sizes=sizes, local=local)

@@ -1,14 +1,15 @@
 """The same program on one device is the oracle of every test here."""
 
 import itertools
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from shardmesh.dtensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from shardmesh.dtensor import DTensor, LayoutError, Partial, Replicate, Shard, distribute_tensor
 from shardmesh.dtensor.debug import CommDebugMode
+from shardmesh.dtensor.layout import Layout
 from tests.harness import seeded
 
 
@@ -16,23 +17,25 @@ def whole(value):
     return tree_map_only(DTensor, lambda x: x.full_tensor(), value)
 
 
+def term(x, index):
+    """Rank `index`'s term of a sum that is exactly `x`: 2x, -x, then zeros. No term alone passes for the sum."""
+    if x.dtype == torch.bool or x.dtype.itemsize == 1:
+        return x if index == 1 else torch.zeros_like(x)
+    safe = (x * 8).isfinite()
+    return torch.where(safe, x * (2, -1, 0)[min(index, 2)], x if index == 0 else torch.zeros_like(x))
+
+
 def place(x, mesh, *placements):
-    """`x` as a new leaf. The terms of a pending sum all differ, so that a term taken for the sum shows."""
-    sharded = distribute_tensor(x.detach(), mesh, placements, src_data_rank=None)
+    """`x` as a new leaf with these placements, without communication."""
+    sharded = distribute_tensor(
+        x.detach(), mesh, [Replicate() if p == Partial() else p for p in placements], src_data_rank=None
+    )
     local = sharded.to_local()
     for axis, placement in enumerate(placements):
-        if placement == Partial() and x.dtype != torch.bool and x.dtype.itemsize > 2 and mesh.size(axis) > 1:
-            others = [p if p.is_shard() else Replicate() for p in sharded.placements]
-            noise = distribute_tensor(
-                seeded(x.shape, dtype=torch.int64).to(x.dtype) / 8
-                if x.is_floating_point()
-                else seeded(x.shape, dtype=torch.int64).to(x.dtype),
-                mesh,
-                others,
-                src_data_rank=None,
-            )
-            local += noise.to_local() * (1 - mesh.size(axis) if mesh.get_local_rank(axis) == 0 else 1)
-    return sharded.requires_grad_(x.requires_grad)
+        if placement == Partial() and mesh.size(axis) > 1:
+            local = term(local, mesh.get_local_rank(axis))
+    result = DTensor.from_local(local, mesh, placements, shape=x.shape, stride=sharded.stride())
+    return result.requires_grad_(x.requires_grad)
 
 
 def layouts(mesh, ndim, pending=True):
@@ -75,3 +78,17 @@ def _gradients(result, leaves, create_graph):
         return []
     loss = sum((whole(x) * seeded(x.shape, seed=i + 1, dtype=x.dtype)).sum().real for i, x in enumerate(outputs))
     return torch.autograd.grad(loss, leaves, allow_unused=True, create_graph=create_graph)
+
+
+def random_placements(mesh, shape, rng, pending=True):
+    """Any placements that fit the shape, with blocks, groups, sections and orders."""
+    while True:
+        options = {"block": rng.choice([1, 1, 1, 2, 3, (2, 1, 1)]), "groups": rng.choice([1, 1, 1, 2, 3])}
+        shards = [
+            [Shard(dim, order=rng.randrange(2), **options if rng.random() < 0.4 else {}) for dim in range(len(shape))]
+            for _ in range(mesh.ndim)
+        ]
+        placements = [rng.choice([Replicate(), *[Partial()] * pending, *each, *each]) for each in shards]
+        with suppress(LayoutError):
+            Layout.of(mesh, placements, shape, torch.float32)
+            return placements

@@ -1,0 +1,167 @@
+"""Checks one op of PyTorch's installed OpInfo database on sharded tensors, against the same op on whole ones."""
+
+import random
+import re
+import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+
+from tests.dtensor.oracle import term
+
+# These have no defined value on a sharded tensor, or do not repeat themselves. They may raise, but must not hang.
+UNDEFINED = re.compile(r"(new_)?empty|resize_|as_strided|sparse\.|to_sparse|jiterator|linalg\.lstsq")
+
+
+@dataclass(frozen=True)
+class Options:
+    samples: int = 8
+    seed: int = 0
+    dtype: torch.dtype = torch.float32
+    form: str = "function"
+    second_order: bool = False
+    device: str = "cpu"
+
+
+def database(options):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    usable = {"function": lambda op: True, "inplace": lambda op: op.inplace_variant, "out": lambda op: op.supports_out}
+    return [op for op in op_db if op.supports_dtype(options.dtype, options.device) and usable[options.form](op)]
+
+
+def stack(name, device):
+    """The public names of shardmesh or of PyTorch's DTensor, with meshes of 4 and of 2 x 2 ranks."""
+    if name == "torch":
+        from torch.distributed import tensor as api
+    else:
+        from shardmesh import dtensor as api
+    meshes = [api.init_device_mesh(device, shape) for shape in ((4,), (2, 2))]
+    return SimpleNamespace(**vars(api), line=meshes[0], grid=meshes[1])
+
+
+def scenarios(api, rng):
+    """Each is a mesh and a way to choose a tensor's placements. Sizes such as 5 leave uneven and empty shards."""
+
+    def shard(x, dim):
+        return api.Shard(dim % x.ndim) if x.ndim else api.Replicate()
+
+    def anything(x):
+        return rng.choice([api.Replicate(), api.Partial(), *map(api.Shard, [*range(x.ndim)] * 2)])
+
+    yield api.line, lambda x: [shard(x, 0)]
+    yield api.line, lambda x: [shard(x, -1)]
+    yield api.line, lambda x: [api.Partial() if x.is_floating_point() else api.Replicate()]
+    yield api.grid, lambda x: [shard(x, 0), shard(x, 1)]
+    yield api.line, lambda x: [anything(x)]
+    yield api.grid, lambda x: [anything(x), anything(x)]
+
+
+def check(api, op, options):
+    """Raises at the first difference. Returns how many cases were compared."""
+    rng = random.Random(f"{op.full_name} {options.seed}")
+    torch.manual_seed(options.seed)
+    differentiable = options.form != "out" and options.dtype in op.supported_backward_dtypes(options.device)
+    differentiable &= op.supports_inplace_autograd if options.form == "inplace" else op.supports_autograd
+    samples = list(op.sample_inputs(options.device, options.dtype, requires_grad=differentiable))
+    compared = 0
+    for sample in rng.sample(samples, min(len(samples), options.samples)):
+        arguments = ((sample.input, *sample.args), sample.kwargs)
+        if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in tree_flatten(arguments)[0]):
+            continue
+        try:
+            want = _run(op, arguments, options, _copy, lambda x: x)
+        except Exception:
+            continue  # One device has no value for this sample either.
+        for mesh, choose in scenarios(api, rng):
+            used = []
+
+            def place(x, mesh=mesh, choose=choose, used=used):
+                if x.device.type != options.device:
+                    return _copy(x)  # Some arguments have to be on the host.
+                used.append((tuple(x.shape), choose(x)))
+                return _place(api, x, mesh, used[-1][1])
+
+            try:
+                got = _run(
+                    op, arguments, options, place, lambda x: x.full_tensor() if isinstance(x, api.DTensor) else x
+                )
+                if not re.match("(new_)?empty", op.name):
+                    _compare(got, want)
+            except Exception as error:
+                error.add_note(f"{sample.summary()} as {used}")
+                raise
+            compared += 1
+    return compared
+
+
+def _copy(x):
+    return x.detach().resolve_conj().clone().requires_grad_(x.requires_grad)
+
+
+def _place(api, x, mesh, placements):
+    whole = _copy(x).detach()
+    settled = [api.Replicate() if placement.is_partial() else placement for placement in placements]
+    local = api.distribute_tensor(whole, mesh, settled, src_data_rank=None).to_local()
+    for axis, placement in enumerate(placements):
+        if placement.is_partial():
+            local = term(local, mesh.get_local_rank(axis))
+    # Lay the part out in memory as the whole is, which decides the order of random numbers.
+    order = sorted(range(x.ndim), key=lambda dim: -whole.stride(dim))
+    local = local.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+    sharded = api.DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return sharded.requires_grad_(x.requires_grad)
+
+
+def _run(op, arguments, options, place, whole):
+    """The results, the inputs afterwards, and the gradients, all as whole tensors."""
+    args, kwargs = tree_map_only(torch.Tensor, place, arguments)
+    inputs = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, torch.Tensor)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if options.form == "out":
+            like = op.op(*tree_map_only(torch.Tensor, _copy, arguments[0]), **arguments[1])
+            like = tuple(like) if isinstance(like, tuple) else like
+            kwargs = {**kwargs, "out": tree_map(lambda x: place(torch.zeros_like(x)), like)}
+        torch.manual_seed(1)
+        if options.form == "inplace":
+            args = (args[0].clone(), *args[1:])
+            op.inplace_variant(*args, **kwargs)
+            results = [args[0]]
+        else:
+            results = tree_flatten([op.op(*args, **kwargs), kwargs.get("out")])[0]
+        leaves = [x for x in inputs if x.requires_grad]
+        second_order = options.second_order and op.supports_gradgrad
+        first = _gradients(results, leaves, place, whole, second_order)
+        second = _gradients(first, leaves, place, whole, False) if second_order else []
+    found = {"results": results, "inputs": inputs, "gradients": first, "second": second}
+    return tree_map_only(torch.Tensor, lambda x: whole(x).detach(), found)
+
+
+def _gradients(results, leaves, place, whole, create_graph):
+    outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+    if not outputs or not leaves:
+        return []
+    generator = torch.Generator().manual_seed(2)
+    upstream = [torch.randn(x.shape, dtype=x.dtype, generator=generator, device="cpu").to(x.device) for x in outputs]
+    upstream = [grad if type(x) is torch.Tensor else place(grad) for x, grad in zip(outputs, upstream, strict=True)]
+    return torch.autograd.grad(outputs, leaves, upstream, allow_unused=True, create_graph=create_graph)
+
+
+def _compare(got, want):
+    """Sums are taken in another order, so allow 100 roundings of the largest entry, or 4 in 16-bit types."""
+    for part in want:
+        for index, (a, b) in enumerate(zip(got[part], want[part], strict=True)):
+            if not isinstance(b, torch.Tensor):
+                assert_close(a, b, equal_nan=True) if isinstance(b, float) else assert_close(a == b, True)
+                continue
+            atol = 0.0
+            if (b.is_floating_point() or b.is_complex()) and b.numel():
+                largest = max(b.to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item(), 1.0)
+                atol = largest * torch.finfo(b.dtype).eps * (100 if torch.finfo(b.dtype).bits > 16 else 4)
+            assert_close(
+                a, b, rtol=0, atol=atol, equal_nan=True, msg=lambda text, at=f"{part}[{index}]": f"{at}: {text}"
+            )
