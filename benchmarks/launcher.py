@@ -1,0 +1,181 @@
+"""What supervision costs: the watchdog's share of a step, the time to start, and the load on the store.
+
+step:  a small tensor-parallel step on real ranks, where the host is the bottleneck and the share is at its largest.
+       The time spent noting calls, and the CPU time of the watchdog's threads, over the CPU time of the steps.
+start: from the command to its exit, for a script with one all-reduce, beside torchrun. The launchers take turns.
+store: one round of the watchdogs of many simulated ranks, each in three groups, against a real store.
+"""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import workload
+from shardmesh import collectives
+from shardmesh.collectives.environment import Place
+from shardmesh.collectives.group import group_of
+from shardmesh.collectives.job import Job
+from shardmesh.collectives.journal import Journal
+from shardmesh.collectives.store import serve
+from shardmesh.collectives.watchdog.board import TICK, Board
+from shardmesh.collectives.watchdog.courier import Courier
+from shardmesh.collectives.watchdog.timekeeper import Timekeeper
+
+SHARDMESH = [sys.executable, "-m", "shardmesh.launch", "run"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+ONLY_TORCH = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(torch.ones(1))"
+OURS = "import torch; from shardmesh import collectives; collectives.init().all_reduce(torch.ones(1))"
+
+
+def watchdog_cpu_seconds() -> float:
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("shardmesh-")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+
+
+def time_steps(result: str, steps: int) -> None:
+    api, world = workload.names_of("shardmesh"), collectives.init()
+    model = nn.Sequential(*(workload.Block(64) for _ in range(4)))
+    workload.split_layers(model, api, api.init_device_mesh("cpu", (world.size,)))
+    step = workload.training_step(model, torch.optim.AdamW(model.parameters(), fused=True))
+    x, noting, note = torch.randn(1, 8, 64), [], Journal.note
+    for _ in range(5):
+        step(x)
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        entry = note(*arguments)
+        noting.append(time.perf_counter() - start)
+        return entry
+
+    # As if part of the library, so that the search for the caller's line is as long as it always is.
+    timed.__code__ = timed.__code__.replace(co_filename=note.__code__.co_filename)
+    Journal.note = timed
+    start, threads = time.thread_time(), watchdog_cpu_seconds()
+    for _ in range(steps):
+        step(x)
+    spent, threads = time.thread_time() - start, watchdog_cpu_seconds() - threads
+    # The median, since the wall clock also counts the times when another process had the core.
+    noted = statistics.median(noting) * len(noting)
+    row = {
+        "step_ms": spent / steps * 1e3,
+        "calls_per_step": len(noting) / steps,
+        "us_per_call": noted / len(noting) * 1e6,
+    }
+    if world.rank == 0:
+        Path(result).write_text(
+            json.dumps(row | {"notes_percent": noted / spent * 100, "threads_percent": threads / spent * 100})
+        )
+
+
+def step_cost(args: argparse.Namespace) -> list[dict]:
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "row.json")
+        script = ["-m", "benchmarks.launcher", f"--steps={args.steps}", f"--work={result}"]
+        subprocess.run([*SHARDMESH, f"--nproc-per-node={args.ranks}", *script], check=True)
+        return [json.loads(result.read_text())]
+
+
+def start_time(args: argparse.Namespace) -> list[dict]:
+    jobs = {
+        "torchrun": (TORCHRUN, ONLY_TORCH),
+        "shardmesh run, same script": (SHARDMESH, ONLY_TORCH),
+        "shardmesh run, with the watchdog": (SHARDMESH, OURS),
+    }
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    for _ in range(args.rounds):
+        for name, (launcher, source) in jobs.items():
+            start = time.perf_counter()
+            script = ["--no-python", sys.executable, "-c", source]
+            subprocess.run([*launcher, f"--nproc-per-node={args.ranks}", *script], env=env, check=True)
+            times[name].append(time.perf_counter() - start)
+    peer = statistics.median(times["torchrun"])
+    return [
+        {
+            "variant": name,
+            "seconds": statistics.median(s),
+            "least": min(s),
+            "most": max(s),
+            "ratio": statistics.median(s) / peer,
+        }
+        for name, s in times.items()
+    ]
+
+
+class CountingStore:
+    def __init__(self, store: Any) -> None:
+        self.store, self.counts = store, Counter()
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: Any) -> Any:
+            result = getattr(self.store, name)(*arguments)
+            self.counts.update(requests=1, bytes=len(repr(arguments)) + len(repr(result)))
+            return result
+
+        return call
+
+
+def store_load(args: argparse.Namespace) -> list[dict]:
+    rows = []
+    for size in (64, 256, 1024):
+        store, couriers = serve(socket.create_server(("127.0.0.1", 0)), "127.0.0.1"), []
+        counting = CountingStore(Board(store, size).store)
+        for rank in range(size):
+            job, board = Job(Place(rank, size), "gloo", store, 600), Board(store, size)
+            for ranks in (range(size), range(rank % 8, size, 8), range(rank // 8 * 8, rank // 8 * 8 + 8)):
+                group_of(job, tuple(ranks)).agree("a step", 1, "")
+            board.store = counting
+            couriers.append(Courier(Timekeeper(job, supervised=True), board, hosts_store=False))
+        for _ in range(2):
+            counting.counts.clear()
+            others = time.process_time() - time.thread_time()
+            for courier in couriers:
+                courier.visit()
+            # The only other thread is the store's.
+            busy = time.process_time() - time.thread_time() - others
+        assert not any(courier.own.suspicion for courier in couriers)
+        rates = {f"{name}_per_s": count / TICK for name, count in counting.counts.items()}
+        rows.append({"ranks": size, **rates, "store_cpu_percent": busy / TICK * 100})
+    return rows
+
+
+def main(argv: list[str] | None = None) -> None:
+    parts = {"step": step_cost, "start": start_time, "store": store_load}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=parts)
+    for name, default in (("ranks", 2), ("steps", 300), ("rounds", 5)):
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--out", type=Path, help="a folder for launcher.json")
+    parser.add_argument("--work", help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    if args.work:
+        return time_steps(args.work, args.steps)
+    results = {}
+    for name in [args.only] if args.only else parts:
+        results[name] = parts[name](args)
+        for row in results[name]:
+            print(
+                f"{name}:",
+                ", ".join(f"{k} {round(v, 2) if isinstance(v, float) else v}" for k, v in row.items()),
+                flush=True,
+            )
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "launcher.json").write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
