@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Replicate
-from shardmesh.dtensor.layout import Layout
-from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.fsdp import private, streams
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
@@ -22,62 +19,35 @@ from shardmesh.parallel.fsdp.policies import Settings
 # Gradients that must be cast or padded go through at most this much scratch space a launch, unless one is larger.
 STAGING_BYTES = 256 << 20
 
-_UNUSED_IN_GRAPH = (
-    "a CUDA graph cannot replay parameters that are used only in some steps: "
-    "the last eager step gave gradients to other parameters of {} than this one"
-)
 
+class Launch:
+    """One reduce-scatter launch for some large entries: what it sends, and the copies that come first."""
 
-def take_gradients(entries: Sequence[Entry]) -> list[Tensor | None]:
-    """Move out each entry's gradient so far, as a plain tensor of its gathered shape.
+    def __init__(self) -> None:
+        self.indices: list[int] = []
+        self.staged = 0  # elements
+        self.sends: dict[int, Tensor] = {}  # by index, for those that are cast or padded: views of the staging buffer
+        self.copies: dict[int, Tensor] = {}  # the same, without padding and in the gradient's shape
+        self.padding: list[Tensor] = []
 
-    Sums that tensor parallelism left pending are made here, in one all-reduce for the unit. That is on the compute
-    stream: on a side stream it would hold up the collectives that the next layer gives the same communicator.
-    """
-    gradients: list[Tensor | None] = []
-    pending: dict[tuple[DeviceMesh, tuple[int, ...], torch.dtype], list[int]] = {}
-    for index, entry in enumerate(entries):
-        gradient, entry.gathered.grad = entry.gathered.grad, None
-        if isinstance(gradient, DTensor):
-            have, want = gradient._layout, entry.gathered_layout
-            if want is None:
-                gradient = gradient.full_tensor()
-            elif have.placements == want.placements:
-                gradient = gradient._local_tensor
-            elif axes := _summed_axes(have, want):
-                pending.setdefault((want.mesh, axes, entry.reduce_dtype), []).append(index)
-                gradient = gradient._local_tensor
+    def stage(self, index: int, entry: Entry, send: Tensor) -> None:
+        self.sends[index], self.copies[index] = send, entry.view(send)
+        if not entry.is_even:
+            self.padding.append(send[self.copies[index].numel() :])
+
+    def fill(self, gradients: list[Tensor | None]) -> None:
+        targets, sources, zeros = [], [], list(self.padding)
+        for index, target in self.copies.items():
+            if (gradient := gradients[index]) is None:
+                zeros.append(target)
             else:
-                gradient = move(gradient._local_tensor, have, have.with_placements(want.placements))
-        elif gradient is not None and gradient.is_sparse:
-            gradient = gradient.to_dense()
-        gradients.append(gradient)
-    for key, indices in pending.items():
-        _sum_in_one_bucket(gradients, indices, *key)
-    for index, entry in enumerate(entries):
-        if entry.accumulated is not None:
-            gradient = gradients[index]
-            gradients[index] = entry.accumulated if gradient is None else entry.accumulated.add_(gradient)
-            entry.accumulated = None
-    return gradients
-
-
-def _summed_axes(have: Layout, want: Layout) -> tuple[int, ...]:
-    """The axes to sum over, if that is all it takes to get from one layout to the other."""
-    pairs = list(zip(have.placements, want.placements, strict=True))
-    axes = tuple(axis for axis, (got, wanted) in enumerate(pairs) if got != wanted)
-    return axes if all(pairs[axis] == (Partial(), Replicate()) for axis in axes) else ()
-
-
-def _sum_in_one_bucket(
-    gradients: list[Any], indices: list[int], mesh: DeviceMesh, axes: tuple[int, ...], dtype: torch.dtype
-) -> None:
-    parts = [gradients[index] for index in indices]
-    bucket = torch.cat([part.reshape(-1) for part in parts]).to(dtype)
-    for axis in axes:
-        mesh.group(axis).all_reduce(bucket)
-    for index, part, total in zip(indices, parts, bucket.split([part.numel() for part in parts]), strict=True):
-        gradients[index] = total.view(part.shape)
+                targets.append(target)
+                sources.append(gradient)
+        if targets:
+            # For bfloat16 to float32 this runs at memory speed, which `Tensor.copy_` does not.
+            private.foreach_copy(targets, sources)
+        for target in zeros:
+            target.zero_()
 
 
 class Reducer:
@@ -97,43 +67,51 @@ class Reducer:
             self.offsets.append(self.offsets[-1] + entry.piece)
         self.size = self.offsets[-1] + len(entries)
         self.views = [self._shard_view(*at) for at in zip(self.entries, self.offsets, strict=False)]
-        self.launches = self._plan_launches()
+        # Each large piece and the gap after it, then the rest.
+        ends = zip(large, self.offsets, self.offsets[1:], strict=False)
+        self.cuts = [size for entry, start, end in ends for size in (entry.piece, end - start - entry.piece)]
+        self.cuts.append(self.size - self.offsets[self.large])
+        self._plan_launches()
         # The reduce-scatters so far, while `set_requires_all_reduce(False)` postpones the sum over replicas.
         self.partial: Tensor | None = None
+        # Which entries had a gradient last time, here and on any rank. A CUDA graph repeats that.
         self._had: tuple[bool, ...] = ()
-        self._flags: Tensor | None = None
-        self._last_used: tuple[tuple[bool, ...], list[bool]] | None = None
+        self._used: list[bool] = []
 
     @staticmethod
     def _shard_view(entry: Entry, offset: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         model = entry.unflatten(torch.empty(entry.piece, device="meta"), entry.local_shape)
         return entry.local_shape, model.stride(), offset
 
-    def _plan_launches(self) -> list[list[int]]:
-        """The large entries of each launch. The packed ones go with the last."""
-        launches: list[list[int]] = [[]]
-        staged = 0
+    def _plan_launches(self) -> None:
+        """Group the large entries into launches. The packed ones go with the last."""
+        self.launches, places = [Launch()], []
         for index, entry in enumerate(self.entries[: self.large]):
+            size, launch = entry.piece * self.group.size, self.launches[-1]
             if entry.dtype != self.dtype or not entry.is_even:
-                needs = entry.piece * self.group.size * self.dtype.itemsize
-                if staged and staged + needs > STAGING_BYTES:
-                    launches.append([])
-                    staged = 0
-                staged += needs
-            launches[-1].append(index)
-        return launches
+                if launch.staged and (launch.staged + size) * self.dtype.itemsize > STAGING_BYTES:
+                    self.launches.append(launch := Launch())
+                places.append((launch, index, slice(launch.staged, launch.staged + size)))
+                launch.staged += aligned_offsets([size], self.dtype)[-1]
+            launch.indices.append(index)
+        # Like a gathered buffer, it has memory only while it is in use.
+        self.staging = torch.empty(max(each.staged for each in self.launches), dtype=self.dtype, device=self.device)
+        for launch, index, place in places:
+            launch.stage(index, self.entries[index], self.staging[place])
+        self.staging.untyped_storage().resize_(0)
 
     def start(self, gradients: list[Tensor | None], settings: Settings, label: str) -> Reduction:
         """Queue a reduce-scatter, and for hybrid sharding an all-reduce, on the reduce lane."""
         allocate = torch.empty if settings.all_reduce_hook is None else torch.zeros
         shards = allocate(self.size, dtype=self.dtype, device=self.device)
         had = tuple([gradient is not None for gradient in gradients])
-        if had != self._had:
-            if self._flags is not None and streams.is_capturing(self.device):
-                raise RuntimeError(_UNUSED_IN_GRAPH.format(label))
-            self._had, self._flags = had, torch.tensor([had], dtype=self.dtype, device=self.device)
-            self._flags = self._flags.expand(self.group.size, -1).contiguous()
-        reduction = Reduction(self, shards, had, settings.zeros_for_unused, [gradients, self.partial, self._flags])
+        if had != self._had and streams.is_capturing(self.device):
+            raise RuntimeError(
+                "a CUDA graph cannot replay parameters that are used only in some steps: "
+                f"the last eager backward gave gradients to other parameters of {label} than this one"
+            )
+        self._had = had
+        reduction = Reduction(self, shards, had, settings.zeros_for_unused, [gradients, self.partial])
         lane = streams.lane("reduce", self.device)
         reduction.event = lane.run(f"FSDP::reduce_scatter ({label})", self._run, reduction, gradients, settings)
         return reduction
@@ -143,14 +121,7 @@ class Reducer:
         # Averaging scales before it adds, which keeps float16 in range.
         sums = settings.only_sums or (factor is not None and self.dtype != torch.float16)
         op = "sum" if sums else "avg"
-        for launch in self.launches:
-            outs = [shards[self.offsets[i] : self.offsets[i] + self.entries[i].piece] for i in launch]
-            sends = [self._send_alone(self.entries[i], gradients[i]) for i in launch]
-            if launch is self.launches[-1]:
-                outs.append(shards[self.offsets[self.large] :])
-                sends.append(self._pack(gradients))
-            self._reduce_scatter(outs, sends, op, settings)
-            del sends
+        self._scatter(shards, gradients, op, settings)
         if self.partial is not None:
             shards += self.partial
             self.partial = None
@@ -181,16 +152,26 @@ class Reducer:
             for out, send in zip(outs, sends, strict=True):
                 call_custom(settings.custom_reduce_scatter, out, send, group, op=torch_op)
 
-    def _send_alone(self, entry: Entry, gradient: Tensor | None) -> Tensor:
-        size = entry.piece * self.group.size
+    def _scatter(self, shards: Tensor, gradients: list[Tensor | None], op: str, settings: Settings) -> None:
+        if not self.large:
+            self._reduce_scatter([shards], [self._pack(gradients)], op, settings)
+            return
+        pieces = shards.split_with_sizes(self.cuts)[::2]
+        self.staging.untyped_storage().resize_(self.staging.nbytes)
+        for launch in self.launches:
+            launch.fill(gradients)
+            outs = [pieces[i] for i in launch.indices]
+            sends = [launch.sends[i] if i in launch.sends else self._as_sent(i, gradients[i]) for i in launch.indices]
+            if launch is self.launches[-1]:
+                outs.append(pieces[-1])
+                sends.append(self._pack(gradients))
+            self._reduce_scatter(outs, sends, op, settings)
+        self.staging.untyped_storage().resize_(0)
+
+    def _as_sent(self, index: int, gradient: Tensor | None) -> Tensor:
         if gradient is None:
-            return torch.zeros(size, dtype=self.dtype, device=self.device)
-        if entry.is_even:
-            return gradient.to(self.dtype).reshape(-1)
-        send = torch.empty(size, dtype=self.dtype, device=self.device)
-        entry.unflatten(send, entry.shape).copy_(gradient)
-        send[gradient.numel() :].zero_()
-        return send
+            return torch.zeros(self.entries[index].piece * self.group.size, dtype=self.dtype, device=self.device)
+        return gradient.reshape(-1)
 
     def _pack(self, gradients: list[Tensor | None]) -> Tensor:
         """A table with a row for each rank: its pieces of the small gradients, and our flags."""
@@ -204,19 +185,21 @@ class Reducer:
             if not entry.is_even:
                 gradient = torch.cat([gradient, gradient.new_zeros(entry.chunk * ranks - entry.rows, *entry.row_shape)])
             columns.append(gradient.reshape(ranks, entry.piece))
-        assert self._flags is not None
+        flags, at = torch.ones(ranks, len(gradients), dtype=self.dtype, device=self.device), 0
+        for had, run in itertools.groupby(self._had):
+            start, at = at, at + len(list(run))
+            if not had:
+                flags[:, start:at].zero_()
         table = torch.empty(ranks, self.size - self.offsets[self.large], dtype=self.dtype, device=self.device)
-        return torch.cat([*columns, self._flags], dim=1, out=table).view(-1)
+        return torch.cat([*columns, flags], dim=1, out=table).view(-1)
 
     def used_anywhere(self, shards: Tensor, had: tuple[bool, ...]) -> Sequence[bool]:
         """Which entries got a gradient on any rank. Waits for the device only if one got none here."""
         if all(had):
             return had
         if not streams.is_capturing(self.device):
-            self._last_used = had, shards[self.offsets[-1] :].ne(0).tolist()
-        elif self._last_used is None or self._last_used[0] != had:
-            raise RuntimeError(_UNUSED_IN_GRAPH.format("a sharded module"))
-        return self._last_used[1]
+            self._used = shards[self.offsets[-1] :].ne(0).tolist()
+        return self._used
 
 
 def _run_hook(shards: Tensor, settings: Settings) -> None:

@@ -22,17 +22,19 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         has_streams = device.type == "cuda" and torch.cuda.is_available()
         self.stream = torch.cuda.Stream(device, priority=-1) if has_streams else None
+        self._fork = torch.cuda.Event() if has_streams else None
 
     def run(self, label: str, work: Callable[..., None], *args: Any) -> torch.cuda.Event | None:
         """Queue `work` behind all that the current stream has been given, and return the event of its end."""
         if private.is_profiling():
             work = torch.profiler.record_function(label)(work)
         with torch.no_grad():
-            if self.stream is None:
+            if self.stream is None or self._fork is None:
                 work(*args)
                 return None
             compute = torch.cuda.current_stream(self.stream.device_index)
-            self.stream.wait_stream(compute)
+            self._fork.record(compute)
+            self._fork.wait(self.stream)
             torch.cuda.set_stream(self.stream)
             try:
                 work(*args)

@@ -15,8 +15,9 @@ from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.parallel.fsdp import private, streams
 from shardmesh.parallel.fsdp.entry import Entry
 from shardmesh.parallel.fsdp.gather import Gatherer
+from shardmesh.parallel.fsdp.gradients import take_gradients
 from shardmesh.parallel.fsdp.policies import Settings
-from shardmesh.parallel.fsdp.reduce import Reducer, Reduction, take_gradients
+from shardmesh.parallel.fsdp.reduce import Reducer, Reduction
 from shardmesh.parallel.fsdp.slots import Slot
 
 _ADVICE = (
@@ -126,7 +127,8 @@ class Unit:
             raise RuntimeError(f"{self.name} was changed while set_requires_all_reduce(False) held back its gradients")
         trainable = [entry for entry in self.entries if entry.sharded.requires_grad]
         alike = _grouped(trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas))
-        self.reducers = [Reducer(entries, self.mesh.device) for entries in alike]
+        with torch.inference_mode(False):
+            self.reducers = [Reducer(entries, self.mesh.device) for entries in alike]
         self.trainable = [entry for reducer in self.reducers for entry in reducer.entries]
 
     def gather(self) -> None:
