@@ -52,4 +52,4 @@ def seeded_generators(*models: nn.Module) -> Iterator[None]:
 def checksum(tensor: torch.Tensor) -> str:
     """Equal for plain tensors of equal bytes."""
     data = tensor.detach().cpu().contiguous().reshape(-1)
-    return xxhash.xxh3_64_hexdigest(data.view(torch.uint8).numpy() if data.numel() else b"")
+    return xxhash.xxh3_64_hexdigest(data.view(torch.uint8).numpy().data if data.numel() else b"")

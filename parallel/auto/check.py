@@ -24,7 +24,7 @@ from shardmesh.parallel.verification.compare import compare
 
 def require_equal_ranks(model: nn.Module, example: Example, mesh: DeviceMesh) -> None:
     """What a plan leaves whole is not broadcast, and ranks that trace different runs could make different plans."""
-    tensors = {f"parameter {name}": parameter for name, parameter in model.named_parameters()}
+    tensors: dict[str, torch.Tensor] = {f"parameter {name}": parameter for name, parameter in model.named_parameters()}
     inputs = [x for x in pytree.tree_leaves((example.args, example.kwargs)) if isinstance(x, torch.Tensor)]
     tensors |= {f"example tensor {index}": x for index, x in enumerate(inputs)}
     first, *others = mesh.group(0).exchange({name: checksum(x) for name, x in tensors.items()})

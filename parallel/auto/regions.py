@@ -69,9 +69,6 @@ class _Flow:
         for trace in survey.traces:
             for op in trace.ops:
                 self._step(op)
-            for value in values_in(trace.calls[0].result):
-                if value in self.region:
-                    self.region[value].root().needs_dtensors.append("the model returns a value from inside it")
         for name, feeders in self.feeders.items():
             region = self._merged(feeders)
             if name in self.fed_whole:
@@ -168,8 +165,16 @@ class _Flow:
             if all(cut is not None for _, cut in cuts) and len(set(cuts)) == len(dict(cuts)):
                 region.units, region.cuts = units, dict(cuts)  # type: ignore[arg-type]
                 self._place_values(region, classes, unit)
+                self._note_escapes(region)
                 return []
         return ["its features are interleaved in a way that no Shard describes"]
+
+    def _note_escapes(self, region: Region) -> None:
+        """Whoever gets a value from inside, such as attention weights, could not tell that it is one rank's part."""
+        around = {outer for name in region.row_names for call in self.survey.calls[name] for outer in call.lineage()}
+        for call in sorted(around, key=lambda call: call.name):
+            if any(value in region.unit_of for value in values_in(call.result)):
+                region.needs_dtensors.append(f"{call.name or 'the model'} returns a value from inside it")
 
     def _place_values(self, region: Region, classes: Labels, unit: Labels) -> None:
         for value in region.values:

@@ -31,7 +31,8 @@ class Survey:
                 self.modes.append(training)
             except Exception as error:
                 if training == model.training:
-                    raise PlanError(_failure(model, error)) from error
+                    failure = f"could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
+                    raise PlanError(f"auto_plan {failure}") from error
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for trace in self.traces:
             for call in trace.calls:
@@ -118,10 +119,3 @@ def _why_no_lookup(module: nn.Embedding, calls: list[Call]) -> str | None:
         op.name for call in calls for op in call.ops if any(x.parameter and len(x.shape) == 2 for x in op.inputs)
     }
     return None if readers == {"embedding"} else "it does more with its weight than look rows up"
-
-
-def _failure(model: nn.Module, error: Exception) -> str:
-    message = f"auto_plan could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
-    if any(parameter.is_meta for parameter in model.parameters()):
-        message += "; a model whose shapes depend on its weights, as some routers' do, needs real weights"
-    return message

@@ -14,6 +14,7 @@ from shardmesh.dtensor import DeviceMesh, Placement, Replicate, Shard
 from shardmesh.parallel.tensor.carry import WHOLE
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.forward import replace_forward
 from shardmesh.parallel.tensor.linear import Columns, Rows
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.styles import (
@@ -21,7 +22,6 @@ from shardmesh.parallel.tensor.styles import (
     check_unstyled,
     checked_placement,
     layer_number,
-    replace_forward,
 )
 
 _SEPARATE_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -74,7 +74,7 @@ class MultiheadAttentionParallel(ParallelStyle):
             wanted = replace(wanted, dim=1 - wanted.dim % 3)
         swapped_rows = replace(rows, wanted=wanted)
         whole = Convert(device_mesh, WHOLE, WHOLE, True)
-        replace_forward(module, self, partial(_attend, module, columns, rows, swapped_rows, whole))
+        replace_forward(module, self, device_mesh, partial(_attend, module, columns, rows, swapped_rows, whole))
         return module
 
 

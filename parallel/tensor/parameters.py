@@ -42,11 +42,9 @@ def distribute(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placem
 def _split_loaded(name: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A whole tensor in a state dict is cut to this rank's share, so that `assign=True` keeps the module split."""
     value, parameter = state.get(prefix + name), getattr(module, name)
-    if (
-        isinstance(parameter, DTensor)
-        and type(value) in (torch.Tensor, nn.Parameter)
-        and value.shape == parameter.shape
-    ):
+    if not isinstance(value, torch.Tensor) or isinstance(value, DTensor):
+        return
+    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
         mesh, placements = parameter.device_mesh, parameter.placements
         state[prefix + name] = distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
 

@@ -15,8 +15,9 @@ from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.mesh import resolve_mesh
 from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.forward import is_styled
 from shardmesh.parallel.tensor.parameters import retie, ties
-from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, is_styled
+from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 M = TypeVar("M", bound=nn.Module)
 

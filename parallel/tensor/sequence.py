@@ -16,6 +16,7 @@ from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.entry import hand_over
 from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.forward import forward_between, replace_forward
 from shardmesh.parallel.tensor.layers import works_on_shards
 from shardmesh.parallel.tensor.parameters import distribute, sum_gradients_together
 from shardmesh.parallel.tensor.step import Step
@@ -23,8 +24,6 @@ from shardmesh.parallel.tensor.styles import (
     ParallelStyle,
     check_unstyled,
     checked_placement,
-    forward_between,
-    replace_forward,
 )
 
 
@@ -77,7 +76,7 @@ class SequenceParallel(ParallelStyle):
             for name, _ in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
                 distribute(owner, name, device_mesh, WHOLE, self.src_data_rank)
         sum_gradients_together(module)
-        replace_forward(module, self, forward)
+        replace_forward(module, self, device_mesh, forward)
         return module
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,10 +16,10 @@ from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.carry import WHOLE, is_even
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.forward import forward_between, is_styled, replace_forward
 from shardmesh.parallel.tensor.layers import Projection, projection
 from shardmesh.parallel.tensor.linear import Columns, Rows
 from shardmesh.parallel.tensor.parameters import distribute
-from shardmesh.parallel.tensor.private import pytree
 from shardmesh.parallel.tensor.step import Step
 
 
@@ -61,55 +59,10 @@ def check_mesh(mesh: DeviceMesh) -> None:
         raise PlanError(f"a style needs a mesh of one axis, but got {mesh}; pass a slice such as mesh[{example!r}]")
 
 
-def is_styled(module: nn.Module) -> bool:
-    """Whether a style has replaced the module's forward."""
-    return "_parallel_style" in vars(module)
-
-
 def check_unstyled(module: nn.Module, mesh: DeviceMesh) -> None:
     check_mesh(mesh)
     if is_styled(module):
         raise PlanError(f"this {type(module).__name__} already has {module._parallel_style}; give it one such style")
-
-
-def replace_forward(module: nn.Module, style: ParallelStyle, forward: Callable[..., Any]) -> None:
-    """Install `forward` behind a method, which Dynamo knows by its code; any other callable ties a graph to it."""
-    vars(module).update(forward=_bound(module), _parallel_forward=forward, _parallel_style=type(style).__name__)
-    vars(module)["__getstate__"] = partial(_state, module)
-
-
-def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module._parallel_forward(*args, **kwargs)
-
-
-def _bound(module: nn.Module) -> MethodType:
-    return MethodType(_forward, module)
-
-
-class _Rebinding:
-    """Pickles as `_bound(module)`. A method pickles as a name to look up in the class, which does not have this one."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _bound, (self.module,)
-
-
-def _state(module: nn.Module) -> dict[str, Any]:
-    state = type(module).__getstate__(module)
-    return state | {"forward": _Rebinding(module)} if state["forward"] == _bound(module) else state
-
-
-def forward_between(forward: Callable[..., Any], enter: Step, leave: Step, /, *args: Any, **kwargs: Any) -> Any:
-    """The module's own forward, between conversions of its first argument and of the tensors that it returns."""
-    if args:
-        args = (enter(args[0]) if isinstance(args[0], torch.Tensor) else args[0], *args[1:])
-    elif kwargs:
-        first = next(iter(kwargs))
-        kwargs[first] = enter(kwargs[first])
-    result = forward(*args, **kwargs)
-    return leave(result) if isinstance(result, torch.Tensor) else pytree.tree_map_only(torch.Tensor, leave, result)
 
 
 def layer_number(module: nn.Module, part: int = 0) -> int | None:
@@ -206,7 +159,7 @@ class _SplitLayer(ParallelStyle):
         distribute(module, layer.weight, device_mesh, replace(features, dim=self._split_dim(layer)), source)
         if layer.bias:
             distribute(module, layer.bias, device_mesh, replace(features, dim=0) if by_columns else WHOLE, source)
-        replace_forward(module, self, forward)
+        replace_forward(module, self, device_mesh, forward)
         return module
 
 

@@ -81,8 +81,8 @@ def values_in(tree: Any) -> list[Value]:
 class Trace(TorchDispatchMode):
     """Records the module's forward pass. `calls[0]` is the module's own call.
 
-    The module's weights may be on `meta`. Whatever does not depend on them is then still computed, on the CPU,
-    because models branch on masks and positions.
+    The module's weights may be on `meta`. Whatever does not depend on them is then still computed, on the
+    example's device, because models branch on masks and positions.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -90,9 +90,11 @@ class Trace(TorchDispatchMode):
         self.module = module
         self.calls: list[Call] = []
         self.current: Call | None = None
+        self._real = torch.device("cpu")
         self._values = WeakIdKeyDictionary()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        self._real = next((x.device for x in _tensors((args, kwargs)) if not x.is_meta), self._real)
         for name, parameter in self.module.named_parameters():
             self._value(parameter).parameter = name
         with ExitStack() as hooks, torch.no_grad():
@@ -140,9 +142,9 @@ class Trace(TorchDispatchMode):
         if self.current is None:
             return func(*args, **kwargs)
         op = Op(func, self._described(private.named_arguments(func, args, kwargs)), self.current)
-        result = _run_beside_meta(func, args, kwargs)
+        result = _run_beside_meta(func, args, kwargs, self._real)
         op.written = next(iter(values_in(op.arguments.get(private.written_argument(func) or ""))), None)
-        op.outputs = [self._value(x, op) for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+        op.outputs = [self._value(x, op) for x in _tensors(result)]
         if func is aten.lift_fresh.default and result.numel() == 1 and not result.is_meta:
             op.outputs[0].constant = result.item()
         for call in self.current.lineage():
@@ -150,17 +152,29 @@ class Trace(TorchDispatchMode):
         return result
 
 
-def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    if not any(x.is_meta for x in tensors):
-        if kwargs.get("device") == torch.device("meta"):
-            kwargs = {**kwargs, "device": torch.device("cpu")}
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: torch.device) -> Any:
+    """Run on meta if any input is there, and else on a real device even if meta is asked for."""
+    is_meta = any(x.is_meta for x in _tensors((args, kwargs)))
+    if kwargs.get("device") is not None and is_meta != (kwargs["device"].type == "meta"):
+        kwargs = {**kwargs, "device": torch.device("meta") if is_meta else real}
+    if not is_meta:
         return func(*args, **kwargs)
-    if func is aten._local_scalar_dense.default:  # Asked of activations to look for infinities and the like.
-        return torch.zeros((), dtype=args[0].dtype).item()
-    on_meta = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
-    result = func(*on_meta[0], **on_meta[1])
-    return args[0] if result is on_meta[0][0] else result
+    meta_args, meta_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+    try:
+        result = func(*meta_args, **meta_kwargs)
+    except (RuntimeError, NotImplementedError):
+        # The op needs values, as `item` and `nonzero` do, or its meta kernel is stricter than the real one.
+        meta_args, meta_kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda x: torch.zeros_like(x, device=real) if x.is_meta else x, (args, kwargs)
+        )
+        result = func(*meta_args, **meta_kwargs)
+        if result is not meta_args[0]:
+            return pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), result)
+    return args[0] if result is meta_args[0] else result
 
 
 def stand_in(module: nn.Module, data: Callable[[str, torch.Tensor], torch.Tensor]) -> nn.Module:

@@ -222,3 +222,13 @@ def test_bad_meshes_and_values(mesh):
         ColwiseParallel(output_layouts=[Shard(0)])
     with pytest.raises(TypeError, match="styles such as"):
         parallelize_module(mlp(), tp, {"0": ColwiseParallel})
+
+
+@on_mesh(tp=2)
+def test_ranks_that_are_given_different_batches_are_told(mesh):
+    table = parallelize_module(nn.Embedding(4, 4), mesh, RowwiseParallel(input_layouts=Replicate()))
+    with pytest.warns(UserWarning, match="gave it different values") as caught:
+        table(torch.tensor([mesh.get_local_rank()]))
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="Linear under ColwiseParallel"):
+        parallelize_module(mlp(), mesh, mlp_plan())(seeded(3, 6, seed=mesh.get_local_rank()))
