@@ -121,7 +121,9 @@ def _enter(x: torch.Tensor, way: Move) -> tuple[torch.Tensor, torch.Tensor, Term
     if not (x.requires_grad and torch.is_grad_enabled()):
         whole = way.raw(x, True)
         return whole, whole.detach(), None
-    overlap = not torch.compiler.is_compiling() and way.back_summing.sums_evenly and 0 not in way.target.shape
+    # A tracer's tensors are of other types, and the compiler does its own overlapping.
+    is_real = type(x._local_tensor if isinstance(x, DTensor) else x) is torch.Tensor
+    overlap = is_real and way.back_summing.sums_evenly and 0 not in way.target.shape
     terms = Terms(way.back_summing) if overlap else None
     whole, twin = _apply_enter(x, way, terms)
     return whole, twin, terms
