@@ -1,7 +1,10 @@
 """Sharded checkpoints that load on any mesh."""
 
 from shardmesh.checkpoint.api import async_save, load, save
+from shardmesh.checkpoint.checkpointer import Checkpointer
 from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError
+from shardmesh.checkpoint.exporting import export_pretrained
+from shardmesh.checkpoint.pretrained import load_pretrained
 from shardmesh.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -15,14 +18,17 @@ from shardmesh.checkpoint.tree import Stateful
 
 __all__ = [
     "CheckpointError",
+    "Checkpointer",
     "DamagedCheckpointError",
     "StateDictOptions",
     "Stateful",
     "async_save",
+    "export_pretrained",
     "get_model_state_dict",
     "get_optimizer_state_dict",
     "get_state_dict",
     "load",
+    "load_pretrained",
     "save",
     "set_model_state_dict",
     "set_optimizer_state_dict",

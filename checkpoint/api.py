@@ -16,6 +16,7 @@ from shardmesh.checkpoint.team import AnyGroup, Team
 from shardmesh.checkpoint.tree import Leaves, Stateful, flatten
 
 State = Mapping[str, Any] | Stateful
+Writer = Callable[[Items, Folder, Team], None]
 
 
 def save(
@@ -40,9 +41,7 @@ def save(
         CheckpointError: On every rank. The folder then holds the checkpoint that it held before, or the new one.
     """
     _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
-    team = Team.of(process_group, no_dist)
-    folder, items = _prepare(state_dict, checkpoint_id, team, lambda items: items)
-    write_checkpoint(items, folder, team)
+    write_now(state_dict, checkpoint_id, Team.of(process_group, no_dist), write_checkpoint)
 
 
 def async_save(
@@ -103,9 +102,12 @@ def load(
     read_checkpoint(state_dict, _folder(checkpoint_id), team, strict, from_rank)
 
 
-def start_save(
-    state: State, location: Location | None, team: Team, write: Callable[[Items, Folder, Team], None]
-) -> background.PendingSave:
+def write_now(state: State, location: Location | None, team: Team, write: Writer) -> None:
+    folder, items = _prepare(state, location, team, lambda items: items)
+    write(items, folder, team)
+
+
+def start_save(state: State, location: Location | None, team: Team, write: Writer) -> background.PendingSave:
     folder, items = _prepare(state, location, team, background.snapshots.take)
     return background.start(lambda: write(items, folder, team.in_background()), folder)
 

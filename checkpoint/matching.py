@@ -11,7 +11,7 @@ import torch
 from shardmesh.checkpoint.dtypes import convertible
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.index import Copy, Entry, Index, Path, key_of
-from shardmesh.checkpoint.optimizers import indexed_state, is_counter, load_indexed_state
+from shardmesh.checkpoint.optimizers import indexed_state, is_counter, is_misshapen, load_indexed_state
 from shardmesh.checkpoint.shards import check_target, empty_like, is_held
 from shardmesh.checkpoint.tree import (
     ParameterState,
@@ -27,10 +27,13 @@ from shardmesh.checkpoint.tree import (
 Finish = Callable[[], Any]
 
 
-class Optional:
-    """A place in the state for whatever was saved there, if that is unambiguous. `value` stays None otherwise."""
+class Lenient:
+    """A place in the state that takes what was saved under it, if anything was, and never fails a load."""
 
-    value: Any = None
+    def __init__(self) -> None:
+        self.found: dict[str, Any] = {}
+        #: What differed by rank, on another number of ranks.
+        self.ambiguous: list[str] = []
 
 
 class Match:
@@ -83,7 +86,7 @@ class Match:
         key = key_of(path)
         if len(path) == 1:
             self._parts.add(key.partition(".")[0])
-            self._has_leaves |= not (isinstance(node, MutableMapping | list | tuple | Optional) or is_stateful(node))
+            self._has_leaves |= not (isinstance(node, MutableMapping | list | tuple | Lenient) or is_stateful(node))
         if isinstance(node, torch.Tensor):
             self._bind_tensor(node, key)
             return lambda: node
@@ -91,8 +94,8 @@ class Match:
             state = node.get_state()
             self._bind_tensor(state, key)
             return lambda: node.set_state(state)
-        if isinstance(node, Optional):
-            return self._bind_optional(node, key)
+        if isinstance(node, Lenient):
+            return self._bind_lenient(node, key)
         if is_stateful(node):
             return self._bind_stateful(node, path)
         if isinstance(node, ParameterState):
@@ -188,6 +191,9 @@ class Match:
 
         def finish() -> Any:
             new = assemble([(below, takes[name]()) for below, name in leaves], key)
+            if isinstance(node, dict) and node and type(new) is dict and all(type(step) is int for step in node):
+                # PyTorch's format turns keys into text, and a scheduler would never reach the milestone "30".
+                new = {int(step) if str(step).isdigit() else step: item for step, item in new.items()}
             if in_place and isinstance(node, dict) and type(new) is dict:
                 node.clear()
                 node.update(new)
@@ -205,11 +211,7 @@ class Match:
             return lambda: self.decoded[key]
         shape = saved.grid.shape
         if like is not None and not is_counter(key.rpartition(".")[2], shape, like):
-            if (
-                len(shape) == like.dim()
-                and any(n not in (1, m) for n, m in zip(shape, like.shape, strict=True))
-                and saved.sharded
-            ):
+            if is_misshapen(key.rpartition(".")[2], shape, like):
                 self._wrong.append(f"{key!r} has shape {shape}, and its parameter has {tuple(like.shape)}")
             tensor = empty_like(like, shape, saved.dtype)
         else:
@@ -244,14 +246,13 @@ class Match:
                     finishes[rest[0]] = self._bind_open(None, place, False, node.parameter)
         return lambda: ParameterState(node.parameter, {str(name): finish() for name, finish in finishes.items()})
 
-    def _bind_optional(self, node: Optional, key: str) -> Finish:
-        keys = self._below(key)
-        clear = [name for name in keys if self._find_copy(name)]
-        self._used.update(set(keys) - set(clear))
-        takes = {name[len(key) + 1 :]: self._take(name, None) for name in clear}
+    def _bind_lenient(self, node: Lenient, key: str) -> Finish:
+        node.ambiguous = [name for name in self._below(key) if self._find_copy(name) is None]
+        self._used.update(node.ambiguous)
+        takes = {name: self._take(name, None) for name in self._below(key) if name not in node.ambiguous}
 
         def finish() -> Any:
-            node.value = {name: take() for name, take in takes.items()}
+            node.found = {name.removeprefix(f"{key}."): take() for name, take in takes.items()}
             return node
 
         return finish

@@ -13,11 +13,21 @@ from shardmesh.checkpoint.tree import ParameterState
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Settings that torch's optimizers fill in for themselves when a state from an older release lacks them.
 _ADDED_LATER = ("maximize", "decoupled_weight_decay")
+# What torch's optimizers keep for each element of a parameter.
+_ELEMENTWISE = {
+    *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq", "momentum_buffer"),
+    *("prev", "square_avg", "step_size", "sum", "variance"),
+}
 
 
 def is_counter(name: str, shape: tuple[int, ...], parameter: torch.Tensor) -> bool:
     """Whether a tensor of a parameter's state is a plain scalar. Beside a parameter of no dims, only its name tells."""
     return not shape and (parameter.dim() > 0 or name in ("step", "mu_product", "eta", "mu"))
+
+
+def is_misshapen(name: str, shape: tuple[int, ...], parameter: torch.Tensor) -> bool:
+    """Whether a state that is known to match its parameter does not. Other state may have any shape."""
+    return name in _ELEMENTWISE and shape != tuple(parameter.shape)
 
 
 def _numbered(optimizer: Optimizer, state: Mapping[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
@@ -143,8 +153,18 @@ def by_position(
             raise CheckpointError(f"{listing(members)} are one group here, but were saved with different settings")
         state["param_groups"].append({**settings[0], "params": members})
         state["state"] |= {name: named["state"][name] for name in members if name in named["state"]}
+        for name, parameter in zip(members, own["params"], strict=True):
+            _check_shapes(name, state["state"].get(name, {}), parameter)
     check_settings(optimizer, state["param_groups"])
     return state
+
+
+def _check_shapes(name: str, state: Mapping[str, Any], parameter: torch.Tensor) -> None:
+    for field, value in state.items():
+        if isinstance(value, torch.Tensor) and value.dim() and is_misshapen(field, value.shape, parameter):
+            raise CheckpointError(
+                f"'{name}.{field}' has shape {tuple(value.shape)}, and its parameter has {tuple(parameter.shape)}"
+            )
 
 
 def to_flat(named: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,17 @@
 """Host memory of an exact size that a GPU can copy into at full speed."""
 
+import contextlib
 import mmap
+import sys
 import weakref
 
 import torch
 
 from shardmesh.checkpoint.errors import CheckpointError
+
+# Linux's MADV_WIPEONFORK, which Python does not name: a data loader's forked workers get zeros and do not share the
+# pages, so the next snapshot need not copy each one before writing to it.
+_ADVICE = (18, mmap.MADV_HUGEPAGE) if sys.platform == "linux" else ()
 
 
 class HostMemory:
@@ -14,13 +20,9 @@ class HostMemory:
     def __init__(self, nbytes: int, pinned: bool) -> None:
         self.pinned = pinned
         pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
-        # Forked data loader workers have no use for it, and would make the next snapshot copy every page again.
-        for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
-            if hasattr(mmap, advice):
-                try:
-                    pages.madvise(getattr(mmap, advice))
-                except OSError:
-                    continue
+        for advice in _ADVICE:
+            with contextlib.suppress(OSError):
+                pages.madvise(advice)
         self.data = torch.frombuffer(pages, dtype=torch.uint8)
         if pinned:
             runtime = torch.cuda.cudart()

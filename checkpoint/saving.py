@@ -152,12 +152,16 @@ def commit(
         try:
             folder.replace(INDEX_NAME, data, draft)
         except Exception:
-            # With the draft still there, the old index stands. Otherwise the new one may, and needs its files.
+            # The new index may stand all the same, and then needs its files. A failed PUT may even land later.
             with contextlib.suppress(OSError):
-                if draft in folder.files():
+                if not folder.remote and not _has_index(folder, data):
                     discard(folder, [draft, *new])
             raise
         discard(folder, [name for name in present if written_by_a_save(name) and name not in new])
+
+
+def _has_index(folder: Folder, data: bytes) -> bool:
+    return folder.files().get(INDEX_NAME) == len(data) and folder.read(INDEX_NAME, 0, len(data)) == data
 
 
 def _readable_index(index: Index, folder: Folder) -> bytes:

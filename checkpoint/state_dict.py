@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shardmesh.checkpoint import optimizers as optimizer_states
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.fitting import Broadcast, exported, fitted, fitted_state
+from shardmesh.checkpoint.materializing import retie, ties_of
 from shardmesh.checkpoint.team import Team
 from shardmesh.checkpoint.torch_private import WRAPPED_NAMES, IncompatibleKeys
 
@@ -56,6 +57,14 @@ def plain_name(model: nn.Module, name: str, modifiers: str = "_fqn_modifiers") -
             kept.append(part)
         node = getattr(node, part, None)  # type: ignore[assignment]
     return ".".join(kept)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile, DDP and the like."""
+    for name, child in model.named_children():
+        if not plain_name(model, name):
+            return unwrapped(child)
+    return model
 
 
 def _parameter_names(model: nn.Module, options: StateDictOptions) -> dict[torch.Tensor, str]:
@@ -166,22 +175,10 @@ def set_model_state_dict(
         if name in known:
             state[known[name]] = fitted(source.fetch(value), own[known[name]])
     on_meta = any(isinstance(own[key], torch.Tensor) and own[key].is_meta for key in state)
-    ties = _ties(model) if on_meta else []
+    ties = ties_of(model) if on_meta else []
     model.load_state_dict(state, strict=False, assign=on_meta)
-    for (module, name), (first, first_name) in ties:
-        setattr(module, name, getattr(first, first_name))
+    retie(ties)
     return found
-
-
-def _ties(model: nn.Module) -> list[tuple[tuple[nn.Module, str], tuple[nn.Module, str]]]:
-    """Each place that holds a parameter that an earlier place does, and that earlier place."""
-    first: dict[torch.Tensor, tuple[nn.Module, str]] = {}
-    places = [
-        ((module, name), first.setdefault(parameter, (module, name)))
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-    ]
-    return [(place, earlier) for place, earlier in places if place != earlier]
 
 
 def _with_prefixes(model: nn.Module, state: Mapping[Any, Any], options: StateDictOptions) -> Iterator[tuple[str, Any]]:

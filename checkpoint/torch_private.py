@@ -29,3 +29,8 @@ def non_persistent_buffers(module: nn.Module) -> list[str]:
         for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
         if name in module._non_persistent_buffers_set
     ]
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """A count that rises with each write in place."""
+    return tensor._version

@@ -53,10 +53,12 @@ def is_stateful(node: Any) -> bool:
 
 
 def _holds_tensors(node: Any, depth: int) -> bool:
+    if isinstance(node, torch.Tensor | torch.Generator | ParameterState):
+        return True
     if isinstance(node, Mapping | list | tuple) and depth <= values.MAX_DEPTH:
         items = node.values() if isinstance(node, Mapping) else node
         return any(type(item) not in (int, float, str) and _holds_tensors(item, depth + 1) for item in items)
-    return isinstance(node, torch.Tensor | torch.Generator | ParameterState) or is_stateful(node)
+    return is_stateful(node)
 
 
 def branches(node: Any, path: Path) -> Iterable[tuple[Step, Any]] | None:

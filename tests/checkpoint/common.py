@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 
 from shardmesh.checkpoint.index import INDEX_NAME
 from shardmesh.dtensor import DTensor
+
+FROZEN = Path(__file__).parent / "format-v1"
 
 
 def whole(tensor):

@@ -1,0 +1,280 @@
+"""Saves a run every so many steps and when it is told to stop, and resumes it."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import threading
+from collections.abc import MutableMapping
+from types import FrameType, TracebackType
+from typing import Any, Self
+
+import torch
+
+from shardmesh.checkpoint import background
+from shardmesh.checkpoint.api import start_save, write_now
+from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, explained
+from shardmesh.checkpoint.index import INDEX_NAME, written_by_a_save
+from shardmesh.checkpoint.loading import read_checkpoint
+from shardmesh.checkpoint.matching import Lenient
+from shardmesh.checkpoint.saving import Items, write_checkpoint
+from shardmesh.checkpoint.storage import Folder, Location, open_folder
+from shardmesh.checkpoint.team import AnyGroup, Team
+
+logger = logging.getLogger("shardmesh.checkpoint")
+
+_STEP_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+# In a step's folder, this file says that a Checkpointer made it, and so may remove it.
+_MARK = ".checkpointer"
+_GENERATORS = "default_generators"
+
+
+class Checkpointer:
+    """Keeps a run's checkpoints in `folder/step-00000100` and so on. Every rank makes the same calls.
+
+        with Checkpointer("runs/a", {"model": model, "optimizer": optimizer, "data": loader}, every=100) as keeper:
+            for step in range(keeper.resume(), steps):
+                train_one_step()
+                keeper.step(step + 1)
+
+    torch's default generators are saved and restored with the state.
+
+    Args:
+        folder: A path or fsspec URL that all ranks share.
+        state: What `save` and `load` take. It is read at each save, so it should hold the objects themselves.
+        every: Steps between saves; None to save only when asked, or on SIGTERM.
+        keep: How many checkpoints to keep; None for all.
+        asynchronous: Whether `step` saves as `async_save` does, and not as `save`.
+        process_group: The ranks that take part; by default the whole job.
+
+    Attributes:
+        skipped: For each step that `resume` passed over, the reason.
+    """
+
+    def __init__(
+        self,
+        folder: Location,
+        state: MutableMapping[str, Any],
+        *,
+        every: int | None = None,
+        keep: int | None = 3,
+        asynchronous: bool = True,
+        process_group: AnyGroup | None = None,
+    ) -> None:
+        for name, number in (("every", every), ("keep", keep)):
+            if number is not None and not (isinstance(number, int) and number > 0):
+                raise ValueError(f"{name} must be a positive whole number or None, not {number!r}")
+        if not isinstance(state, MutableMapping) or _GENERATORS in state:
+            raise ValueError(f"state must be a dict, such as {{'model': model}}, without the key {_GENERATORS!r}")
+        self.skipped: dict[int, str] = {}
+        self._folder, self._state, self._team = open_folder(folder), state, Team.of(process_group)
+        self._every, self._keep, self._asynchronous = every, keep, asynchronous
+        self._newest: int | None = None
+        self._pending: background.PendingSave | None = None
+        self._termination = _Termination()
+
+    def resume(self, *, from_rank: int | None = None) -> int:
+        """Load the newest checkpoint that is whole, and return its step; 0 if the run has none yet.
+
+        Damaged and unfinished ones are skipped, with a warning. A state that does not fit raises, as does a run
+        whose checkpoints are all damaged. `from_rank` is as in `load`.
+        """
+        self._team.stage(background.finish)
+        self.skipped = {}
+        steps = self._team.on_first(lambda: sorted(self._steps().items(), reverse=True))
+        for step, _ in steps:
+            state = {**self._state, _GENERATORS: (generators := Lenient())}
+            try:
+                read_checkpoint(state, self._at(step), self._team, from_rank=from_rank)
+            except DamagedCheckpointError as error:
+                self.skipped[step] = str(error)
+                self._say(logging.WARNING, f"skipping step {step}: {error}")
+                continue
+            self._state.update({key: state[key] for key in self._state})
+            self._restore_generators(generators)
+            self._say(logging.WARNING if self.skipped else logging.INFO, f"resuming from {self._at(step)}")
+            self._newest = step
+            return step
+        if any(committed for _, committed in steps):
+            reasons = "; ".join(f"step {step}: {reason}" for step, reason in self.skipped.items())
+            raise DamagedCheckpointError(
+                f"no checkpoint in {self._folder} is whole; move them to start anew: {reasons}"
+            )
+        return 0
+
+    def step(self, step: int) -> bool:
+        """Call after each step, with the number of steps done. Saves if that is due, and returns whether it was.
+
+        If any rank has had SIGTERM, all save this step and raise `SystemExit(143)`. One all-reduce on the host.
+        """
+        failed = self._pending is not None and self._pending.done() and self._pending.wait() is not None
+        stop, failed = self._agree(step, self._termination.requested, failed)
+        if stop:
+            self.save(step)
+            self._say(logging.WARNING, f"stopping on SIGTERM, with step {step} saved in {self._at(step)}")
+            self._termination.stop()
+        if failed:
+            self._team.stage(background.finish)
+        if self._every is None or step % self._every:
+            return False
+        self._save(step, self._asynchronous)
+        return True
+
+    def save(self, step: int) -> None:
+        """Save now, and return when the checkpoint is safe."""
+        try:
+            self.wait()
+        except CheckpointError as error:
+            # This save supersedes the one that failed, and may be the run's last chance.
+            self._say(logging.WARNING, str(error))
+        self._agree(step)
+        self._save(step, asynchronous=False)
+
+    def wait(self) -> None:
+        """Wait for the save that `step` began, and raise its error."""
+        background.finish()
+
+    def close(self) -> None:
+        """Wait for the last save, and leave SIGTERM to its earlier handler."""
+        try:
+            self.wait()
+        finally:
+            self._termination.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if kind is None:
+            self.close()
+        else:
+            # Waiting could hold back the error for as long as another rank is stuck. The exit waits for the writer.
+            self._termination.requested = False
+            self._termination.release()
+
+    def _agree(self, step: int, *flags: bool) -> list[bool]:
+        """Check the step's number, and return for each flag whether any rank raised it."""
+        known = isinstance(step, int) and 0 <= step < 1 << 62
+        votes = [step, -step, *flags] if known else [-1, 1, *flags]
+        if self._team.group and self._team.size > 1:
+            tensor = torch.tensor(votes, dtype=torch.int64, device="cpu")
+            self._team.group.all_reduce(tensor, "max")
+            votes = tensor.tolist()
+        if votes[1] > 0:
+            raise CheckpointError(f"a step is a whole number from 0 on, on every rank; this rank gave {step!r}")
+        if votes[0] != -votes[1]:
+            raise CheckpointError(f"the ranks are at different steps, from {-votes[1]} to {votes[0]}")
+        if self._newest is None:
+            self._newest = self._team.on_first(lambda: self._newest_before(step))
+        if step < self._newest:
+            raise CheckpointError(f"step {step} comes before step {self._newest}, which {self._folder} already holds")
+        return [bool(vote) for vote in votes[2:]]
+
+    def _newest_before(self, step: int) -> int:
+        newest = max((n for n, committed in self._steps().items() if committed and n not in self.skipped), default=-1)
+        if newest >= step:
+            raise CheckpointError(
+                f"{self._folder} already holds step {newest}, and this run is at step {step}; call resume() first, "
+                "or use another folder"
+            )
+        return newest
+
+    def _save(self, step: int, asynchronous: bool) -> None:
+        def write(items: Items, folder: Folder, team: Team) -> None:
+            team.on_first(lambda: _mark(folder))
+            write_checkpoint(items, folder, team)
+            self.skipped.pop(step, None)
+            team.on_first(lambda: self._prune(step))
+
+        generators = {"cpu": torch.get_rng_state()}
+        if torch.cuda.is_initialized():
+            generators["cuda"] = torch.cuda.get_rng_state()
+        state = {**self._state, _GENERATORS: generators}
+        if asynchronous:
+            self._pending = start_save(state, self._at(step).location, self._team, write)
+        else:
+            write_now(state, self._at(step).location, self._team, write)
+        self._newest = step
+
+    def _restore_generators(self, saved: Lenient) -> None:
+        if "cpu" in saved.found:
+            torch.set_rng_state(saved.found["cpu"])
+        if "cuda" in saved.found and torch.cuda.is_available():
+            torch.cuda.set_rng_state(saved.found["cuda"])
+        if saved.ambiguous:
+            self._say(logging.WARNING, "torch's generators differed between the ranks that saved, and stay as they are")
+
+    def _at(self, step: int) -> Folder:
+        return self._folder.child(f"step-{step:08d}")
+
+    def _steps(self) -> dict[int, bool]:
+        """Each step that has a folder, and whether its save was committed."""
+        with explained(f"list {self._folder}"):
+            numbers = [int(found[1]) for name in self._folder.folders() if (found := _STEP_NAME.fullmatch(name))]
+            return {step: INDEX_NAME in self._at(step).files() for step in numbers}
+
+    def _prune(self, newest: int) -> None:
+        """Remove our own checkpoints that are older than the last `keep` whole ones. Failing to only costs space."""
+        if self._keep is None:
+            return
+        try:
+            steps = self._steps()
+            whole = sorted(n for n, committed in steps.items() if committed and n <= newest and n not in self.skipped)
+            for step in steps:
+                if len(whole) >= self._keep and step < whole[-self._keep]:
+                    _remove(self._at(step))
+        except Exception as error:
+            logger.warning("could not remove old checkpoints from %s: %s", self._folder, error)
+
+    def _say(self, level: int, text: str) -> None:
+        if self._team.rank == 0:
+            logger.log(level, "shardmesh checkpointer: %s", text)
+
+
+def _mark(folder: Folder) -> None:
+    with explained(f"make the folder {folder}"):
+        folder.make()
+        if _MARK not in folder.files():
+            with folder.create(_MARK) as write:
+                write(b"A shardmesh Checkpointer may remove this checkpoint. Delete this file to keep it.\n")
+
+
+def _remove(folder: Folder) -> None:
+    names = folder.files()
+    if _MARK in names and not os.path.islink(folder.location):
+        # The index goes first, so that no half of a checkpoint looks whole, and the mark last, so that we can go on.
+        for name in (INDEX_NAME, *filter(written_by_a_save, names), _MARK):
+            folder.remove(name)
+        folder.remove_if_empty()
+
+
+class _Termination:
+    """Holds SIGTERM back until the run has been saved. Python lets only the main thread do so."""
+
+    def __init__(self) -> None:
+        self.requested, self._pid = False, os.getpid()
+        self._before: Any = None
+        if threading.current_thread() is threading.main_thread():
+            self._before = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.requested = True
+        if os.getpid() != self._pid:
+            # A forked worker has inherited the handler, and has nothing to save.
+            self.release()
+
+    def release(self) -> None:
+        """Put the earlier handler back, and give it a signal that was held."""
+        if self._before is not None and signal.getsignal(signal.SIGTERM) == self._note:
+            with contextlib.suppress(ValueError):
+                signal.signal(signal.SIGTERM, self._before)
+                if self.requested:
+                    self.requested = False
+                    signal.raise_signal(signal.SIGTERM)
+
+    def stop(self) -> None:
+        """End the process in good order, after the script's own handler if it has one."""
+        self.requested &= callable(self._before)
+        self.release()
+        raise SystemExit(128 + signal.SIGTERM)

@@ -1,0 +1,141 @@
+"""`load_pretrained`: a Hugging Face folder, straight into a sharded model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh.checkpoint import hub
+from shardmesh.checkpoint.boxes import intersect, slices, volume, within
+from shardmesh.checkpoint.datafile import open_foreign_file
+from shardmesh.checkpoint.dtypes import convertible
+from shardmesh.checkpoint.errors import CheckpointError, listing
+from shardmesh.checkpoint.index import digest
+from shardmesh.checkpoint.loading import Ties
+from shardmesh.checkpoint.materializing import default_device, materialize, retie
+from shardmesh.checkpoint.reading import Read, perform
+from shardmesh.checkpoint.shards import Local, check_target, finish_filling, is_held
+from shardmesh.checkpoint.state_dict import plain_name, unwrapped
+from shardmesh.checkpoint.storage import Location, open_file, open_folder
+from shardmesh.checkpoint.team import AnyGroup, Team
+from shardmesh.checkpoint.torch_private import IncompatibleKeys
+from shardmesh.dtensor import DTensor
+
+
+def load_pretrained(
+    model: nn.Module,
+    path: Location,
+    *,
+    strict: bool = True,
+    device: torch.device | str | None = None,
+    process_group: AnyGroup | None = None,
+    no_dist: bool = False,
+) -> IncompatibleKeys:
+    """Fill a model from a Hugging Face folder of safetensors. Every rank calls this, and reads only its own part.
+
+    The model may be sharded in any way, and may be on the meta device. It keeps its dtypes and its tied weights.
+
+    Args:
+        model: The model to fill. Its keys may have a base model's prefix that the files lack, or the reverse.
+        path: A folder or fsspec URL, or one `.safetensors` file.
+        strict: If false, allow keys that only the model or only the files have. Those of the model keep their
+            values, or if they were on meta are initialized by their modules.
+        device: Where tensors on meta are made; by default the device of the model's mesh.
+        process_group: The ranks that load together; by default the whole job.
+        no_dist: Load in this process alone.
+
+    Returns:
+        The `missing_keys` and `unexpected_keys`, as `load_state_dict` does.
+    """
+    team, load = Team.of(process_group, no_dist), _PretrainedLoad(unwrapped(model), path, strict)
+    if len(set(team.stage(load.match))) > 1:
+        raise CheckpointError(f"the ranks see different tensors in {path}; all must load the same model")
+    team.stage(lambda: load.allocate(default_device(model) if device is None else torch.device(device)))
+    team.stage(load.read)
+    return load.found
+
+
+class _PretrainedLoad:
+    """One rank's side of it. Each public method is a stage."""
+
+    def __init__(self, model: nn.Module, path: Location, strict: bool) -> None:
+        self._model, self._path, self._strict = model, path, strict
+
+    def _state(self) -> dict[str, Any]:
+        return {plain_name(self._model, key): value for key, value in self._model.state_dict(keep_vars=True).items()}
+
+    def match(self) -> str:
+        model = self._model
+        if str(self._path).endswith(".safetensors"):
+            self._folder, name = open_file(self._path)
+            stored = open_foreign_file(self._folder, name)
+        else:
+            self._folder = open_folder(self._path)
+            stored = hub.stored_tensors(self._folder)
+        state = {key: value for key, value in self._state().items() if isinstance(value, torch.Tensor)}
+        unsaved = {plain_name(model, key) for key, _ in model.named_buffers(remove_duplicate=False)} - set(state)
+        sources, unplaced = hub.find_sources(model, stored, {*state, *unsaved})
+        self._sources = {key: source for key, source in sources.items() if key in state}
+        self._follow_ties(state)
+        self._absent = [key for key in state if key not in self._sources]
+        self.found = IncompatibleKeys(
+            [key for key in self._absent if not hub.is_ignorable(model, key, "missing")],
+            [name for name in unplaced if not hub.is_ignorable(model, name, "unexpected")],
+        )
+        if problems := list(self._problems(state)):
+            raise CheckpointError(f"the model does not fit {self._path}: {'; '.join(problems[:6])}")
+        return digest(repr(sorted(stored.items())).encode())
+
+    def _follow_ties(self, state: dict[str, torch.Tensor]) -> None:
+        """Files hold a tied weight under only one of its names."""
+        by_tensor = {state[key]: source for key, source in self._sources.items()}
+        self._sources |= {k: by_tensor[t] for k, t in state.items() if k not in self._sources and t in by_tensor}
+        # `to_empty` unties plain parameters, which the model's configuration still says are one.
+        self._untied = []
+        for key, first in hub.declared_ties(self._model).items():
+            if key in state and key not in self._sources and first in self._sources:
+                self._sources[key] = self._sources[first]
+                if not isinstance(state[key], DTensor) and not isinstance(state[first], DTensor):
+                    self._untied.append((key, first))
+
+    def _problems(self, state: dict[str, torch.Tensor]) -> Iterator[str]:
+        advice = "; pass strict=False if that is meant" * bool(self._sources)
+        if self.found.missing_keys and (self._strict or not self._sources):
+            yield f"the files lack {listing(self.found.missing_keys)}{advice * (not self.found.unexpected_keys)}"
+        if self.found.unexpected_keys and (self._strict or not self._sources):
+            yield f"the model has no {listing(self.found.unexpected_keys)}{advice}"
+        for key, source in self._sources.items():
+            tensor, file = state[key], source.parts[0][1].file
+            if source.shape != tensor.shape:
+                yield f"{key!r} has shape {tuple(tensor.shape)} here, and {source.shape} in {file}"
+            for dtype in {stored.dtype for _, stored, _ in source.parts}:
+                if not convertible(dtype, tensor.dtype):
+                    yield f"{key!r} has dtype {tensor.dtype} here, and {dtype} in {file}"
+
+    def allocate(self, device: torch.device) -> None:
+        own = {plain_name(self._model, key): key for key in self._model.state_dict(keep_vars=True)}
+        places = {key: name.rpartition(".") for key, name in own.items()}
+        for pair in self._untied:
+            place, earlier = ((self._model.get_submodule(places[key][0]), places[key][2]) for key in pair)
+            retie([(place, earlier)])
+        materialize(self._model, device, {own[key] for key in self._absent})
+
+    def read(self) -> None:
+        state, ties, reads = self._state(), Ties(), []
+        targets = {key: state[key] for key in self._sources if is_held(state[key])}
+        for key, tensor in targets.items():
+            check_target(key, tensor)
+            parts = self._sources[key].parts
+            local = ties.target(key, parts[0][0], Local.of(tensor))
+            for box, view in local.boxes() if local else ():
+                for name, stored, filled in parts:
+                    if volume(common := intersect(box, filled)):
+                        reads.append(Read(name, stored, within(common, filled), view[slices(within(common, box))]))
+        perform(self._folder, reads)
+        ties.check(self._folder)
+        with torch.inference_mode():
+            for tensor in targets.values():
+                finish_filling(tensor)
+        # Nothing is copied, but the load's hooks run: FSDP drops what it had gathered of the old weights.
+        self._model.load_state_dict(self._model.state_dict(), strict=False)

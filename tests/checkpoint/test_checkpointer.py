@@ -1,0 +1,203 @@
+"""Saving every so often, keeping the last few, resuming, and stopping on SIGTERM."""
+
+import errno
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from shardmesh.checkpoint import Checkpointer, CheckpointError, DamagedCheckpointError, load, save, storage
+from shardmesh.checkpoint.index import INDEX_NAME
+from shardmesh.dtensor import Replicate, Shard
+from shardmesh.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, fully_shard, parallelize_module
+from tests.checkpoint.common import assert_same, contents, data_files, flip_data, whole
+from tests.harness import on_mesh, on_ranks, seeded
+
+
+class Batches:
+    """Shuffled data, with a position and a generator of its own."""
+
+    def __init__(self):
+        self.generator, self.position = torch.Generator().manual_seed(1), 0
+
+    def next(self):
+        self.position += 1
+        return seeded(32, 6)[torch.randperm(32, generator=self.generator, device="cpu")[:8]] + self.position
+
+    def state_dict(self):
+        return {"generator": self.generator, "position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def run(mesh, folder, steps):
+    """Trains with dropout, which under SequenceParallel draws as one device would. Returns losses and weights."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 6), nn.Dropout(0.3), nn.Linear(6, 4))
+    if mesh is not None:
+        plan = {
+            "0": ColwiseParallel(),
+            "2": RowwiseParallel(output_layouts=Shard(0)),
+            "3": SequenceParallel(sequence_dim=0),
+            "4": ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate()),
+        }
+        fully_shard(parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+    state = {"model": model, "optim": optimizer, "schedule": schedule, "data": Batches(), "losses": []}
+    with Checkpointer(folder, state, every=2) as keeper:
+        for step in range(keeper.resume(), steps):
+            optimizer.zero_grad()
+            loss = model(state["data"].next()).square().mean()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            state["losses"].append(loss.item())
+            keeper.step(step + 1)
+    return state["losses"], [whole(parameter.detach()) for parameter in model.parameters()]
+
+
+@on_mesh(dp=2, tp=2, backends=("gloo", "mpi", "nccl"))
+def test_a_resumed_run_is_bit_equal_on_its_mesh_and_close_on_another(mesh, tmp_path):
+    unbroken = run(mesh, tmp_path / "unbroken", 7)
+    for name in ("same", "other"):
+        run(mesh, tmp_path / name, 5)
+    assert_same(run(mesh, tmp_path / "same", 7), unbroken)
+    assert_close(run(None, tmp_path / "other", 7), unbroken, rtol=1e-5, atol=1e-5)
+
+
+def count_to(folder, steps, **options):
+    state = {"count": torch.zeros(3), "step": 0}
+    with Checkpointer(folder, state, **{"every": 1, "keep": None, **options}) as keeper:
+        for step in range(keeper.resume(), steps):
+            state["count"] += 1
+            state["step"] += 1
+            keeper.step(step + 1)
+    assert state["count"].tolist() == [steps] * 3 and state["step"] == steps
+    return keeper
+
+
+def steps_in(folder):
+    return sorted(int(path.parent.name[5:]) for path in folder.glob(f"step-*/{INDEX_NAME}"))
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_it_keeps_the_last_few_and_removes_only_what_it_wrote(tmp_path, asynchronous):
+    count_to(tmp_path / "other-run", 1)
+    count_to(tmp_path, 6, every=2)
+    save({"mine": 1}, checkpoint_id=tmp_path / "step-00000003")
+    (tmp_path / "step-00000001").symlink_to(tmp_path / "other-run/step-00000001")
+    shutil.copytree(tmp_path / "step-00000002", tmp_path / "best")
+    (tmp_path / "step-00000002/notes.txt").write_text("good one")
+    (tmp_path / "step-00000004/.checkpointer").unlink()
+    count_to(tmp_path, 13, every=2, keep=2, asynchronous=asynchronous)
+    assert steps_in(tmp_path) == [1, 3, 4, 10, 12]
+    assert list(contents(tmp_path / "step-00000002")) == ["notes.txt"] and not (tmp_path / "step-00000006").exists()
+    best = {"step": 0, "count": torch.zeros(3)}
+    load(best, checkpoint_id=tmp_path / "best")
+    assert best["step"] == 2
+
+
+def test_resuming_skips_what_is_damaged_and_says_so(tmp_path, caplog):
+    count_to(tmp_path, 5)
+    (tmp_path / "step-00000005" / INDEX_NAME).unlink()
+    flip_data(data_files(tmp_path / "step-00000004")[0])
+    data_files(tmp_path / "step-00000003")[0].unlink()
+    keeper = count_to(tmp_path, 2)
+    assert list(keeper.skipped) == [5, 4, 3]
+    for said in ("skipping step 5", "never finished", "damaged where it holds 'count'", "is missing", "step-00000002"):
+        assert said in caplog.text
+    count_to(tmp_path, 7, every=7, keep=2)
+    assert steps_in(tmp_path) == [2, 3, 4, 7], "damaged ones must not count as kept"
+
+
+def test_a_run_never_starts_anew_over_its_checkpoints(tmp_path):
+    count_to(tmp_path, 2, every=2)
+    with Checkpointer(tmp_path, {"count": torch.zeros(4), "step": 0}, every=5) as keeper:
+        with pytest.raises(CheckpointError, match=r"already holds step 2.*call resume\(\) first"):
+            keeper.step(1)
+        with pytest.raises(CheckpointError, match="'count' has shape"):
+            keeper.resume()
+    flip_data(data_files(tmp_path / "step-00000002")[0])
+    with pytest.raises(DamagedCheckpointError, match=r"no checkpoint in .* is whole"):
+        count_to(tmp_path, 3)
+
+
+def test_a_run_that_died_in_its_first_save_starts_anew(tmp_path):
+    count_to(tmp_path, 1)
+    (tmp_path / "step-00000001" / INDEX_NAME).unlink()
+    count_to(tmp_path, 2)
+    assert steps_in(tmp_path) == [1, 2] and len(data_files(tmp_path / "step-00000001")) == 1
+
+
+@pytest.mark.parametrize("options", [{"every": 0}, {"keep": 0}, {"every": 2.5}])
+def test_bad_numbers_are_refused(tmp_path, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Checkpointer(tmp_path, {}, **options)
+
+
+@on_ranks(4)
+def test_sigterm_on_one_rank_makes_all_save_the_same_step_and_stop(group, tmp_path):
+    state, before = {"step": 0, "own": group.rank}, signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit) as stopped, Checkpointer(tmp_path, state, every=2) as keeper:
+        for step in range(1, 100):
+            state["step"] = step
+            if (group.rank, step) == (2, 3):
+                os.kill(os.getpid(), signal.SIGTERM)
+            keeper.step(step)
+    assert stopped.value.code == 143 and signal.getsignal(signal.SIGTERM) == before
+    back = {"step": 0, "own": None}
+    with Checkpointer(tmp_path, back) as keeper:
+        assert keeper.resume() == 3
+        with pytest.raises(CheckpointError, match="different steps, from 4 to 7"):
+            keeper.step(4 + group.rank)
+    assert back == {"step": 3, "own": group.rank}
+
+
+def test_the_script_s_own_handler_runs_after_the_save_and_no_signal_is_dropped(tmp_path):
+    calls = []
+    before = signal.signal(signal.SIGTERM, lambda *_: calls.append(steps_in(tmp_path)))
+    try:
+        with pytest.raises(SystemExit), Checkpointer(tmp_path, {}) as keeper:
+            signal.raise_signal(signal.SIGTERM)
+            keeper.step(1)
+        with Checkpointer(tmp_path, {}):
+            signal.raise_signal(signal.SIGTERM)
+            assert calls == [[1]]
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert calls == [[1], [1]]
+
+
+@on_ranks(4)
+def test_generators_that_differed_stay_as_they_are_on_fewer_ranks(group, tmp_path):
+    torch.manual_seed(group.rank)
+    with Checkpointer(tmp_path, {}) as keeper:
+        keeper.save(1)
+        drawn = torch.rand(3)
+        keeper.resume()
+    assert torch.equal(torch.rand(3), drawn)
+    before = torch.get_rng_state()
+    with Checkpointer(tmp_path, {}, process_group=group.subgroup([group.rank])) as keeper:
+        assert keeper.resume() == 1
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@on_ranks(4)
+def test_a_failed_save_is_raised_on_all_ranks_at_one_step_and_removes_nothing(group, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Checkpointer(tmp_path, {"own": group.rank}, every=10**9, keep=1) as keeper:
+        keeper.save(1)
+        with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"rank 3: .*No space left"):
+            if group.rank == 3:
+                patch.setattr(storage.LocalFolder, "create", full)
+            for step in range(10**9, 2 * 10**9):
+                keeper.step(step)
+        assert len(set(group.exchange(step))) == 1 and steps_in(tmp_path) == [1]
