@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: setup test lint
+.PHONY: setup run bench test lint
 
 setup: $(VENV)/.installed
 
@@ -12,6 +12,16 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[mpich,test,lint]'
 	touch $@
+
+# Trains with FSDP 2 x TP 2 and saves, then resumes with FSDP 4.
+TRAIN = $(BIN)/shardmesh run --standalone --nproc-per-node 4 examples/train.py --device cpu --checkpoints runs/demo
+run: setup
+	rm -rf runs/demo
+	$(TRAIN) --tp 2 --steps 60
+	$(TRAIN) --tp 1 --steps 100
+
+bench: setup
+	$(BIN)/python -m benchmarks
 
 test: setup
 	$(BIN)/pytest -n 2
