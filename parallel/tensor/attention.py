@@ -21,7 +21,6 @@ from shardmesh.parallel.tensor.styles import (
     ParallelStyle,
     check_unstyled,
     checked_placement,
-    layer_number,
 )
 
 _SEPARATE_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -128,7 +127,8 @@ def _projected(module: Any, columns: Columns, inputs: tuple[torch.Tensor, ...]) 
     fused, bias = module.in_proj_weight, module.in_proj_bias
     weights = fused.chunk(3) if fused is not None else [getattr(module, name) for name in _SEPARATE_WEIGHTS]
     biases = (None,) * 3 if bias is None else bias.chunk(3)
-    return [columns(inputs[i], weights[i], biases[i], layer_number(module, i)) for i in range(3)]
+    layers = (None,) * 3 if torch.compiler.is_dynamo_compiling() else range(id(module), id(module) + 3)
+    return list(map(columns, inputs, weights, biases, layers))
 
 
 def _by_heads(module: Any, x: torch.Tensor) -> torch.Tensor:

@@ -57,6 +57,7 @@ class Move:
         self.can_be_plain = can_be_plain(self.target)
         self.gathers = self.held.is_shard() and self.wanted.is_replicate()
         self.sums_evenly = self.held == PENDING and _is_simple(self.target)
+        self.has_other_reduction = any(p.is_partial() and p != PENDING for p in (self.held, self.wanted))
         self.send = self._sender()
 
     def _sender(self) -> Callable[[torch.Tensor], torch.Tensor] | None:

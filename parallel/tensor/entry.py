@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Placement, Shard
+from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
 from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.step import Step
@@ -171,12 +171,8 @@ class Convert(Step):
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         way = move_of(x, self.mesh, self.given, self.wanted)
-        if _is_other_reduction(way.held) or _is_other_reduction(way.wanted):
+        if way.has_other_reduction:
             x = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [way.held])
             x = x.redistribute(placements=[way.wanted])
             return x.to_local() if self.plain and way.can_be_plain else x
         return hand_over(x, way, self.plain)
-
-
-def _is_other_reduction(placement: Placement) -> bool:
-    return isinstance(placement, Partial) and placement.reduce_op != "sum"

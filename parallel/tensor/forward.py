@@ -34,7 +34,7 @@ def replace_forward(module: nn.Module, style: Any, mesh: DeviceMesh, forward: Ca
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and module._replicas_to_check is not None:
+    if not torch.compiler.is_dynamo_compiling() and module._replicas_to_check is not None:
         _check_first_input(module, next(iter((*args, *kwargs.values())), None))
     return module._parallel_forward(*args, **kwargs)
 

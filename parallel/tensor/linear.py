@@ -32,7 +32,8 @@ class _Matmul(Step):
 
     def parameter(self, tensor: Any, placement: Placement) -> Any:
         """The parameter as this layer needs it. It is so already unless it is tied to one that is split otherwise."""
-        return move_of(tensor, self.mesh, WHOLE, placement)(tensor, False)
+        way = move_of(tensor, self.mesh, WHOLE, placement)
+        return tensor if way.send is None and isinstance(tensor, DTensor) else way(tensor, False)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Columns(_Matmul):
         return self.plain and self.wanted == self.features
 
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
+        """`layer` tells this layer from the others that read `x`. Compiled code, which like blocks share, has none."""
         x, terms = twin_of(x, self.mesh, self.given, layer or id(weight))
         weight = self.parameter(weight, self.placements[0])
         y = _linear(x, weight, None if bias is None else self.parameter(bias, self.placements[1]), self, terms)
@@ -92,45 +94,51 @@ class _Linear(torch.autograd.Function):
         # As on one device, a frozen layer does not keep its input.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         matrix = weight._current().t() if step.out_dim else weight._current()
+        # A saved tensor may come back as another object, so this is the one whose `grad` may be set.
+        owner = weight if type(x) is torch.Tensor and weight.is_leaf else None
+        facts = x.shape, step.out_dim, owner, None if bias is None else bias._layout
         if type(step) is Columns:
             y = F.linear(x, matrix, None if bias is None else bias._current())
             if terms is not None and y.dtype is x.dtype:
                 terms.expected += 1
             else:
                 terms = None
-            ctx.facts = x.shape, step.out_dim, None if bias is None else bias._layout, terms, None
+            ctx.facts = *facts, terms, None
             return y if y._base is None else y.detach()
         # One rank adds a row-parallel bias, so that the sum holds it once.
         y = F.linear(x, matrix, None if bias is None or step.mesh.get_local_rank() else bias._current())
         way = move_of(y, step.mesh, PENDING, step.wanted)
-        ctx.facts = x.shape, step.out_dim, None if bias is None else bias._layout, None, way.back
+        ctx.facts = *facts, None, way.back
         return way.raw(y, step.plain and way.can_be_plain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        shape, out_dim, bias_layout, terms, back = ctx.facts
+        shape, out_dim, owner, bias_layout, terms, back = ctx.facts
         wants_x, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
         grad_x = grad_weight = grad_bias = None
         if back is not None:
             grad = back.of_gradient(grad, True)
-        rows = math.prod(shape[:-1])
+        rows, dtype, matrix = math.prod(shape[:-1]), grad.dtype, weight._local_tensor
         if wants_bias:
             grad_bias = _wrapped(grad.reshape(rows, grad.shape[-1]).sum(0), bias_layout)
         if torch.is_grad_enabled():  # This pass is to be differentiated in its turn.
             grad = grad if back is None else back.stay(grad, True, pending=True)
-            matrix, terms = move_of(weight, weight.device_mesh, WHOLE, None)(weight, True), None
-        else:
-            matrix = weight._local_tensor
-        flat, dtype = grad.reshape(rows, grad.shape[-1]), grad.dtype
+            matrix, terms, owner = move_of(weight, weight.device_mesh, WHOLE, None)(weight, True), None, None
+        elif torch.compiler.is_dynamo_compiling():  # Compiled autograd must see every gradient.
+            terms = owner = None
+        flat = grad.reshape(rows, grad.shape[-1])
         if wants_x:
             grad_x = torch.mm(flat, _cast(matrix.t() if out_dim else matrix, dtype)).view(shape)
-            if terms is not None and not torch.compiler.is_compiling():
+            if terms is not None:
                 terms.add(grad_x)
                 grad_x = None
         if wants_weight:
             x = _cast(x, dtype).reshape(rows, shape[-1])
             grad_weight = _wrapped(torch.mm(x.t(), flat) if out_dim else torch.mm(flat.t(), x), weight._layout)
+            # Autograd would store a detached copy, which for a DTensor costs a dispatch.
+            if owner is not None and private.would_only_store_gradient(owner):
+                owner.grad, grad_weight = grad_weight, None
         return grad_x, grad_weight, grad_bias, None, None
 
 

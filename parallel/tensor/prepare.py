@@ -205,7 +205,7 @@ def _prepare_inputs(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     count = len(by_position)
     if len(args) == count and not kwargs and not by_name:
-        return tuple([_converted(step, arg) for step, arg in zip(by_position, args, strict=True)]), kwargs
+        return tuple(map(_converted, by_position, args)), kwargs
     as_keywords = [name for name in names[len(args) : count] if name in kwargs]
     if count and len(args) + len(as_keywords) != count:
         raise PlanError(

@@ -80,3 +80,13 @@ def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves `torch.func` and doubles the host time."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def would_only_store_gradient(parameter: torch.Tensor) -> bool:
+    """Whether all that the backward pass now running would do with a gradient for `parameter` is set `.grad`."""
+    return (
+        parameter.is_leaf
+        and parameter.grad is None
+        and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+        and torch.autograd._is_checkpoint_valid()  # Not `autograd.grad`, nor `backward(inputs=...)`.
+    )

@@ -65,16 +65,13 @@ def check_unstyled(module: nn.Module, mesh: DeviceMesh) -> None:
         raise PlanError(f"this {type(module).__name__} already has {module._parallel_style}; give it one such style")
 
 
-def layer_number(module: nn.Module, part: int = 0) -> int | None:
-    """What tells a layer from the others that read its input. Compiled code, which like blocks share, has none."""
-    return None if torch.compiler.is_compiling() else id(module) + part
-
-
 def _project(module: nn.Module, step: Step, weight: str, bias: str | None, /, *args: Any, **kwargs: Any) -> Any:
     (x,) = args or kwargs.values()
     # Read at each call: `fully_shard` and `load_state_dict` put other parameters in the module.
     table = private.own_parameters(module)
-    return step(x, table[weight], table[bias] if bias else None, layer_number(module))
+    if torch.compiler.is_dynamo_compiling():
+        return step(x, table[weight], table[bias] if bias else None, None)
+    return step.run(x, table[weight], table[bias] if bias else None, id(module))
 
 
 class _SplitLayer(ParallelStyle):

@@ -187,3 +187,19 @@ def test_a_deep_copy_has_its_own_weights(mesh):
         for parameter in model.parameters():
             parameter.zero_()
     assert_matches_on_shards(twin, reference, seeded(2, 8, 16), mesh)
+
+
+@on_mesh(tp=2)
+def test_weight_gradients_go_where_autograd_would_send_them(mesh):
+    reference, x = Attention(16, 4), seeded(2, 5, 16)
+    model = parallel_copy(reference, mesh, {"[qkv]": ColwiseParallel(), "o": RowwiseParallel()})
+    stored = []
+    for module in (model, reference):
+        module.q.weight.register_hook(lambda grad: grad * 2)
+        module.k.weight.register_post_accumulate_grad_hook(lambda p: stored.append(whole(p.grad)))
+        module(x).square().sum().backward(inputs=[module.v.weight])
+        assert [name for name, p in module.named_parameters() if p.grad is not None] == ["v.weight"]
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            module(x).square().sum().backward()
+    assert_close(*stored, **CLOSE)
+    assert_same_gradients(model, reference)

@@ -91,3 +91,12 @@ def test_one_graph_serves_every_length_with_activation_checkpointing(mesh, plain
     for length in (10, 6, 14):
         assert_matches_on_shards(model, reference, seeded(2, length, 16), mesh, forward)
     assert counter.frame_count == 1
+
+
+@on_mesh(tp=2, timeout=400)
+def test_compiled_autograd(mesh):
+    model, reference, _ = compiled_blocks(mesh, True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        model(seeded(2, 8, 16).chunk(2, 1)[mesh.get_local_rank()]).square().sum().backward()
+    reference(seeded(2, 8, 16)).square().sum().backward()
+    assert_same_gradients(model, reference)
