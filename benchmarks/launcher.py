@@ -45,12 +45,12 @@ def watchdog_cpu_seconds() -> float:
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
 
-def time_steps(result: str, steps: int) -> None:
+def time_steps(result: str, steps: int, width: int) -> None:
     api, world = workload.names_of("shardmesh"), collectives.init()
-    model = nn.Sequential(*(workload.Block(64) for _ in range(4)))
+    model = nn.Sequential(*(workload.Block(width) for _ in range(4)))
     workload.split_layers(model, api, api.init_device_mesh("cpu", (world.size,)))
     step = workload.training_step(model, torch.optim.AdamW(model.parameters(), fused=True))
-    x, noting, note = torch.randn(1, 8, 64), [], Journal.note
+    x, noting, note = torch.randn(1, width // 8, width), [], Journal.note
     for _ in range(5):
         step(x)
 
@@ -83,7 +83,7 @@ def time_steps(result: str, steps: int) -> None:
 def step_cost(args: argparse.Namespace) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "row.json")
-        script = ["-m", "benchmarks.launcher", f"--steps={args.steps}", f"--work={result}"]
+        script = ["-m", "benchmarks.launcher", f"--steps={args.steps}", f"--width={args.width}", f"--work={result}"]
         subprocess.run([*SHARDMESH, f"--nproc-per-node={args.ranks}", *script], check=True)
         return [json.loads(result.read_text())]
 
@@ -156,13 +156,13 @@ def main(argv: list[str] | None = None) -> None:
     parts = {"step": step_cost, "start": start_time, "store": store_load}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=parts)
-    for name, default in (("ranks", 2), ("steps", 300), ("rounds", 5)):
+    for name, default in (("ranks", 2), ("steps", 300), ("width", 64), ("rounds", 5)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--out", type=Path, help="a folder for launcher.json")
     parser.add_argument("--work", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     if args.work:
-        return time_steps(args.work, args.steps)
+        return time_steps(args.work, args.steps, args.width)
     results = {}
     for name in [args.only] if args.only else parts:
         results[name] = parts[name](args)

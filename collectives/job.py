@@ -15,6 +15,9 @@ from shardmesh.collectives.environment import Place
 from shardmesh.collectives.journal import Journal
 from shardmesh.collectives.torch_private import FOREVER
 
+# The store drops a connection that sends it more than 8 MiB at once.
+_LONGEST_REQUEST = 2**22
+
 
 class Job:
     """One process's view of its job: the store, the choice of back ends, and the groups it has used."""
@@ -80,7 +83,8 @@ class Job:
         # With the digest in the key, ranks that have parted never meet here.
         key, before = f"exchange/{journal.name}/{turn}/{journal.digest}", f"exchange/{journal.name}/last"
         try:
-            store.append(f"{key}/values", f"[{journal.index},{text}],")
+            for start in range(0, len(text), _LONGEST_REQUEST):
+                store.append(f"{key}/values", f"{journal.index} {text[start : start + _LONGEST_REQUEST]}\n")
             if store.add(f"{key}/count", 1) == size:
                 if turn:
                     # Every rank has arrived here, so none is still reading the exchange before.
@@ -89,7 +93,10 @@ class Job:
                         store.delete_key(f"{old}/{part}")
                 store.multi_set([before, f"{key}/done"], [key, ""])
             store.wait([f"{key}/done"])
-            values = dict(json.loads(b"[" + store.get(f"{key}/values")[:-1] + b"]"))
+            lines = store.get(f"{key}/values").splitlines()
         except RuntimeError as error:
             raise CommunicationError(f"lost contact with the job's store: {error}") from error
-        return [values[index] for index in range(size)]
+        texts = [b""] * size
+        for index, _, piece in (line.partition(b" ") for line in lines):
+            texts[int(index)] += piece
+        return json.loads(b"[%b]" % b",".join(texts))

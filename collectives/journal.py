@@ -22,24 +22,27 @@ _LIBRARIES = (
 
 # The facts of a call on which all members must agree: kind, device type, dtype, shape, and any further argument.
 Call = tuple[str, str | None, torch.dtype | None, Any, Any]
-# Sequence number, digest of the sequence so far, call, calling code and line, and facts that only this rank knows.
-Entry = tuple[int, int, Call, CodeType, int, Any]
+# Where a call was made: how many frames up, the code there, and the offset of its instruction.
+Site = tuple[int, CodeType, int]
+# Sequence number, digest of the sequence so far, call, site, and facts that only this rank knows.
+Entry = tuple[int, int, Call, Site, Any]
 
-
-class _LibraryFiles(dict[str, bool]):
-    def __missing__(self, file: str) -> bool:
-        self[file] = found = file.startswith(_LIBRARIES)
-        return found
-
-
-_is_library = _LibraryFiles()
 _stamps = itertools.count()
 
 
 @functools.lru_cache(maxsize=4096)
-def _fingerprint(call: Call) -> int:
+def _recall(call: Call) -> tuple[Call, int, list[Site]]:
+    """One copy of a call for all its entries, its fingerprint, and the latest places from which it was made."""
     # Python's own hash of a string or a dtype differs from one process to the next.
-    return xxhash.xxh64_intdigest(repr(call).encode())
+    return call, xxhash.xxh64_intdigest(repr(call).encode()), []
+
+
+def _find_site() -> Site:
+    """The nearest frame of the user's program, counting from the caller of this function."""
+    depth, frame = 0, sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
+        depth, frame = depth + 1, frame.f_back
+    return depth, frame.f_code, frame.f_lasti
 
 
 class Journal:
@@ -58,12 +61,21 @@ class Journal:
 
     def note(self, call: Call, local: Any = None, salt: int = 0) -> Entry:
         """Add a call, with the nearest line of the user's program. `salt` must agree too, and may be new each time."""
-        frame = sys._getframe(1)
-        while _is_library[frame.f_code.co_filename] and (caller := frame.f_back):
-            frame = caller
+        call, fingerprint, sites = _recall(call)
+        # Looking where this call came from before costs a fraction of a walk up the stack.
+        for site in sites:
+            try:
+                frame = sys._getframe(site[0])
+            except ValueError:
+                continue
+            if frame.f_lasti == site[2] and frame.f_code is site[1]:
+                break
+        else:
+            site = _find_site()
+            sites[:] = [site, *sites[:7]]
         self.count = count = self.count + 1
-        self.digest = digest = (self.digest * _PRIME + _fingerprint(call) + salt) % _MASK
-        entry = (count, digest, call, frame.f_code, frame.f_lineno, local)
+        self.digest = digest = (self.digest * _PRIME + fingerprint + salt) % _MASK
+        entry = (count, digest, call, site, local)
         self.entries.append(entry)
         self.stamp = next(_stamps)
         return entry

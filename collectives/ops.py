@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardmesh.collectives.backends.base import Work
 from shardmesh.collectives.group import Group, Sizes
+from shardmesh.collectives.reductions import check_reduction
 from shardmesh.collectives.startup import group_named
 
 _ARGUMENTS = "Tensor x, str kind, str group, SymInt[] shape, str op, int root, SymInt[]? sizes, SymInt[]? in_sizes"
@@ -37,6 +38,12 @@ def run(
 ) -> tuple[Tensor, Work]:
     """Run one collective on a contiguous tensor, into a new one of the given shape."""
     out = x.new_empty(shape)
+    # In the commonest two, the buffers fit by construction, so the host is spared the checks.
+    if kind == "all_gather" and sizes is None:
+        return out, group._run(kind, out, x.shape, None, (out, x, None), later)
+    if kind == "reduce_scatter" and sizes is None:
+        check_reduction(x.dtype, op)
+        return out, group._run(kind, x, x.shape, op, (out, x, op, None), later)
     if kind == "all_gather":
         return out, group.all_gather(out, x, sizes, later)
     if kind == "reduce_scatter":

@@ -1,12 +1,16 @@
 """Which dtypes can be reduced and how, and the arithmetic for back ends that only move bytes."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 OPS = ("sum", "avg", "min", "max", "product")
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu)
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *_FLOAT8)
+_COMMON_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_FLOATS = (*_COMMON_FLOATS, *_FLOAT8)
 _COMPLEX = (torch.complex128, torch.complex64, torch.complex32)
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *_UNSIGNED)
@@ -37,18 +41,30 @@ def check_reduction(dtype: torch.dtype, op: str) -> None:
     raise TypeError(f"{op!r} is not defined for {dtype}; {advice}")
 
 
-def reduce_rows(out: Tensor, rows: Tensor, op: str) -> None:
-    """Combine two or more rows into `out`, one after another, so that the bits depend on nothing but the data."""
-    wide = _ACCUMULATE_IN.get(out.dtype)
+def reduce_rows(out: Tensor, rows: Sequence[Tensor], op: str, scratch: Tensor) -> None:
+    """Combine two or more rows into `out`, one after another, so that the bits depend on nothing but the data.
+
+    `out` may be any of the rows. `scratch` is overwritten, and may be one of the first two.
+    """
+    wide, combine = _ACCUMULATE_IN.get(out.dtype), _COMBINE[op]
+    if wide is None:
+        total = rows[0]
+        for row in rows[1:]:
+            total = combine(total, row, out=out if row is rows[-1] else scratch)
+        if op == "avg":
+            out.div_(len(rows))
+        return
     # Flipping the top bit maps the order of uint64 onto that of int64.
     flip = out.dtype == torch.uint64 and op in ("min", "max")
-    if wide is not None:
-        rows = rows.to(wide) ^ _TOP_BIT if flip else rows.to(wide)
-    first, *others = rows.unbind()
-    total, combine = out if wide is None else first, _COMBINE[op]
-    for row in others:
-        first = combine(first, row, out=total)
-    if op == "avg":
-        total.div_(len(others) + 1)
-    if wide is not None:
-        out.copy_(total ^ _TOP_BIT if flip else total)
+    widened = (row.to(wide) ^ _TOP_BIT if flip else row.to(wide) for row in rows)
+    total = functools.reduce(lambda total, row: combine(total, row, out=total), widened)
+    out.copy_(total ^ _TOP_BIT if flip else total.div_(len(rows)) if op == "avg" else total)
+
+
+def reduce_stack(out: Tensor, stack: Tensor, op: str) -> None:
+    """Like `reduce_rows`, for the rows of a matrix that may be overwritten."""
+    if op in ("min", "max") and out.dtype in _COMMON_FLOATS:
+        (torch.amin if op == "min" else torch.amax)(stack, 0, out=out)
+    else:
+        rows = stack.unbind()
+        reduce_rows(out, rows, op, rows[0])

@@ -1,5 +1,6 @@
 """The names that this package needs from torch and that torch does not promise to keep."""
 
+import functools
 import os
 from datetime import timedelta
 from typing import Any
@@ -40,13 +41,19 @@ def register_process_group(group: dist.ProcessGroup, backend: str, ranks: tuple[
         distributed_c10d._register_process_group(name, group)
 
 
+@functools.cache
+def _gloo_device(loopback: bool) -> Any:
+    """One for all groups: each has a listening socket, and a thread that wakes a hundred times a second."""
+    gloo: Any = dist.ProcessGroupGloo
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=interface.split(",")[0])
+    return gloo.create_device(hostname="127.0.0.1") if loopback else gloo.create_default_device()
+
+
 def connect_gloo(store: dist.Store, rank: int, size: int, loopback: bool) -> Any:
     """A gloo context that `torch.distributed` does not know of, so that only its members take part in making it."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-        options._devices = [gloo.create_device(interface=interface.split(",")[0])]
-    else:
-        options._devices = [gloo.create_device(hostname="127.0.0.1") if loopback else gloo.create_default_device()]
+    options._devices = [_gloo_device(loopback)]
     options._timeout, options._threads = FOREVER, 1
     return gloo(store, rank, size, options)

@@ -101,11 +101,13 @@ class Liaison:
                 # Time for which this process was suspended does not count.
                 self._clock, looked_at = self._clock + min(passed, 4 * TICK), looked_at + passed
                 self._check_pulses(board)
-            (alarm,) = board.read(["alarm"])
+            alarm, newcomers, stopping = board.read(["alarm", "newcomers", "stopping"])
             self.heard_at = time.monotonic()
-            if alarm and not (self._alarmed or self.stopping):
+            if self.stopping and not stopping:
+                board.post("stopping", True)
+            if (alarm or newcomers) and not (self._alarmed or self.stopping):
                 self._alarmed = True
-                self.tell("regroup", None) if "newcomers" in alarm else self._in_thread(self._judge)
+                self.tell("regroup", None) if newcomers else self._in_thread(self._judge)
             elif finished and not alarm and board.count("nodes finished") == self.nodes:
                 self.tell("finished", None)
                 break
@@ -130,7 +132,7 @@ class Liaison:
         """Of this node's ranks, whose neighbours may all have left or frozen, and of the next node's launcher."""
         running = [rank for rank in self.ranks if rank not in self.outcomes]
         for rank, beat in zip(running, board.read([f"beat/{rank}" for rank in running]), strict=True):
-            if beat and not beat["exited"] and self._silence(f"rank {rank}", beat["beat"]) > self.timeout + 4 * TICK:
+            if beat and not beat["exited"] and self._silence(f"rank {rank}", beat["beat"]) > beat["timeout"] + 4 * TICK:
                 board.post_first("alarm", {"rank": rank, "reason": "is frozen: its watchdog is silent"})
         if self.nodes == 1:
             return
@@ -140,7 +142,7 @@ class Liaison:
             rank = sum(self.meeting.sizes[:following])
             board.post_first("alarm", {"rank": rank, "reason": "is lost, with its node: its launcher does not answer"})
         if self.meeting.node == 0 and self.has_newcomers():
-            board.post_first("alarm", {"newcomers": True})
+            board.post("newcomers", True)
 
     def _silence(self, who: str, pulse: Any) -> float:
         if who not in self._pulses or self._pulses[who][0] != pulse:

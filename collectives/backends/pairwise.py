@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives.backends.base import Backend, Counts, Work, as_bytes, flat
-from shardmesh.collectives.reductions import reduce_rows
+from shardmesh.collectives.reductions import reduce_rows, reduce_stack
 
 # A peer, and the contiguous buffer that goes to it or comes from it.
 Message = tuple[int, Tensor]
@@ -43,11 +43,18 @@ class Pairwise(Backend):
         self.copy(parts[self.rank], own)
         return self.transfer([(peer, own) for peer in self.peers], self._to_each(parts), then)
 
-    def _reduce_parts(self, out: Tensor, parts: Sequence[Tensor], op: str) -> Work:
-        rows = out.new_empty((self.size, out.numel()))
-        slots = rows.unbind()
-        self.copy(slots[self.rank], parts[self.rank])
-        return self.transfer(self._to_each(parts), self._to_each(slots), lambda: reduce_rows(flat(out), rows, op))
+    def _reduce_parts(
+        self, out: Tensor, parts: Sequence[Tensor], op: str, then: Callable[[], object] | None = None
+    ) -> Work:
+        received = out.new_empty((self.size - 1, out.numel())).unbind()
+        rows = [*received[: self.rank], parts[self.rank], *received[self.rank :]]
+
+        def reduce() -> None:
+            reduce_rows(flat(out), rows, op, received[0])
+            if then is not None:
+                then()
+
+        return self.transfer(self._to_each(parts), self._to_each(rows), reduce)
 
     def _spread(self, tensor: Tensor) -> Sequence[Tensor]:
         return flat(tensor).tensor_split(self.size)
@@ -55,7 +62,7 @@ class Pairwise(Backend):
     def all_reduce(self, tensor: Tensor, op: str, source: Tensor) -> Work:
         if tensor.nbytes * self.size <= ONE_ROUND_BYTES:
             rows = tensor.new_empty((self.size, tensor.numel()))
-            return self._gather_parts(rows.unbind(), source, lambda: reduce_rows(flat(tensor), rows, op))
+            return self._gather_parts(rows.unbind(), source, lambda: reduce_stack(flat(tensor), rows, op))
         parts = self._spread(tensor)
         self._reduce_parts(parts[self.rank], self._spread(source), op).wait()
         return self._gather_parts(parts, parts[self.rank])
@@ -120,14 +127,11 @@ class Pairwise(Backend):
 
     def _reduce_packed(self, pairs: Sequence[tuple[Tensor, Tensor]], op: str) -> Work:
         packed = torch.cat([flat(tensor).view(self.size, out.numel()) for out, tensor in pairs], dim=1)
-        parts, rows = packed.unbind(), torch.empty_like(packed)
-        slots = rows.unbind()
-        self.copy(slots[self.rank], parts[self.rank])
+        parts = packed.unbind()
+        total = parts[self.rank]
 
         def unpack() -> None:
-            total = parts[self.rank]
-            reduce_rows(total, rows, op)
             for (out, _), piece in zip(pairs, total.split_with_sizes([o.numel() for o, _ in pairs]), strict=True):
                 self.copy(out, piece)
 
-        return self.transfer(self._to_each(parts), self._to_each(slots), unpack)
+        return self._reduce_parts(total, parts, op, unpack)

@@ -5,6 +5,7 @@
     inquiry            a number; when it changes, each rank posts state/NUMBER/RANK and carries on
     alarm              why the job must end; each rank posts state/alarm/RANK
     verdict            the report; the first one posted stands, and the ranks exit
+    stopping           a launcher has passed on a signal, and is giving its ranks time to save
     left               how many ranks have finished
 
 Every value is JSON, and an empty one stands for none.

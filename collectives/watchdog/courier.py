@@ -98,7 +98,14 @@ class Courier:
             own.released.set()
         # If the rank that raised the alarm dies before it can report, another takes over.
         overdue = own.clock - self._alarmed_at > 2 * ANSWER_SECONDS + self.job.size * 0.01
-        if board.read(["verdict"]) == [None]:
+        verdict, stopping = board.read(["verdict", "stopping"])
+        if verdict is None and stopping:
+            # No report will come. A rank may finish saving, unless it is waiting for one that has gone.
+            if own.exited or own.failure:
+                own.released.set()
+            if own.longest_wait > SETTLED_SECONDS:
+                own.end()
+        if verdict is None:
             if own.supervised or not (alarm["rank"] == self.job.rank or overdue):
                 return
             states = board.collect("alarm")

@@ -83,7 +83,8 @@ class State:
 
 
 def describe(entry: Entry) -> Step:
-    _, _, (kind, device, dtype, shape, detail), code, line, local = entry
+    _, _, (kind, device, dtype, shape, detail), (_, code, offset), local = entry
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), code.co_firstlineno)
     site = f"{code.co_filename}:{line} in {code.co_name}"
     if kind == "agree":
         return Step(f"has {detail[0]} with fingerprint {local:#x}", site, detail[1])
@@ -124,7 +125,7 @@ def answer(journals: Iterable[Journal]) -> dict[str, Any]:
     for journal in journals:
         if not (entries := journal.entries.copy()):
             continue
-        keys = [(*entry[2:5], repr(entry[5])) for entry in entries]
+        keys = [(*entry[2:4], repr(entry[4])) for entry in entries]
         for key, entry in zip(keys, entries, strict=True):
             if index.setdefault(key, len(steps)) == len(steps):
                 steps.append(describe(entry))

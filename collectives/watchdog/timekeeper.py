@@ -65,9 +65,9 @@ class Timekeeper:
 
     def heartbeat(self) -> dict[str, Any]:
         self._beats += 1
-        # Read first: once it is true, the counts that follow are final.
-        exited = self.exited
-        return {"beat": self._beats, "exited": exited, **heartbeat(self.job.all_journals(), self.waits, self._finished)}
+        # `exited` is read first: once it is true, the counts that follow are final.
+        beat = {"beat": self._beats, "exited": self.exited, "timeout": self.job.timeout}
+        return {**beat, **heartbeat(self.job.all_journals(), self.waits, self._finished)}
 
     def state(self) -> dict[str, Any]:
         return {**self.heartbeat(), **answer(self.job.all_journals()), "errors": self.errors, **self.failure}

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -183,6 +184,28 @@ def test_subgroups_follow_the_order_of_their_ranks(group):
     some.all_gather(out := torch.empty(3), torch.tensor([float(group.rank)]))
     assert out.tolist() == [3, 0, 2]
     assert some.exchange({"rank": group.rank}) == [{"rank": 3}, {"rank": 0}, {"rank": 2}]
+
+
+@on_ranks(2, backends=("gloo",))
+def test_exchange_takes_large_values_and_runs_beside_training_on_a_channel(group):
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(group.channel("beside").exchange, "é\n" * (1_200_000 * group.rank))
+        for step in range(20):
+            assert group.exchange([step, group.rank]) == [[step, 0], [step, 1]]
+        assert [len(text) for text in beside.result()] == [0, 2_400_000]
+
+
+@on_ranks(4, backends=("mpi",))
+def test_mpi_cuts_messages_that_are_too_long_for_its_counts(group, monkeypatch):
+    monkeypatch.setattr("shardmesh.collectives.backends.mpi.MAX_MESSAGE_BYTES", 10)
+    group.all_gather(out := torch.empty(4, 7), each(group, 7)[group.rank])
+    assert torch.equal(out, torch.stack(each(group, 7)))
+
+
+@on_ranks(5, backends=("gloo",))
+def test_a_large_broadcast_is_passed_on_by_the_other_ranks(group):
+    group.broadcast(x := seeded(30_001, seed=group.rank), root=3)
+    assert torch.equal(x, seeded(30_001, seed=3))
 
 
 @on_ranks(4, backends=ALL)

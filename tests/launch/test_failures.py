@@ -54,7 +54,7 @@ def test_a_killed_launcher_leaves_no_process(tmp_path, backend):
     with Job(tmp_path, *SHARDMESH_RUN, f"--nproc-per-node={RANKS}", *FLAGS[backend], FAULTY, backend, "sleep") as job:
         job.wait_for_output("fault at")
         if backend != "mpi":
-            assert job.listening_addresses() == {"0100007F"}
+            assert job.listening_addresses() - {f"{1 << 24:032X}"} == {"0100007F"}, "more than ::1 and 127.0.0.1"
         job.process.send_signal(signal.SIGKILL)
         killed_at = time.time()
         wait_until(lambda: not job.pids(), "the ranks to end", 60)

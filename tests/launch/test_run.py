@@ -72,6 +72,19 @@ def test_signals_are_passed_on_with_time_to_save(tmp_path, flags):
         assert not job.pids()
 
 
+def test_ctrl_c_ends_ranks_that_wait_for_each_other_without_the_full_grace(tmp_path):
+    source = (
+        "from shardmesh import collectives\n"
+        "world = collectives.init(); world.barrier(); print('ready')\n"
+        "world.barrier() if rank else time.sleep(600)\n"
+    )
+    with run(tmp_path, "--nproc-per-node=2 --shutdown-timeout=600", source) as job:
+        job.wait_for_output("ready", 2)
+        job.process.send_signal(signal.SIGINT)
+        assert job.wait() == 130
+        assert job.stderr.endswith("shardmesh: stopped by SIGINT\n")
+
+
 def test_restarts_are_counted_and_the_last_exit_code_is_kept(tmp_path):
     source = (
         "print('attempt', os.environ['TORCHELASTIC_RESTART_COUNT'])\n"

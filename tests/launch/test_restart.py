@@ -1,0 +1,62 @@
+"""A job that loses a node resumes from its checkpoint, and its losses go on as in an unbroken run."""
+
+import re
+import socket
+
+import pytest
+import torch
+
+from tests.harness.jobs import SHARDMESH_RUN, Job, wait_until
+from tests.launch import elastic
+
+
+def elastic_flags():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    return port, [*flags, "--rdzv-id=test"]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["host-of-the-rendezvous", "other-node"])
+def test_a_job_goes_on_with_the_node_that_is_left(tmp_path, victim):
+    model = elastic.make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    unbroken = [elastic.train_step(model, optimizer, step).item() for step in range(elastic.STEPS)]
+
+    port, flags = elastic_flags()
+    flags += ["--max-restarts=1", "--rdzv-conf=last_call_timeout=12,keep_alive_interval=1,keep_alive_max_attempt=5"]
+    command = [*SHARDMESH_RUN, *flags, elastic.__file__, tmp_path]
+    with Job(tmp_path, *command, GLOO_SOCKET_IFNAME="lo") as first:
+        wait_until(lambda: is_listening(port), "the rendezvous")
+        with Job(tmp_path, *command, GLOO_SOCKET_IFNAME="lo") as second:
+            killed, left = (first, second) if victim == 0 else (second, first)
+            killed.wait_for_output("paused")
+            killed.process.kill()
+            wait_until(lambda: not killed.pids(), "the killed node's rank to end")
+            (tmp_path / "go on").touch()
+            assert left.wait() == 0
+            assert left.report.startswith(f"shardmesh: rank {re.match(r'.rank(.)', killed.stdout)[1]} ")
+            steps = [
+                (int(s), int(n), float(x)) for s, n, x in re.findall(r"step (.+) ranks (.+) loss (.+)", left.stdout)
+            ]
+            assert [step[:2] for step in steps] == [(step, 2) for step in range(7)] + [
+                (step, 1) for step in range(6, 12)
+            ]
+            assert [loss for _, _, loss in steps] == pytest.approx([unbroken[step] for step, _, _ in steps], rel=1e-5)
+
+
+def test_a_node_that_comes_late_joins_without_using_up_a_restart(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, time\nprint('size', size := os.environ['WORLD_SIZE'])\ntime.sleep(600 * (size == '1'))\n"
+    )
+    command = [*SHARDMESH_RUN, *elastic_flags()[1], "--rdzv-conf=last_call_timeout=3", "script.py"]
+    with Job(tmp_path, *command) as first:
+        first.wait_for_output("size 1")
+        with Job(tmp_path, *command) as second:
+            assert (first.wait(), second.wait()) == (0, 0)
+            assert re.findall("size (.)", first.stdout + second.stdout) == ["1", "2", "2"]
