@@ -1,7 +1,6 @@
 """A group of ranks, and what they can do together."""
 
 import json
-import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -26,6 +25,7 @@ from shardmesh.collectives.journal import Call, Entry, Journal
 from shardmesh.collectives.names import name_of
 from shardmesh.collectives.observe import Record, observers
 from shardmesh.collectives.reductions import check_reduction
+from shardmesh.collectives.settling import settle
 from shardmesh.collectives.torch_private import is_profiling
 
 Sizes = Sequence[int] | None
@@ -140,7 +140,7 @@ class Group:
         args = (out, tensor, out_counts, in_counts)
         if out_sizes is None and in_sizes is None:
             return self._run("all_to_all", tensor, tensor.shape, None, args, async_op)
-        return self._run("all_to_all", tensor, None, "uneven", args, async_op, local=(sends, receives))
+        return self._run("all_to_all", tensor, None, "uneven", args, async_op, traffic=(sends, receives))
 
     def broadcast(self, tensor: Tensor, root: int = 0, async_op: bool = False) -> Work:
         """Overwrite `tensor` with the root's."""
@@ -265,23 +265,8 @@ class Group:
 
     def settle(self) -> None:
         """Block until the members are known to agree on all their calls so far, on any group. If not, the job ends."""
-        if self.size == 1 or self._job.dry:
-            return
-        journals, members = self._job.all_journals(), set(self.ranks)
-        if not self._label:
-            # Members are at the same point of the program, so a call that one has skipped shows as a difference.
-            for journal in journals:
-                if journal.count and journal.name.endswith("]") and members.issuperset(journal.ranks):
-                    journal.note(("settle", None, None, None, None))
-        # Meet first: a mark taken long before the last member came might have left the others' memory.
-        self.exchange(None)
-        marks = self.exchange({journal.name: journal.mark() for journal in journals})
-        for journal in journals:
-            theirs = {tuple(other[journal.name]) for other in marks if journal.name in other}
-            if any(journal.contradicts(*mark) for mark in theirs):
-                self._job.suspect(f"has parted from the others on group {journal.name}")
-                threading.Event().wait()
-        self.exchange(None)
+        if self.size > 1 and not self._job.dry:
+            settle(self._job, self.ranks, self.exchange, in_step=not self._label)
 
     def note_replay(self, label: str, device: torch.device) -> None:
         """Tell the watchdog that a CUDA graph with collectives of this group has just been replayed on `device`.
@@ -297,14 +282,14 @@ class Group:
             raise ValueError(f"rank {self._job.rank} cannot communicate on {self}, of which it is not a member")
 
     def _run(
-        self, kind: str, tensor: Tensor, shape: Any, detail: Any, args: Any, async_op: bool, local: Any = None
+        self, kind: str, tensor: Tensor, shape: Any, detail: Any, args: Any, async_op: bool, traffic: Any = None
     ) -> Work:
         device = tensor.device
         call = (kind, "cuda" if tensor.is_cuda else "cpu", tensor.dtype, shape, detail)
-        return self._start(call, kind, device, tensor.nbytes, args, async_op, local)
+        return self._start(call, kind, device, tensor.nbytes, args, async_op, traffic)
 
     def _start(
-        self, call: Call, method: str, device: torch.device, nbytes: int, args: Any, async_op: bool, local: Any = None
+        self, call: Call, method: str, device: torch.device, nbytes: int, args: Any, async_op: bool, traffic: Any = None
     ) -> Work:
         backend = self._backends.get(device)
         if backend is None:
@@ -312,7 +297,9 @@ class Group:
                 return DONE
             self._check_membership()
             self.backend_name(device.type)
-        entry = self._journal.note(call, local)
+        if traffic is not None:
+            self._journal.note_traffic(*traffic)
+        entry = self._journal.note(call, traffic)
         if observers and self.size > 1:
             for observer in tuple(observers):
                 observer(Record(call[0], self, nbytes))

@@ -31,11 +31,12 @@ class Job:
         self.backends: list[tuple[Journal, Backend]] = []
         # Ends the job, for a reason that goes on from "rank N". The watchdog provides it.
         self.suspect: Callable[[str], None] = lambda reason: None
-        self._store = store
+        # torch's stubs lack half of a store's methods.
+        self._store: Any = store
         self._threads = threading.local()
 
     @property
-    def store(self) -> Store:
+    def store(self) -> Any:
         """The calling thread's connection: one that is waiting for a key can do nothing else."""
         if not hasattr(self._threads, "store"):
             self._threads.store = self.connect_store()

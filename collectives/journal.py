@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 from collections import deque
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 import xxhash
 
 KEPT = 2048
+# Small enough that the store can add up a million ranks' balances in 64 bits.
+BALANCE_MODULUS = 2**40
 _MASK = 2**61 - 1
 _PRIME = 0x100000001B3
 _ROOT = os.path.dirname(os.path.dirname(__file__))
@@ -52,6 +55,7 @@ class Journal:
         self.name, self.ranks, self.index = name, ranks, index
         self.neighbours = {ranks[index - 1], ranks[(index + 1) % len(ranks)]}
         self.entries: deque[Entry] = deque(maxlen=KEPT)
+        self._balances = deque([(0, 0)], maxlen=KEPT)
         self.count = 0
         self.digest = 0
         # Of all the journals of a process, the one with the latest call has the highest stamp.
@@ -79,6 +83,22 @@ class Journal:
         self.entries.append(entry)
         self.stamp = next(_stamps)
         return entry
+
+    def note_traffic(self, sends: Sequence[int], receives: Sequence[int]) -> None:
+        """Add the sizes of the next call's messages, which differ by rank and so cannot be in the digest.
+
+        A message counts for its sender and against its receiver, so the members' balances add up to zero.
+        """
+        count, own, balance = self.count + 1, self.index, self.balance(self.count)
+        for peer, (sent, expected) in enumerate(zip(sends, receives, strict=True)):
+            balance += hash((count, own, peer, sent)) - hash((count, peer, own, expected))
+        self._balances.append((count, balance % BALANCE_MODULUS))
+
+    def balance(self, count: int) -> int:
+        """As it stood after call number `count`."""
+        if self._balances[-1][0] <= count:
+            return self._balances[-1][1]
+        return next((balance for after, balance in reversed(self._balances.copy()) if after <= count), 0)
 
     def mark(self) -> tuple[int, int]:
         """The count and digest, of one and the same moment."""

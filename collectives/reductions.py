@@ -1,7 +1,7 @@
 """Which dtypes can be reduced and how, and the arithmetic for back ends that only move bytes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,7 +27,13 @@ _ACCUMULATE_IN = {
     **dict.fromkeys(_UNSIGNED, torch.int64),
     torch.complex32: torch.complex64,
 }
-_COMBINE = {"sum": torch.add, "avg": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
 _TOP_BIT = -(2**63)
 
 

@@ -72,10 +72,10 @@ class Keeper:
             if self.outcome and not (self.signalled and self.spec["wrapper"] and self.group_lives()):
                 self.send(self.outcome)
                 self.outcome = None
-            ready = select.select([self.launcher, woken], [], [], 0.1 if self.outcome else None)[0]
+            ready = select.select([self.launcher.fileno(), woken], [], [], 0.1 if self.outcome else None)[0]
             if woken in ready:
                 os.read(woken, 256)
-            if self.launcher in ready:
+            if self.launcher.fileno() in ready:
                 if not (order := self.orders.readline()):
                     return
                 self.pass_on(int(order))

@@ -123,6 +123,7 @@ class Liaison:
                     board.post_first("alarm", {"rank": rank, "reason": f"ended with code {outcome['code']}"})
                 elif (beat := board.read([f"beat/{rank}"])[0]) is None or not beat["exited"]:
                     board.post(f"beat/{rank}", {**(beat or {}), "code": 0})
+                    board.count("vanished", 1)
                     board.leave(rank)
                 rank = self._exits.get_nowait()
         except queue.Empty:

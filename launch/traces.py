@@ -62,7 +62,7 @@ def merge(traces: Sequence[tuple[str, Trace]]) -> Trace:
         shift = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
         pids: dict[Any, int] = {}
         links: dict[Any, int] = {}
-        labels = {}
+        labels: dict[Any, str | None] = {}
         for event in trace["traceEvents"]:
             pid = event.get("pid")
             if event.get("ph") == "M" and str(event.get("name")).startswith("process_"):

@@ -25,6 +25,14 @@ class Work:
     def __init__(self, finish: Callable[[], object] | None = None) -> None:
         self._finish = finish
 
+    @classmethod
+    def all_of(cls, works: Sequence["Work"]) -> "Work":
+        def finish() -> None:
+            for work in works:
+                work.wait()
+
+        return cls(finish)
+
     def wait(self) -> None:
         """Block until the collective is done; for CUDA tensors, make the current stream wait instead."""
         finish, self._finish = self._finish, None

@@ -123,7 +123,7 @@ class Pairwise(Backend):
             self._reduce_packed([(o, t) for o, t in zip(outs, tensors, strict=True) if o.dtype == dtype], op)
             for dtype in dict.fromkeys(out.dtype for out in outs)
         ]
-        return Work(lambda: [work.wait() for work in works])
+        return Work.all_of(works)
 
     def _reduce_packed(self, pairs: Sequence[tuple[Tensor, Tensor]], op: str) -> Work:
         packed = torch.cat([flat(tensor).view(self.size, out.numel()) for out, tensor in pairs], dim=1)

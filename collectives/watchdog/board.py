@@ -6,7 +6,9 @@
     alarm              why the job must end; each rank posts state/alarm/RANK
     verdict            the report; the first one posted stands, and the ranks exit
     stopping           a launcher has passed on a signal, and is giving its ranks time to save
+    balance            the sum of the balances of the ranks that have finished
     left               how many ranks have finished
+    vanished           how many of them did so without a last word, as by os._exit(0)
 
 Every value is JSON, and an empty one stands for none.
 """
@@ -29,7 +31,8 @@ class Board:
     """For one thread: a connection to a store serves one request at a time."""
 
     def __init__(self, store: Store, size: int) -> None:
-        self.store, self.size = PrefixStore("watchdog", store), size
+        self.store: Any = PrefixStore("watchdog", store)
+        self.size = size
         self.known: set[str] = set()
 
     def post(self, key: str, value: Any) -> None:

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from shardmesh.collectives.journal import Journal
+from shardmesh.collectives.journal import BALANCE_MODULUS, Journal
 from shardmesh.collectives.watchdog.board import ANSWER_SECONDS, TICK, Board
 from shardmesh.collectives.watchdog.report import format_report, make_report
 from shardmesh.collectives.watchdog.state import State
@@ -137,10 +137,15 @@ class Courier:
     def _try_to_leave(self, journals: list[Journal]) -> None:
         """Each rank compares its final counts before it is counted, so when all have left, all agree."""
         if self._left_at is None:
+            self.board.count("balance", sum(journal.balance(journal.count) for journal in journals))
             self.board.leave(self.job.rank)
             self._left_at = self.own.clock
-        self.done = self.board.count("left") == self.job.size
-        if self.done or self.own.clock - self._left_at <= TICK:
+        if self.board.count("left") == self.job.size:
+            self.done = bool(self.board.count("vanished")) or self.board.count("balance") % BALANCE_MODULUS == 0
+            if not self.done:
+                self.own.suspect("found that the sizes of an earlier all_to_all did not match")
+            return
+        if self.own.clock - self._left_at <= TICK:
             return
         # Some rank has more to do. What this one sent may still be in its buffers, until the others have finished.
         ranks = sorted({rank for journal in journals for rank in journal.ranks})

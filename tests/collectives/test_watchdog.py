@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 
+from shardmesh.collectives.backends.dry import Dry
 from shardmesh.collectives.journal import KEPT
 from tests.harness import on_ranks
 from tests.harness.forked import run_forked
@@ -106,7 +107,21 @@ def expects_other_sizes(world):
     world.all_to_all(torch.empty(sum(out_sizes)), torch.ones(4), out_sizes, [1] * 4)
 
 
+def unequal_pair_that_completes(world):
+    """As on NCCL, where a receive of the wrong size need not block."""
+    world._backends[torch.device("cpu")] = Dry(world.rank, world.size)
+    expects_other_sizes(world)
+
+
+def unequal_pair_then_settles(world):
+    unequal_pair_that_completes(world)
+    world.channel("saving").settle()
+    print("survived")
+
+
 CASES = [
+    (unequal_pair_that_completes, 600, r"3 sends 1 elements to rank 1"),
+    (unequal_pair_then_settles, 600, r"3 sends 1 elements to rank 1"),
     (other_dtype, 600, r"2 called all_reduce\(int32\[4\].*ranks 0-1, 3 called all_reduce\(float32\[4\]"),
     (other_collective, 600, r"0 called broadcast.*ranks 1-3 called all_reduce"),
     (skips_one_in_a_pair, 600, r"0 called all_reduce\(float32\[2\].*rank 1 called all_reduce\(float32\[1\]"),
