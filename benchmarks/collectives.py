@@ -85,6 +85,7 @@ def work(args: argparse.Namespace) -> None:
             rows.append(row | measure(calls, device, batch, args.rounds))
     if ours.rank == 0:
         Path(result).write_text(json.dumps(rows))
+    dist.destroy_process_group()
 
 
 def launch(backend: str, args: argparse.Namespace) -> list[dict]:

@@ -42,12 +42,12 @@ def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None) -> Te
             raise ValueError(f"sizes {list(sizes)} do not fit rank {group.rank}'s shape {tuple(shape)} at dim {dim}")
         x = x.movedim(dim, 0)
         out = _collective(x, "all_gather", group, [sum(sizes), *x.shape[1:]], sizes=sizes)
-        return out.movedim(0, dim).contiguous()
+        return _dense(out.movedim(0, dim))
     shape[dim] *= group.size
     if math.prod(shape[:dim]) == 1:
         return _collective(x, "all_gather", group, shape)
     stacked = _collective(x, "all_gather", group, [group.size, *x.shape])
-    return torch.cat(stacked.unbind(), dim).contiguous()
+    return _dense(torch.cat(stacked.unbind(), dim))
 
 
 def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, op: str = "sum") -> Tensor:
@@ -66,7 +66,7 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, o
     if sizes is not None:
         x = x.movedim(dim, 0)
         out = _collective(x, "reduce_scatter", group, [sizes[group.rank], *x.shape[1:]], op, sizes=sizes)
-        return out.movedim(0, dim).contiguous()
+        return _dense(out.movedim(0, dim))
     shape[dim] //= group.size
     if math.prod(shape[:dim]) != 1:
         x = x.unflatten(dim, (group.size, shape[dim])).movedim(dim, 0)
@@ -99,6 +99,11 @@ def _checked_dim(dim: int, shape: Sequence[int], sizes: Sizes, group: Group) -> 
     if sizes is not None and len(sizes) != group.size:
         raise ValueError(f"sizes must have one number for each of {group.size} ranks, not {list(sizes)}")
     return dim % len(shape)
+
+
+def _dense(out: Tensor) -> Tensor:
+    """In torch 2.11, a compiled Function that ends in a `contiguous` with nothing to do gets zeros for gradients."""
+    return out if out.is_contiguous() else out.contiguous()
 
 
 def _collective(

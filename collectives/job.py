@@ -64,6 +64,10 @@ class Job:
             return Dry(journal.index, len(journal.ranks))
         name = self.backend_name(device.type)
         store = PrefixStore(f"{name}/{journal.name}", self.store)
+        if store.add("arrived", 1) == len(journal.ranks):
+            store.set("all arrived", "")
+        store.wait(["all arrived"])
+        journal.connecting = journal.waiting
         backend: Backend
         if name == "gloo":
             backend = Gloo(journal, store, self.place.one_node)

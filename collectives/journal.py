@@ -62,6 +62,8 @@ class Journal:
         self.stamp = 0
         # The call in which a thread of this rank is blocked.
         self.waiting: Entry | None = None
+        # The call during which the back end connects, once all members are known to have reached it.
+        self.connecting: Entry | None = None
 
     def note(self, call: Call, local: Any = None, salt: int = 0) -> Entry:
         """Add a call, with the nearest line of the user's program. `salt` must agree too, and may be new each time."""

@@ -18,8 +18,8 @@ from shardmesh.collectives.startup import group_named
 _ARGUMENTS = "Tensor x, str kind, str group, SymInt[] shape, str op, int root, SymInt[]? sizes, SymInt[]? in_sizes"
 
 _library = torch.library.Library("shardmesh", "FRAGMENT")
-_library.define(f"start_collective({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
-_library.define(f"wait_collective(Tensor ticket, {_ARGUMENTS}) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
+_library.define(f"start_collective({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
+_library.define(f"wait_collective(Tensor ticket, {_ARGUMENTS}) -> Tensor", tags=(torch.Tag.flexible_layout,))
 
 # By the address of the ticket: the ticket, the input, the output and the work.
 _started: dict[int, tuple[Tensor, Tensor, Tensor, Work]] = {}

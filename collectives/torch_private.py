@@ -26,7 +26,7 @@ def as_one_buffer(x: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor, unchanged. Inductor would otherwise compute a cheap one afresh for each op that reads it."""
     from torch._inductor import inductor_prims
 
-    return inductor_prims.force_stride_order(x, x.stride())
+    return inductor_prims.force_stride_order(x.view(-1), (1,)).view(x.shape)
 
 
 def register_process_group(group: dist.ProcessGroup, backend: str, ranks: tuple[int, ...], store: dist.Store) -> None:

@@ -36,6 +36,7 @@ class Stream:
 
     def __init__(self, number: int, rank: int, local_rank: int, options: Options, folder: Path | None) -> None:
         self.number, self.label = number, f"[rank{rank}]: ".encode()
+        self.own_label = re.compile(rb"^\[rank%d\]: ?" % rank)
         self.reader, self.writer = os.pipe()
         tee, redirected = (
             bool(by.get(local_rank, by.get(None, 0)) & number) for by in (options.tee, options.redirects)
@@ -57,8 +58,8 @@ class Stream:
         lines, self.rest = _LINE.findall(text, 0, end), text[end:]
         if self.rest and (not data or len(self.rest) > _LONGEST_LINE):
             lines, self.rest = [*lines, self.rest + b"\n"], b""
-        # torch.distributed labels tracebacks itself.
-        lines = [line.removeprefix(self.label) for line in lines]
+        # torch.distributed labels its tracebacks and warnings itself.
+        lines = [self.own_label.sub(b"", line) for line in lines]
         now = time.time()
         self.recent.extend((now, line[:2000]) for line in lines)
         if self.shown:

@@ -16,6 +16,8 @@ from shardmesh.collectives.watchdog.verdict import Fault, is_secondhand
 
 # How long a store may take to answer, once something is wrong.
 STORE_SECONDS = 5.0
+# NCCL can take long to connect, however short the timeout; no rank is keeping another waiting then.
+CONNECT_SECONDS = 120.0
 # What is left, after the verdict, for a rank to exit by itself or at its launcher's signal.
 PARTING_SECONDS = 2.0
 
@@ -78,8 +80,9 @@ class Timekeeper:
             now = time.monotonic()
             self.clock, before = self.clock + min(now - before, 4 * TICK), now
             self._look_at_groups()
-            if self.longest_wait > (min(self.job.timeout, STORE_SECONDS) if self.store_lost else self.job.timeout):
-                self.suspect(f"waited {self.longest_wait:.0f} s in a collective")
+            for wait in self.waits:
+                if wait.seconds > self._limit(wait):
+                    self.suspect(f"waited {wait.seconds:.0f} s in a collective")
             if self.errors:
                 self.suspect(f"saw an error: {self.errors[0]}")
             if self.deadline is not None:
@@ -91,6 +94,12 @@ class Timekeeper:
                 patience = STORE_SECONDS + ANSWER_SECONDS + self.job.size * 0.01 if self.suspicion else self.job.timeout
                 if self.store_lost or self.clock - max(self.heard_at, calm_at) > patience:
                     self._act_alone()
+
+    def _limit(self, wait: Wait) -> float:
+        if self.store_lost:
+            return min(self.job.timeout, STORE_SECONDS)
+        connecting = self.job.journals[wait.group].connecting
+        return max(self.job.timeout, CONNECT_SECONDS if connecting and connecting[0] == wait.number else 0)
 
     def _look_at_groups(self) -> None:
         journals = self.job.all_journals()

@@ -90,7 +90,7 @@ def test_meta_tensors_get_the_shape_and_send_nothing(group):
 def test_inductor_does_not_reuse_buffers_that_are_in_flight(group):
     def program(x):
         first, second = fn.all_gather(x * 2, group, 1), fn.all_reduce(x + 1, group)
-        return fn.reduce_scatter(first, group, 1) * (second + x.cos())
+        return fn.reduce_scatter(first, group, 1) * (second + x.cos()) + fn.all_reduce(x[0, :1] * 3, group)
 
     compiled, seen = torch.compile(program, fullgraph=True, dynamic=True), []
     for rows in (3, 5):
@@ -98,4 +98,6 @@ def test_inductor_does_not_reuse_buffers_that_are_in_flight(group):
         with observe(seen.append):
             got = compiled(x)
         assert_close(got, program(x))
-    assert sorted(record.kind for record in seen) == sorted(["all_gather", "all_reduce", "reduce_scatter"] * 2)
+    assert sorted(record.kind for record in seen) == sorted(
+        ["all_gather", "all_reduce", "all_reduce", "reduce_scatter"] * 2
+    )

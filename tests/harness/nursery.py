@@ -19,7 +19,7 @@ class Nursery:
         self.connection, theirs = Pipe()
         if torch.cuda.is_available():
             # Importing the tests may have started CUDA, which does not survive a fork.
-            command = [sys.executable, "-m", "tests.harness.nursery", str(theirs.fileno())]
+            command = [sys.executable, "-c", f"from tests.harness import nursery; nursery.main({theirs.fileno()})"]
             self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], cwd=ROOT)
         elif os.fork() == 0:
             self.connection.close()
@@ -68,7 +68,5 @@ def _become(function, arguments, env, log):
         os._exit(1)
 
 
-if __name__ == "__main__":
-    import tests.harness.rank  # noqa: F401
-
-    _serve(Connection(int(sys.argv[1])))
+def main(descriptor):
+    _serve(Connection(descriptor))

@@ -67,7 +67,8 @@ class Pool:
             self.pids[index] = nursery().start(rank.serve, (address, self.backend), env, self.log)
 
     def _start_mpi(self, address):
-        command = [*mpiexec_command(self.size), sys.executable, "-m", "tests.harness.rank", address, "mpi"]
+        serve_rank = f"from tests.harness import rank; rank.serve({address!r}, 'mpi')"
+        command = [*mpiexec_command(self.size), sys.executable, "-c", serve_rank]
         with open(self.log, "ab") as log:
             self.launcher = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 

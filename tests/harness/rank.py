@@ -105,7 +105,3 @@ def _module(task):
         module.__file__ = task.file
         exec(compile(tree, task.file, "exec"), module.__dict__)
     return sys.modules[task.module]
-
-
-if __name__ == "__main__":
-    serve(*sys.argv[1:])
