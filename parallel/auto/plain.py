@@ -84,10 +84,11 @@ def _run_one_rank(survey: Survey, training: bool, regions: list[Region], ranks: 
         for region in regions:
             for name in region.cuts:
                 _keep_first_share(survey, model.get_submodule(name), name, region, ranks)
-        for name in rows:
-            model.get_submodule(name).register_forward_hook(lambda _, __, y, of=sums[name]: of.pop(0))
+        for name, outputs in sums.items():
+            model.get_submodule(name).register_forward_hook(lambda _, __, y, of=outputs: of.pop(0))
 
-    survey.run(training, record)
+    if not survey.weight(rows[0]).is_meta:
+        survey.run(training, record)
     return survey.run(training, shrink, may_fail=True)
 
 

@@ -78,7 +78,9 @@ def auto_plan(
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise PlanError("auto_plan needs the model as it is on one device; call it before parallelizing or sharding")
     example = Example.of(args, kwargs)
-    has_weights = not any(parameter.is_meta for parameter in model.parameters())
+    # The dry back end has no other ranks, so its results could not pass a check.
+    is_dry = mesh.group(0).backend_name(mesh.device_type) == "dry"
+    has_weights = not is_dry and not any(parameter.is_meta for parameter in model.parameters())
     if has_weights:
         require_equal_ranks(model, example, mesh)
     planner = _Planner(Survey(model, example), mesh, sequence_parallel)

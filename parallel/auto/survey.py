@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import Any
 
 import torch
 from torch import nn
@@ -62,7 +61,6 @@ class Survey:
         return self.weight(name).shape[self.linears[name].out_dim if name in self.linears else 1]
 
     def _sort(self) -> None:
-        known: dict[Any, Projection | None] = {}
         for name, calls in self.calls.items():
             module = self.modules[name]
             if next(module.parameters(recurse=False), None) is None:
@@ -75,12 +73,8 @@ class Survey:
                 self._note(name, _why_no_lookup(module, calls), self.lookups.add)
             elif all(_is_norm(call) for call in calls):
                 self.norms.add(name)
-            else:
-                kind = type(module), tuple(p.shape for p in module.parameters()), tuple(op.func for op in calls[0].ops)
-                if kind not in known:
-                    known[kind] = projection(module)
-                if (found := known[kind]) is not None:
-                    self.linears[name] = found
+            elif (found := projection(module)) is not None:
+                self.linears[name] = found
         self._exclude_read_elsewhere()
 
     def _note(self, name: str, refusal: str | None, accept: Callable[[str], None]) -> None:

@@ -113,7 +113,8 @@ _recent: deque[_Entry] = deque(maxlen=4)
 
 
 def _facts(x: torch.Tensor, mesh: DeviceMesh, given: Placement) -> tuple[Any, ...]:
-    return mesh, given, private.version(x), x.requires_grad and torch.is_grad_enabled()
+    """What must be as it was for a twin to serve. A recomputation may have a backward pass of its own."""
+    return mesh, given, private.version(x), x.requires_grad and torch.is_grad_enabled(), private.backward_pass()
 
 
 def _enter(x: torch.Tensor, way: Move) -> tuple[torch.Tensor, torch.Tensor, Terms | None]:

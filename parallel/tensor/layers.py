@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from shardmesh.parallel.tensor.trace import Op, Trace, Value, on_meta, stand_in, values_in
+
+T = TypeVar("T")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "_reshape_alias", "unsqueeze", "squeeze"})
 REDUCTIONS = frozenset({"sum", "mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "linalg_vector_norm"})
@@ -34,6 +40,28 @@ def mixed_dims(op: Op) -> list[int] | None:
     return [dim % max(ndim, 1) for dim in op.arguments.get("dim") or range(ndim)]
 
 
+def _once_for_like_modules(probe: Callable[[nn.Module], T]) -> Callable[[nn.Module], T]:
+    """A probe takes milliseconds, and a model repeats a few kinds of layer hundreds of times."""
+    answers: dict[Any, tuple[T, Any]] = {}
+
+    @functools.wraps(probe)
+    def answer(module: nn.Module) -> T:
+        tensors = [(name, x.shape, x.dtype) for name, x in (*module.named_parameters(), *module.named_buffers())]
+        settings = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+        key = (
+            type(module),
+            *tensors,
+            *((k, v if isinstance(v, int | float | str) else id(v)) for k, v in settings.items()),
+        )
+        if key not in answers:
+            if len(answers) > 64:
+                answers.clear()
+            answers[key] = probe(module), settings  # Kept alive, so that their ids stay theirs.
+        return answers[key][0]
+
+    return answer
+
+
 @dataclass(frozen=True)
 class Projection:
     """A module that computes `x @ weight + bias` and nothing else, and the names of those parameters."""
@@ -50,6 +78,12 @@ def projection(module: nn.Module) -> Projection | None:
     parameters = dict(module.named_parameters())
     if type(module).forward is nn.Linear.forward and "weight" in parameters:
         return Projection("weight", "bias" if module.bias is not None else None, 0)
+    return _probed_projection(module)
+
+
+@_once_for_like_modules
+def _probed_projection(module: nn.Module) -> Projection | None:
+    parameters = dict(module.named_parameters())
     matrices = [name for name, parameter in parameters.items() if parameter.ndim == 2]
     others = [name for name in parameters if name not in matrices]
     if len(matrices) != 1 or len(others) > 1:
@@ -117,15 +151,18 @@ def is_positionwise(ops: list[Op], x: Value) -> bool:
     return True
 
 
-def works_on_shards(module: nn.Module, width: int, dtype: torch.dtype) -> bool:
-    """Whether the module treats each position alike and by itself, in inputs of this width.
+@_once_for_like_modules
+def works_on_shards(module: nn.Module) -> bool:
+    """Whether the module treats each position alike and by itself, in inputs as wide as its weight.
 
     Two sizes must give the same ops, or else the module reads the size, which a plain shard would get wrong.
     """
-    seen = []
+    weight, seen = next(module.parameters(), None), []
+    if weight is None or not weight.ndim:
+        return False
     for positions in ((3, 5), (7, 2, 11)):
-        shape = (*positions, width)
-        trace = _probe(module, shape, dtype)
+        shape = (*positions, weight.shape[-1])
+        trace = _probe(module, shape, weight.dtype)
         if trace is None or not isinstance(result := trace.calls[0].result, Value) or result.shape != shape:
             return False
         if not is_positionwise(trace.ops, values_in(trace.calls[0].arguments)[0]):

@@ -21,7 +21,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def backward_pass() -> int:
-    """A number for the backward pass now running."""
+    """A number for the backward pass now running, or -1."""
     return torch._C._current_graph_task_id()
 
 

@@ -67,10 +67,9 @@ class SequenceParallel(ParallelStyle):
         enter, leave = _Enter(*settings), _Leave(*settings)
         forward = partial(forward_between, module.forward, enter, leave)
         if "forward" not in vars(module) and next(module.children(), None) is None:
-            weight = next(module.parameters(), None)
             if type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
                 forward = partial(_torch_norm, module, _Norm(*settings))
-            elif weight is not None and weight.ndim and works_on_shards(module, weight.shape[-1], weight.dtype):
+            elif works_on_shards(module):
                 forward = partial(_own_norm, module, enter, forward)
         for owner in module.modules():
             for name, _ in list(owner.named_parameters(recurse=False, remove_duplicate=False)):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -59,13 +60,13 @@ class Op:
     outputs: list[Value] = field(default_factory=list)
     written: Value | None = None
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The op's name, the same for its in-place form."""
         name = self.func.overloadpacket.__name__
         return name if name.endswith("__") else name.removesuffix("_")
 
-    @property
+    @cached_property
     def inputs(self) -> list[Value]:
         return values_in(self.arguments)
 
@@ -74,8 +75,16 @@ class Op:
         return torch.Tag.nondeterministic_seeded in self.func.tags and self.arguments.get("dropout_p", 1) != 0
 
 
+def _found(kind: type, tree: Any) -> list[Any]:
+    """The instances of `kind` in nested tuples, lists and dicts."""
+    if isinstance(tree, kind):
+        return [tree]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ()
+    return [leaf for part in parts for leaf in _found(kind, part)]
+
+
 def values_in(tree: Any) -> list[Value]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Value)]
+    return _found(Value, tree)
 
 
 class Trace(TorchDispatchMode):
@@ -123,6 +132,8 @@ class Trace(TorchDispatchMode):
             return tuple(map(self._described, tree))
         if isinstance(tree, dict):
             return {key: self._described(item) for key, item in tree.items()}
+        if is_dataclass(tree) and not isinstance(tree, type):
+            return {item.name: self._described(getattr(tree, item.name, None)) for item in fields(tree)}
         return tree
 
     def _opener(self, name: str) -> Callable[..., None]:
@@ -153,7 +164,7 @@ class Trace(TorchDispatchMode):
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return _found(torch.Tensor, tree)
 
 
 def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: torch.device) -> Any:

@@ -203,3 +203,17 @@ def test_weight_gradients_go_where_autograd_would_send_them(mesh):
             module(x).square().sum().backward()
     assert_close(*stored, **CLOSE)
     assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_mesh(tp=2)
+def test_one_of_the_layers_that_share_an_input_is_recomputed(mesh, reentrant):
+    reference, results = Meddling(None), []
+    model = parallel_copy(reference, mesh, {"[ab]": ColwiseParallel(), "out": RowwiseParallel()})
+    for module in (model, reference):
+        x, scale = seeded(3, 6).requires_grad_(), torch.ones((), requires_grad=True)
+        a = checkpoint(lambda s, module=module, x=x: module.a(x) * s, scale, use_reentrant=reentrant)
+        module.out(a * module.b(x)).square().sum().backward()
+        results.append(x.grad)
+    assert_close(*results, **CLOSE)
+    assert_same_gradients(model, reference)
