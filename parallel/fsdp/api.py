@@ -164,6 +164,9 @@ def _plan(
         raise ValueError(f"parameter {path!r} has no shape yet: run one forward before fully_shard")
     if parameter.layout is not torch.strided:
         raise ValueError(f"parameter {path!r} is {parameter.layout}; put it in ignored_params or make it dense")
+    if hasattr(parameter, "__tensor_flatten__") and not isinstance(parameter, DTensor):
+        kind = f"{type(parameter).__module__}.{type(parameter).__name__}"
+        raise TypeError(f"parameter {path!r} is a {kind}, which cannot be sharded; put it in ignored_params")
     placement, ndim = placement_fn(parameter) if placement_fn else None, parameter.ndim
     if placement is not None:
         if not isinstance(placement, Shard) or placement != Shard(placement.dim):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives import Group
+from shardmesh.dtensor.tensor import wrap
+from shardmesh.parallel.fsdp import private
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy
 from shardmesh.parallel.fsdp.slots import Slot
 
@@ -31,7 +33,9 @@ class Entry:
         self.sharded, self.sharding = slots[0].sharded(), slots[0].sharding
         self.layout = self.sharded._layout
         self.device = self.sharded._local_tensor.device
+        # The `Gatherer` sets these: the parameter that the module computes with, and its padded, flat memory.
         self.gathered: Any = None
+        self.memory: Any = None
         # Gradients of backward passes without sync, where they are kept in a wider dtype than `gathered.grad`.
         self.accumulated: Tensor | None = None
 
@@ -68,6 +72,30 @@ class Entry:
         if self.dim != 0 or self.piece * self.group.size * self.dtype.itemsize < LARGE_BYTES:
             return False
         return self.group.backend_name(self.sharding.mesh.device_type) in ("nccl", "dry")
+
+    def local(self) -> Tensor:
+        """The gathered parameter as a plain tensor."""
+        return self.gathered if self.gathered_layout is None else self.gathered._local_tensor
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Give the shards each element that any rank changed in the gathered parameter. It takes an all-to-all."""
+        mine = self.view(self.memory)
+        if not private.shares_storage(self.local(), self.memory):
+            # The module gave it other memory, by `.data = ...` or as cuDNN's recurrent layers do.
+            mine.copy_(self.local())
+            self.gathered.data = mine if self.gathered_layout is None else wrap(mine, self.gathered_layout)
+        sent = self.memory.new_zeros(self.group.size, self.piece)
+        self.unflatten(sent.view(-1), self.shape).copy_(mine)
+        self.group.all_to_all(pieces := torch.empty_like(sent), sent)
+        if self.replicas is not None:
+            sent, pieces = pieces, pieces.new_empty(self.replicas.size * len(pieces), self.piece)
+            self.replicas.all_gather(pieces, sent)
+        shard = self.sharded._local_tensor
+        unchanged = shard.to(self.dtype, copy=True)
+        for piece in pieces.to(shard.device):
+            theirs = self.unflatten(piece, self.local_shape)
+            shard.copy_(torch.where(theirs == unchanged, shard, theirs))
 
     def view(self, memory: Tensor) -> Tensor:
         """The start of a flat tensor, as the contiguous gathered parameter."""

@@ -13,7 +13,7 @@ from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.fsdp import private
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 
-# Added to a freed buffer's version, so that autograd raises if it is about to read a saved view of it.
+# Added to a freed parameter's version, so that autograd raises if it is about to read a saved view of it.
 _FREED = 1 << 24
 
 
@@ -29,8 +29,7 @@ class Gatherer:
         offsets = aligned_offsets((entry.piece * self.group.size for entry in entries), dtype)
         self.buffer = torch.empty(-(-offsets[-1] // self.group.size) * self.group.size, dtype=dtype, device=device)
         self.storage, self.nbytes = self.buffer.untyped_storage(), self.buffer.nbytes
-        # `.data` has a version counter of its own, so that filling the buffer does not count as changing it.
-        self.writable = self.buffer.data
+        self.entries = entries
         self.part: tuple[Tensor, Group] | None = None
 
         self.unchanged: list[Entry] = []  # sent straight from the shard, to the first of `outs`
@@ -44,13 +43,17 @@ class Gatherer:
         packed = []
         for entry, offset in zip(entries, offsets, strict=False):
             end = offset + entry.piece * self.group.size
-            entry.gathered = _gathered_parameter(entry, self.buffer[offset:end])
+            entry.memory = self.buffer[offset:end]
+            entry.gathered = _gathered_parameter(entry)
             if entry.travels_alone():
-                self._plan_alone(entry, self.writable[offset:end])
+                self._plan_alone(entry, entry.memory)
             elif entry.piece:
-                packed.append((entry, self.writable[offset:end]))
+                packed.append((entry, entry.memory))
         if packed:
             self._plan_packed(packed)
+        self.parameters = [entry.gathered for entry in entries]
+        self.locals = [entry.local() for entry in entries]
+        self.versions = private.versions(self.parameters)
         self.free()
 
     def _plan_alone(self, entry: Entry, out: Tensor) -> None:
@@ -89,22 +92,33 @@ class Gatherer:
 
     def allocate(self) -> None:
         self.storage.resize_(self.nbytes)
-        private.shift_version(self.buffer, -_FREED)
+        self._shift_versions(-_FREED)
 
     def free(self) -> None:
         self.storage.resize_(0)
-        private.shift_version(self.buffer, _FREED)
+        self._shift_versions(_FREED)
+
+    def _shift_versions(self, by: int) -> None:
+        private.set_versions(self.locals, [version + by for version in private.versions(self.locals)])
+        self.versions = private.versions(self.parameters)
+
+    def write_back(self) -> None:
+        """Carry what a forward did to its own weights, such as clipping them, over to the shards."""
+        before, self.versions = self.versions, private.versions(self.parameters)
+        for entry, old, new in zip(self.entries, before, self.versions, strict=True):
+            if old != new or not private.shares_storage(entry.local(), self.buffer):
+                entry.write_back()
 
     def keep_part(self, group: Group) -> None:
         """Before freeing, keep a share of the buffer, from which the smaller `group` can fill it again."""
         if self.group.size > 1:
-            self.part = self.writable.chunk(group.size)[group.rank].clone(), group
+            self.part = self.buffer.chunk(group.size)[group.rank].clone(), group
 
     def fill(self, custom: Any) -> None:
         """All-gather into the allocated buffer. Runs on the gather lane."""
         if self.part is not None:
             part, group = self.part
-            group.all_gather(self.writable, part)
+            group.all_gather(self.buffer, part)
             return
         if self.scratch is not None:
             self.scratch.untyped_storage().resize_(self.scratch.nbytes)
@@ -125,8 +139,9 @@ class Gatherer:
             self.scratch.untyped_storage().resize_(0)
 
 
-def _gathered_parameter(entry: Entry, memory: Tensor) -> Tensor:
-    local = entry.view(memory)
+def _gathered_parameter(entry: Entry) -> Tensor:
+    # `.data` has a version counter of its own, so that filling the buffer does not count as changing it.
+    local = entry.view(entry.memory).data
     if entry.gathered_layout is None:
         return nn.Parameter(local, entry.sharded.requires_grad)
     return private.as_parameter(wrap(local, entry.gathered_layout), entry.sharded.requires_grad)

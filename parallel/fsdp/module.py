@@ -90,8 +90,8 @@ class FSDPModule:
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather this module's own parameters, not those of sharded modules inside it.
 
-        They stay until `reshard`, an optimizer step, or a forward or backward that reshards. They are a copy: writing
-        to them does not change the shards. With `async_op`, return a handle; forward waits by itself.
+        They stay until `reshard`, an optimizer step, or a forward or backward that reshards. They are a copy: set
+        values through `load_state_dict` or the shards. With `async_op`, return a handle; forward waits by itself.
         """
         schedule.unshard(self._fsdp_unit)
         handle = UnshardHandle(self._fsdp_unit)

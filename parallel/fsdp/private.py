@@ -35,9 +35,13 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
-def shift_version(tensor: Tensor, by: int) -> None:
-    """Move the counter by which autograd notices that a saved tensor, or a view of it, has changed."""
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (tensor._version + by,))
+def versions(tensors: list[Tensor]) -> list[int]:
+    """The counters by which autograd notices that a saved tensor, or a view of it, has changed."""
+    return [tensor._version for tensor in tensors]
+
+
+def set_versions(tensors: list[Tensor], values: list[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tensors, values)
 
 
 def as_parameter(tensor: Tensor, requires_grad: bool) -> Any:

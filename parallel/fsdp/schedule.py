@@ -171,7 +171,10 @@ class Schedule:
         """After a unit's forward. Returns the output to pass on."""
         unit = call.unit
         try:
-            return None if failed else self._tie(call, output)
+            if failed:
+                return None
+            unit.write_back()
+            return self._tie(call, output)
         finally:
             self.running.pop()
             call.end = next(_clock)

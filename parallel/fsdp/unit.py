@@ -197,6 +197,11 @@ class Unit:
                 gatherer.keep_part(group.subgroup(group.ranks[first : first + keep_among]))
             gatherer.free()
 
+    def write_back(self) -> None:
+        if self.is_gathered:
+            for gatherer in self.gatherers:
+                gatherer.write_back()
+
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a view of the gathered parameters."""
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from shardmesh.dtensor import DTensor
+from shardmesh.dtensor import DTensor, Shard
 from shardmesh.parallel import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from tests.fsdp.oracle import (
     assert_same_gradients,
@@ -396,3 +396,29 @@ def test_compiled_blocks_compile_once(mesh, how):
         mean_square(reference, x).backward()
     assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in reference.parameters()])
     assert 1 <= len(graphs) <= (2 if how == "whole" else 1)
+
+
+@pytest.mark.parametrize("param_dtype", [None, torch.float64])
+@pytest.mark.parametrize("reshard", [True, False])
+@on_mesh(replicate=2, shard=2)
+def test_a_forward_that_changes_its_own_weights(mesh, reshard, param_dtype):
+    def run(net, x):
+        net.a[0].bias.data = net.a[0].bias.data.clamp(min=0)
+        y = net.a(x + net.table((x[:, 0] * 9).long() % 7))
+        with torch.no_grad():
+            net.scale.clamp_(max=0.5)
+        return y * net.scale
+
+    reference = Net(run, a=block(), table=nn.Embedding(7, 6, max_norm=1.0), scale=nn.Parameter(torch.ones(())))
+    options = {"mp_policy": MixedPrecisionPolicy(param_dtype), "shard_placement_fn": lambda _: Shard(-1)}
+    model = sharded_copy(reference, mesh, units=[], reshard_after_forward=reshard, **options)
+    assert_trains_alike(model, reference, mesh)
+
+
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+@on_mesh(dp=2)
+def test_layers_that_keep_or_derive_their_weights(mesh):
+    parts = {"rnn": nn.GRU(3, 3, batch_first=True), "head": nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))}
+    reference = Net(lambda net, x: net.head(net.rnn(x.view(-1, 2, 3))[0]), **parts)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_trains_alike(sharded_copy(reference, mesh, units=["rnn", "head"]), reference, mesh)
