@@ -38,7 +38,7 @@ def check_in_step(mesh: DeviceMesh, like: Tensor, generator: torch.Generator | N
         return
     generator = generator or default_generator(like.device)
     with untraced():
-        fingerprint = xxhash.xxh3_64_intdigest(generator.get_state().numpy()) >> 1
+        fingerprint = xxhash.xxh3_64_intdigest(generator.get_state().numpy().data) >> 1
     key = (call_site(), mesh)
     if key in _checked or in_backward():
         mesh.group().agree("the state of the random generator", fingerprint, _ADVICE)

@@ -65,6 +65,8 @@ def fill(out: Tensor, layout: Layout, kind: str, numbers: Sequence[float], gener
     if not 0 <= (b - a if kind == "uniform" else b) <= torch.finfo(layout.dtype).max:
         return False  # Torch has the words for what is wrong with these.
     width = _width(kind, layout.dtype, layout.shape.numel())
+    if kind == "dropout" and width == 1:
+        layout = layout.contiguous()  # Unlike the others, this kernel counts elements by index, not by address.
     places = list(boxes(layout))
     if any(len(box.levels) > MOST_LEVELS for _, box in places) or not _is_faithful(
         kind, layout.dtype, width, out.device

@@ -17,7 +17,7 @@ from torch import Tensor
 from shardmesh.dtensor.layout import Cuts, Layout, checked_placements, piece_sizes
 from shardmesh.dtensor.notation import Bound, Dim, Rule, Term, bind, factors_of, stem
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
-from shardmesh.dtensor.route import route
+from shardmesh.dtensor.route import Step, route
 from shardmesh.dtensor.torch_private import size_hint
 
 
@@ -70,7 +70,7 @@ class Problem:
 
     def __init__(self, rule: Rule, operands: Sequence[Operand], results: Sequence[Tensor | None] | None) -> None:
         self.rule, self.operands, self.results = rule, operands, results
-        self.bound = bind(rule, [operand.layout and operand.layout.shape for operand in operands])
+        self.bound = bind(rule, [None if operand.layout is None else operand.layout.shape for operand in operands])
         self.layouts = {index: operand.layout for index, operand in enumerate(operands) if operand.layout}
         self.mesh = next(iter(self.layouts.values())).mesh
         # An output that the call does not ask for puts no limit on the split.
@@ -87,7 +87,8 @@ class Problem:
         """Each way to run the op that the rule allows, whatever the inputs' layouts: for checking a rule."""
         names = sorted(set().union(*map(factors_of, self.bound.inputs)))
         options: list[Choice] = [None, *(Cut(name, Shard(0)) for name in names if self._may_split(name))]
-        for op in ("sum", "max") if self.rule.copies else ("sum",):
+        ordered = not any(layout.dtype.is_complex for layout in self.layouts.values())
+        for op in ("sum", "max") if self.rule.copies and ordered else ("sum",):
             options += [Pass(inputs, Partial(op)) for inputs in self._linear()]
         return self._solutions([options] * self.mesh.ndim)
 
@@ -211,7 +212,8 @@ class Problem:
         return target
 
     def _cost(self, solution: Solution) -> tuple[bool, float, int]:
-        steps, changes = [], 0
+        steps: list[Step] = []
+        changes = 0
         for index, source in self.layouts.items():
             target = solution.inputs[index] or source
             is_written = self.operands[index].is_written
@@ -252,8 +254,8 @@ def _as_cut(dim: Dim, sizes: dict[str, int], shard: Shard, parts: int) -> Cut | 
     for place, factor in enumerate(dim[0]):
         inner = math.prod(sizes[later] for later in dim[0][place + 1 :])
         if shard.groups % outer == 0 and all(block % inner == 0 for block in blocks):
-            block = tuple(block // inner for block in blocks)
-            cut = Shard(0, block=block, groups=int(shard.groups // outer), order=shard.order)
+            finer = tuple(block // inner for block in blocks)
+            cut = Shard(0, block=finer, groups=int(shard.groups // outer), order=shard.order)
             if sizes[factor] % cut.unit == 0:
                 return Cut(factor, cut.simplest([sizes[factor]], parts))
         outer *= sizes[factor]

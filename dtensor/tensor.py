@@ -120,7 +120,7 @@ class DTensor(Tensor):
         return boundary.full_tensor(self, grad_placements)
 
     def tolist(self) -> Any:
-        return self.detach().full_tensor().tolist()
+        return self.full_tensor().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.full_tensor().numpy(force=force)
@@ -133,7 +133,7 @@ class DTensor(Tensor):
     def data(self, value: Tensor) -> None:
         if not isinstance(value, DTensor):
             raise TypeError("the data of a DTensor can only be set to a DTensor; use copy_ to fill it from a whole one")
-        self._become(value.detach())
+        self._become(value.detach())  # type: ignore[arg-type]
 
     def _become(self, other: DTensor) -> None:
         """Take over another's values and layout, keeping this object and its place in the autograd graph."""
@@ -173,7 +173,7 @@ class DTensor(Tensor):
         inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> DTensor:
         local = inner["_local_tensor"]
-        return wrap(local, Layout.of(*context, size, local.dtype, stride))
+        return wrap(local, Layout.of(context[0], context[1], size, local.dtype, stride))
 
     def __coerce_tangent_metadata__(self) -> DTensor:
         """The layout that the compiler assumes for this output's gradient."""
@@ -188,7 +188,10 @@ class DTensor(Tensor):
     def _stable_hash_for_caching(self) -> str:
         return f"{self._layout!r} {self._layout.stride} {self._layout.mesh._key} {self._layout.mesh.get_rank()}"
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 and (spec or self._layout.is_whole) else repr(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Shows this rank's part, so that one rank alone can print it."""
         return (
             f"DTensor(local_tensor={self._local_tensor}, device_mesh={self.device_mesh}, placements={self.placements})"

@@ -26,6 +26,7 @@ __all__ = ["ConstantMeta", "Op", "OpPacket", "is_fake", "tree_flatten", "tree_ma
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 set_conj, set_neg = torch._C._set_conj, torch._C._set_neg
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def size_hint(size: Any) -> int:
@@ -79,7 +80,20 @@ def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
         tensor._backward_hooks.update(earlier)  # type: ignore[union-attr]
 
 
-def allow_foreach(cls: type) -> None:
+def before_autograd(op: Op, change: Callable[..., tuple[Any, ...]]) -> None:
+    """Change the arguments of a composite op, which is taken apart before dispatch sees it.
+
+    Only calls with a tensor subclass or under a mode pass this dispatch key, so plain tensors pay nothing.
+    """
+    key = torch._C.DispatchKey.PythonTLSSnapshot
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        return op.redispatch(keys.remove(key), *change(*args))
+
+    _aten.impl(op, kernel, key.name, with_keyset=True)
+
+
+def allow_foreach(cls: Any) -> None:
     """Let optimizers and gradient clipping choose their foreach kernels for this tensor class."""
     for types in (foreach_types, optimizer_foreach_types):
         if cls not in types:

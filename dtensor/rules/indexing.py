@@ -24,11 +24,19 @@ def _with_spare(x: Tensor, dim: int) -> Tensor:
     return torch.cat([x, x.new_zeros([1 if other == dim else size for other, size in enumerate(x.shape)])], dim)
 
 
+def _located(piece: Piece, x: Tensor, dim: int, index: Tensor, op: Callable[..., Tensor]) -> Tensor:
+    local = piece.locate("n", index.to(x.device))
+    if not x.is_cuda and has_values(local) and ((local < 0) | (local > x.shape[dim])).any():
+        # Have torch raise its error with the sizes that the user knows.
+        op(x.new_zeros(()).expand(*x.shape[:dim], piece._layout().shape[dim], *x.shape[dim + 1 :]), index)
+    return local
+
+
 def _read(piece: Piece, x: Tensor, dim: int, index: Tensor, read: Callable[..., Tensor], after: int) -> Tensor:
     """`read(x, positions)` for the factor `n`. The output has `after` dims behind those of the index."""
     if not piece.is_split("n"):
         return read(x, index)
-    local = piece.locate("n", index.to(x.device))
+    local = _located(piece, x, dim, index, read)
     elsewhere = local == x.shape[dim]
     values = read(x if x.shape[dim] else _with_spare(x, dim), local.masked_fill(elsewhere, 0))
     return values.masked_fill_(elsewhere.view((*elsewhere.shape, *[1] * after)), identity("sum", x.dtype))
@@ -37,7 +45,7 @@ def _read(piece: Piece, x: Tensor, dim: int, index: Tensor, read: Callable[..., 
 def _write(piece: Piece, x: Tensor, dim: int, index: Tensor, write: Callable[..., Tensor]) -> Tensor:
     if not piece.is_split("n"):
         return write(x, index)
-    return write(_with_spare(x, dim), piece.locate("n", index.to(x.device))).narrow(dim, 0, x.shape[dim])
+    return write(_with_spare(x, dim), _located(piece, x, dim, index, write)).narrow(dim, 0, x.shape[dim])
 
 
 def _from_the_front(index: Tensor, size: int) -> Tensor:

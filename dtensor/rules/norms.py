@@ -49,7 +49,7 @@ def _trailing(x: Meta, normalized_shape: Sequence[int]) -> tuple[list[str], list
     return [*x.names()[:count], "*_"], list(range(count, x.ndim))
 
 
-@rule(aten.native_layer_norm, *aten_ops("_fused_rms_norm"))
+@rule(aten.native_layer_norm, *aten_ops("_fused_rms_norm.default"))
 def layer_norm(x: Meta, normalized_shape: Sequence[int], *, op: Any, eps: float | None) -> Answer:
     rows, dims = _trailing(x, normalized_shape)
     centred = op.overloadpacket is aten.native_layer_norm

@@ -59,7 +59,7 @@ def running(x: Meta, dim: int, *, op: Any, results: list[Tensor]) -> Answer:
         local = x._current().to(wide(out))
         totals = by_shard(total(local, dim, keepdim=True), x, dim)
         through = scan(unsplit(totals, dim), dim)
-        before = torch.full_like(through.narrow(dim, 0, 1), 0 if adds else 1)
+        before: Any = torch.full_like(through.narrow(dim, 0, 1), 0 if adds else 1)
         before = torch.cat([before, through.narrow(dim, 0, through.shape[dim] - 1)], dim)
         result = join(scan(local, dim), moved(before, totals._layout)._local_tensor).to(out)
         return wrap(result.contiguous(), x._layout.contiguous())

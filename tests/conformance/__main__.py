@@ -6,86 +6,26 @@ recorded as such, and the run goes on with new ranks.
 
 import argparse
 import json
-import multiprocessing
 import os
 import re
-import socket
 import sys
-import time
-import traceback
 from collections import Counter
-from multiprocessing.connection import wait
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 import torch
 
-from shardmesh.dtensor import fallback
-from tests.conformance.checks import UNDEFINED, Options, check, database, stack
-
-RANKS = 4
-
-
-def serve(rank, port, name, ops, options, pipe):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    api, gathered = stack(name, options.device), set()
-    fallback.warn_once = lambda op, nbytes: gathered.add(str(op))
-    while (index := pipe.recv()) is not None:
-        gathered.clear()
-        try:
-            result = {"verdict": "ok", "cases": check(api, ops[index], options)}
-        except Exception as error:
-            text = " ".join([*f"{error!r}"[:300].replace("\\n", " ").split(), *getattr(error, "__notes__", [])])
-            verdict = "wrong" if isinstance(error, AssertionError) else "raises"
-            result = {"verdict": verdict, "detail": text, "traceback": traceback.format_exc()}
-        pipe.send({**result, "gathered": sorted(gathered)})
-
-
-class Job:
-    """Ranks forked from this process, which has already paid for the imports."""
-
-    def __init__(self, *arguments):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        context = multiprocessing.get_context("fork")
-        self.pipes, self.ranks = [], []
-        for rank in range(RANKS):
-            ours, theirs = context.Pipe()
-            self.ranks.append(context.Process(target=serve, args=(rank, port, *arguments, theirs), daemon=True))
-            self.ranks[-1].start()
-            self.pipes.append(ours)
-            theirs.close()
-
-    def run(self, index, timeout):
-        results, waiting, deadline = [], list(self.pipes), time.monotonic() + timeout
-        try:
-            for pipe in self.pipes:
-                pipe.send(index)
-            while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
-                waiting.remove(ready[0])
-                results.append(ready[0].recv())
-                if results[-1]["verdict"] != "ok":
-                    deadline = min(deadline, time.monotonic() + 2)
-        except (EOFError, OSError):
-            return {"verdict": "dies"}
-        failures = [result for result in results if result["verdict"] != "ok"]
-        if waiting:
-            return {**(failures[0] if failures else {}), "verdict": "hangs"}
-        return failures[0] if failures else results[0]
-
-    def close(self):
-        for rank in self.ranks:
-            rank.kill()
-            rank.join()
+from tests.conformance.checks import UNDEFINED, Options, database
+from tests.conformance.job import Job
 
 
 def run_all(name, ops, options, arguments):
     results, job = {}, None
     for index, op in enumerate(ops):
-        job = job or Job(name, ops, options)
-        result = results[op.full_name] = job.run(index, arguments.timeout)
+        job = job or Job(name, options)
+        result = results[op.full_name] = job.run(op, arguments.timeout)
+        if index % 50 == 49:
+            print(f"{name}: {index + 1} of {len(ops)} ops done", flush=True)
         if result["verdict"] != "ok":
             job = job.close()  # The ranks may have failed at different points.
             if name == "shardmesh" or arguments.verbose:
@@ -101,9 +41,8 @@ def summarize(name, results):
     defined = {op: result for op, result in results.items() if not UNDEFINED.match(op)}
     verdicts = Counter(result["verdict"] for result in defined.values())
     compared = {op: result for op, result in defined.items() if result.get("cases")}
-    print(
-        f"{name}: {len(compared)} of {len(defined)} ops match one device in {sum(r['cases'] for r in compared.values())} cases"
-    )
+    cases = sum(result["cases"] for result in compared.values())
+    print(f"{name}: {len(compared)} of {len(defined)} ops match one device, in {cases} cases")
     print(f"  {dict(verdicts)}; {len(results) - len(defined)} more have no defined value on a sharded tensor")
     print(f"  with no sample that one device can run: {[op for op, r in defined.items() if r.get('cases') == 0]}")
     if name == "shardmesh":
@@ -122,14 +61,17 @@ def main():
     parser.add_argument("--samples", type=int, default=Options.samples, help="at most this many for each op")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--form", choices=["function", "inplace", "out"], default="function")
+    parser.add_argument("--form", choices=["function", "inplace", "out", "rules"], default="function")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="the ranks share one card")
     parser.add_argument("--second-order", action="store_true")
     parser.add_argument("--timeout", type=float, default=180, help="seconds before an op counts as hung")
     parser.add_argument("--json", help="write each op's result to this file")
     parser.add_argument("-v", "--verbose", action="store_true")
     arguments = parser.parse_args()
     dtype = getattr(torch, arguments.dtype)
-    options = Options(arguments.samples, arguments.seed, dtype, arguments.form, arguments.second_order)
+    options = Options(
+        arguments.samples, arguments.seed, dtype, arguments.form, arguments.second_order, arguments.device
+    )
     part, parts = map(int, arguments.part.split("/"))
     ops = [op for op in database(options) if re.search(arguments.k, op.full_name)][part - 1 :: parts]
     results = {name: run_all(name, ops, options, arguments) for name in arguments.stacks}

@@ -29,8 +29,8 @@ class Options:
 def database(options):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    usable = {"function": lambda op: True, "inplace": lambda op: op.inplace_variant, "out": lambda op: op.supports_out}
-    return [op for op in op_db if op.supports_dtype(options.dtype, options.device) and usable[options.form](op)]
+    has_form = {"inplace": lambda op: op.inplace_variant, "out": lambda op: op.supports_out}.get(options.form, bool)
+    return [op for op in op_db if op.supports_dtype(options.dtype, options.device) and has_form(op)]
 
 
 def stack(name, device):
@@ -61,40 +61,41 @@ def scenarios(api, rng):
 
 
 def check(api, op, options):
-    """Raises at the first difference. Returns how many cases were compared."""
+    """Raises if anything differs. Returns how many cases were compared."""
     rng = random.Random(f"{op.full_name} {options.seed}")
     torch.manual_seed(options.seed)
     differentiable = options.form != "out" and options.dtype in op.supported_backward_dtypes(options.device)
     differentiable &= op.supports_inplace_autograd if options.form == "inplace" else op.supports_autograd
     samples = list(op.sample_inputs(options.device, options.dtype, requires_grad=differentiable))
-    compared = 0
+    compared, wrong = 0, []
     for sample in rng.sample(samples, min(len(samples), options.samples)):
         arguments = ((sample.input, *sample.args), sample.kwargs)
         if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in tree_flatten(arguments)[0]):
             continue
         try:
-            want = _run(op, arguments, options, _copy, lambda x: x)
+            want = _run(op, arguments, options, _copy)
         except Exception:
             continue  # One device has no value for this sample either.
         for mesh, choose in scenarios(api, rng):
             used = []
 
-            def place(x, mesh=mesh, choose=choose, used=used):
+            def sharded(x, mesh=mesh, choose=choose, used=used):
                 if x.device.type != options.device:
                     return _copy(x)  # Some arguments have to be on the host.
                 used.append((tuple(x.shape), choose(x)))
-                return _place(api, x, mesh, used[-1][1])
+                return place(api, x, mesh, used[-1][1])
 
             try:
-                got = _run(
-                    op, arguments, options, place, lambda x: x.full_tensor() if isinstance(x, api.DTensor) else x
-                )
-                if not re.match("(new_)?empty", op.name):
-                    _compare(got, want)
+                got = _run(op, arguments, options, sharded)
+                both = pairs(api, got, want)
             except Exception as error:
                 error.add_note(f"{sample.summary()} as {used}")
                 raise
+            if not re.match("(new_)?empty", op.name):
+                wrong += [f"{text} for {sample.summary()} as {used}" for text in differences(both)]
             compared += 1
+    # Only now, since one rank may see a difference that the others do not.
+    assert not wrong, wrong[0]
     return compared
 
 
@@ -102,12 +103,16 @@ def _copy(x):
     return x.detach().resolve_conj().clone().requires_grad_(x.requires_grad)
 
 
-def _place(api, x, mesh, placements):
+def place(api, x, mesh, placements):
     whole = _copy(x).detach()
     settled = [api.Replicate() if placement.is_partial() else placement for placement in placements]
     local = api.distribute_tensor(whole, mesh, settled, src_data_rank=None).to_local()
     for axis, placement in enumerate(placements):
-        if placement.is_partial():
+        if placement.is_partial("max"):
+            local = (
+                local if mesh.get_local_rank(axis) == 1 or x.dtype == torch.bool else torch.minimum(local, local - 1)
+            )
+        elif placement.is_partial():
             local = term(local, mesh.get_local_rank(axis))
     # Lay the part out in memory as the whole is, which decides the order of random numbers.
     order = sorted(range(x.ndim), key=lambda dim: -whole.stride(dim))
@@ -116,8 +121,8 @@ def _place(api, x, mesh, placements):
     return sharded.requires_grad_(x.requires_grad)
 
 
-def _run(op, arguments, options, place, whole):
-    """The results, the inputs afterwards, and the gradients, all as whole tensors."""
+def _run(op, arguments, options, place):
+    """The results, the inputs afterwards, and the gradients."""
     args, kwargs = tree_map_only(torch.Tensor, place, arguments)
     inputs = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, torch.Tensor)]
     with warnings.catch_warnings():
@@ -135,13 +140,13 @@ def _run(op, arguments, options, place, whole):
             results = tree_flatten([op.op(*args, **kwargs), kwargs.get("out")])[0]
         leaves = [x for x in inputs if x.requires_grad]
         second_order = options.second_order and op.supports_gradgrad
-        first = _gradients(results, leaves, place, whole, second_order)
-        second = _gradients(first, leaves, place, whole, False) if second_order else []
+        first = _gradients(results, leaves, place, second_order)
+        second = _gradients(first, leaves, place, False) if second_order else []
     found = {"results": results, "inputs": inputs, "gradients": first, "second": second}
-    return tree_map_only(torch.Tensor, lambda x: whole(x).detach(), found)
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, found)
 
 
-def _gradients(results, leaves, place, whole, create_graph):
+def _gradients(results, leaves, place, create_graph):
     outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
     if not outputs or not leaves:
         return []
@@ -151,17 +156,36 @@ def _gradients(results, leaves, place, whole, create_graph):
     return torch.autograd.grad(outputs, leaves, upstream, allow_unused=True, create_graph=create_graph)
 
 
-def _compare(got, want):
+def pairs(api, got, want):
+    """Each value beside the expected one. Comparing this rank's part checks the replicas too, and needs no gather."""
+    found = []
+    for name in want:
+        for index, (a, b) in enumerate(zip(got[name], want[name], strict=True)):
+            part = b
+            if isinstance(a, api.DTensor) and isinstance(b, torch.Tensor) and a.shape == b.shape and a.dtype == b.dtype:
+                mesh, settled = a.device_mesh, [api.Replicate() if p.is_partial() else p for p in a.placements]
+                part = api.distribute_tensor(b.resolve_conj(), mesh, settled, src_data_rank=None).to_local()
+                a = (a if list(a.placements) == settled else a.redistribute(mesh, settled)).to_local()
+            elif isinstance(a, api.DTensor):
+                a = a.full_tensor()
+            found.append((f"{name}[{index}]", a, part, _tolerance(b)))
+    return found
+
+
+def _tolerance(want):
     """Sums are taken in another order, so allow 100 roundings of the largest entry, or 4 in 16-bit types."""
-    for part in want:
-        for index, (a, b) in enumerate(zip(got[part], want[part], strict=True)):
-            if not isinstance(b, torch.Tensor):
-                assert_close(a, b, equal_nan=True) if isinstance(b, float) else assert_close(a == b, True)
-                continue
-            atol = 0.0
-            if (b.is_floating_point() or b.is_complex()) and b.numel():
-                largest = max(b.to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item(), 1.0)
-                atol = largest * torch.finfo(b.dtype).eps * (100 if torch.finfo(b.dtype).bits > 16 else 4)
-            assert_close(
-                a, b, rtol=0, atol=atol, equal_nan=True, msg=lambda text, at=f"{part}[{index}]": f"{at}: {text}"
-            )
+    if not isinstance(want, torch.Tensor) or not (want.is_floating_point() or want.is_complex()) or not want.numel():
+        return 0.0
+    largest = max(want.to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item(), 1.0)
+    return largest * torch.finfo(want.dtype).eps * (100 if torch.finfo(want.dtype).bits > 16 else 4)
+
+
+def differences(pairs):
+    for name, got, want, tolerance in pairs:
+        try:
+            if isinstance(want, torch.Tensor | float):
+                assert_close(got, want, rtol=0, atol=tolerance, equal_nan=True)
+            else:
+                assert got == want, f"{got} is not {want}"
+        except (AssertionError, TypeError) as error:
+            yield f"{name}: {' '.join(str(error).split())}"
