@@ -125,7 +125,7 @@ class Schedule:
         precision = unit.settings.precision
         if precision.param_dtype is not None and precision.cast_forward_inputs:
             args, kwargs = map_tensors(functools.partial(_cast, precision.param_dtype), (args, kwargs))
-        if not unit.entries:
+        if not unit.is_planned:
             unit.refresh()
         call.more_follow |= self._acquire(unit, order, call.root)
         self.running.append(call)
@@ -139,6 +139,8 @@ class Schedule:
     def _refresh(self, unit: Unit) -> None:
         """Gathered parameters are not trusted from one forward pass to the next: `.data` edits leave no trace."""
         if unit.gathered_in != self.forwards and not unit.users:
+            if unit.shown is Shown.AS_ATTRIBUTES:
+                unit.write_back()
             if not unit.is_pinned:
                 unit.release()
             unit.refresh()
@@ -150,20 +152,21 @@ class Schedule:
         chosen = unit.prefetches.get(order.phase)
         for spare in self.spare:
             if spare is not unit and spare is not guess and not spare.is_pinned:
-                spare.release()
-        self.spare = [] if chosen is not None or guess is None or guess.is_gathered else [guess]
+                _free(spare)
+        upcoming = chosen if chosen is not None else [guess] if guess else []
+        if order.phase == "forward":
+            for each in upcoming:
+                self._refresh(each)
+        self.spare = [each for each in upcoming if chosen is None and not each.is_gathered]
         if gather:
             unit.gather()
             unit.wait()
         unit.show(Shown.REGISTERED)
         unit.users += 1
-        for upcoming in self.spare if chosen is None else chosen:
-            root.family[upcoming] = None
-            if order.phase == "forward":
-                self._refresh(upcoming)
-                upcoming.gather()
-            elif upcoming.settings.unshard_in_backward:
-                upcoming.gather()
+        for each in upcoming:
+            root.family[each] = None
+            if order.phase == "forward" or each.settings.unshard_in_backward:
+                each.gather()
         return again
 
     @private.never_compiled
@@ -228,13 +231,13 @@ class Schedule:
         elif call.more_follow and self.running:
             self._set_aside(unit)
         else:
-            unit.release(keep_among=reshard if call.nodes and not isinstance(reshard, bool) else None)
+            _free(unit, keep_among=reshard if call.nodes and not isinstance(reshard, bool) else None)
 
     def _end_forward(self, root: Unit) -> None:
         self.spare, self.forward_order = [], None
         for unit in root.family:
             if unit.is_gathered and unit.shown is Shown.NOWHERE and not unit.is_pinned:
-                unit.release()
+                _free(unit)
         offloads = any(isinstance(unit.settings.offload, CPUOffloadPolicy) for unit in root.family)
         if offloads and root.mesh.device_type == "cuda":
             # The host may write to the shards as soon as we return.
@@ -283,11 +286,9 @@ class Schedule:
             self._reduce(unit)
 
     def _after_backward(self, unit: Unit, backward: Backward) -> None:
-        if backward.makes_graph:
-            # With create_graph, the new graph reads the parameters, and has no nodes of ours to ask for them.
-            unit.hide()
-        elif unit.settings.reshard_after_backward:
-            unit.release()
+        unit.is_held |= backward.makes_graph
+        if unit.settings.reshard_after_backward:
+            _free(unit)
         else:
             unit.hide()
             self.pin(unit)
@@ -321,6 +322,7 @@ class Schedule:
             self._close(backward, upcoming=None)
         if backward is self.backwards[0]:
             for unit in {unit: None for root in backward.roots for unit in root.family}:
+                unit.is_held &= backward.makes_graph
                 if unit.is_gathered:
                     self._after_backward(unit, backward)
                 if unit.has_gradients() or unit.is_overdue():
@@ -371,6 +373,13 @@ class Schedule:
             self._refresh(unit)
         unit.gather()
         self.pin(unit)
+
+
+def _free(unit: Unit, keep_among: int | None = None) -> None:
+    if unit.is_held:
+        unit.hide()
+    else:
+        unit.release(keep_among)
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

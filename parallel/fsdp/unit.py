@@ -56,7 +56,7 @@ class Unit:
         self.gatherers: list[Gatherer] = []
         self.reducers: list[Reducer] = []
         self.trainable: list[Entry] = []
-        self.is_gathered = False
+        self.is_planned = self.is_gathered = False
         self.shown = Shown.NOWHERE
         self._places: list[tuple[Slot, Tensor]] = []
         self._arrival: torch.cuda.Event | None = None
@@ -65,6 +65,9 @@ class Unit:
         self.users = 0  # calls whose forward or backward is running
         self.owes_reduction = False
         self.is_pinned = False  # the user asked to keep it gathered, and answers for the shards not changing
+        # A graph made by `create_graph` reads the parameters, and has no nodes of ours to ask for them. They stay
+        # until an ordinary backward has ended.
+        self.is_held = False
         self.is_watched = False
         self.gathered_in = -1  # the number of the forward pass
         self.calls: weakref.WeakSet[Any] = weakref.WeakSet()  # those that still await their backward
@@ -80,8 +83,8 @@ class Unit:
 
     def refresh(self) -> None:
         """Follow what was done to the module's parameters since the last forward."""
-        changed = not (self.entries and all(map(Entry.is_current, self.entries)))
-        if changed and self.slots:
+        changed = not (self.is_planned and all(map(Entry.is_current, self.entries)))
+        if changed:
             self._plan()
         for entry in self.entries:
             if entry.gathered.requires_grad != entry.sharded.requires_grad:
@@ -106,7 +109,7 @@ class Unit:
             alike = _grouped(self.entries, lambda entry: (entry.dtype, entry.group))
             self.gatherers = [Gatherer(entries, self.mesh.device) for entries in alike]
         self._places = [(slot, entry.gathered) for entry in self.entries for slot in entry.slots]
-        self.is_watched = False
+        self.is_planned, self.is_watched = True, False
 
     def _check(self, name: str, slot: Slot) -> None:
         value, where = slot.sharded(), f"parameter {name!r} of {self.name}"

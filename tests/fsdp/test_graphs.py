@@ -255,7 +255,7 @@ def test_a_gradient_penalty_and_a_retained_graph(mesh):
         y = m(x)
         y.mean().backward(retain_graph=True)
         (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-        return slope.square().mean()
+        return slope.square().mean() + mean_square(m, x.detach())
 
     reference = stack()
     assert_trains_alike(sharded_copy(reference, mesh), reference, mesh, loss=loss)
@@ -322,6 +322,8 @@ def test_a_forward_without_backward_leaves_nothing_stale(mesh, reshard, mode):
             assert_close(model(x), reference(x))
         for parameter in (*model.parameters(), *reference.parameters()):
             parameter.data.mul_(0.9)
+        for m in (model, reference):
+            nn.init.constant_(m[4].bias, 0.25)
     assert_trains_alike(model, reference, mesh)
 
 
