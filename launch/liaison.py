@@ -101,6 +101,8 @@ class Liaison:
                 # Time for which this process was suspended does not count.
                 self._clock, looked_at = self._clock + min(passed, 4 * TICK), looked_at + passed
                 self._check_pulses(board)
+                if self.meeting.node == 0 and not finished and self.has_newcomers():
+                    board.post("newcomers", True)
             alarm, newcomers, stopping = board.read(["alarm", "newcomers", "stopping"])
             self.heard_at = time.monotonic()
             if self.stopping and not stopping:
@@ -142,8 +144,6 @@ class Liaison:
         if self._silence("node", board.count(f"node/{following}")) > min(self.timeout, _NODE_SECONDS) + 4 * TICK:
             rank = sum(self.meeting.sizes[:following])
             board.post_first("alarm", {"rank": rank, "reason": "is lost, with its node: its launcher does not answer"})
-        if self.meeting.node == 0 and self.has_newcomers():
-            board.post("newcomers", True)
 
     def _silence(self, who: str, pulse: Any) -> float:
         if who not in self._pulses or self._pulses[who][0] != pulse:
