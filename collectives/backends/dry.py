@@ -6,9 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.collectives.backends.base import DONE, Backend, Counts, Work, as_bytes, flat
+from shardmesh.collectives.backends.base import DONE, Backend, Counts, Work, as_bytes
 from shardmesh.collectives.journal import Entry
 from shardmesh.collectives.torch_private import copy_each
+
+
+# From this many bytes, the device's time counts for more than the host's.
+_LARGE = 2**20
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.dim() == 1 else tensor.view(-1)).view(torch.complex128)
 
 
 def _fill(out: Tensor, source: Tensor) -> None:
@@ -37,13 +45,15 @@ class Dry(Backend):
 
     def all_gather(self, out: Tensor, tensor: Tensor, counts: Counts) -> Work:
         if counts is None:
-            rows, own = out.data, tensor.data
-            if out.is_cuda and own.nbytes >= 2**20 and not (own.nbytes | own.data_ptr() | rows.data_ptr()) % 16:
+            rows, nbytes = out.data, tensor.nbytes
+            if nbytes >= _LARGE and out.is_cuda and not (nbytes | tensor.data_ptr() | out.data_ptr()) % 16:
                 # A copy that repeats its source moves one element for each thread, so make the elements wide.
-                rows, own = flat(rows).view(torch.complex128), flat(own).view(torch.complex128)
-            count = own.numel()
+                rows, own = _wide(rows), _wide(tensor)
+            else:
+                own = tensor.data
+            shape = (self.size, own.numel())
             # As a source of the same shape, a part of `out` itself is not refused as an overlap.
-            rows.as_strided((self.size, count), (count, 1)).copy_(own.as_strided((self.size, count), (0, 1)))
+            rows.as_strided(shape, (shape[1], 1)).copy_(own.as_strided(shape, (0, 1)))
         else:
             own = as_bytes(tensor).clone()
             _fill(out, own)
@@ -54,8 +64,8 @@ class Dry(Backend):
         return self.scatter(out, tensor, self.rank, counts)
 
     def all_to_all(self, out: Tensor, tensor: Tensor, out_counts: Counts, in_counts: Counts) -> Work:
-        if out.numel() == tensor.numel():
-            as_bytes(out).copy_(as_bytes(tensor))
+        if out.shape == tensor.shape:
+            out.data.copy_(tensor.data)
         else:
             _fill(out, tensor)
         return DONE
@@ -84,5 +94,14 @@ class Dry(Backend):
         return DONE
 
     def reduce_scatter_many(self, outs: Sequence[Tensor], tensors: Sequence[Tensor], op: str) -> Work:
-        copy_each([out.data for out in outs], list(map(self._own_part, outs, tensors)))
+        targets, sources = [], []
+        for out, tensor in zip(outs, tensors, strict=True):
+            if out.nbytes >= _LARGE:
+                # One kernel for all would use too few blocks for these.
+                self.scatter(out, tensor, self.rank, None)
+            else:
+                targets.append(out.data)
+                sources.append(self._own_part(out, tensor))
+        if targets:
+            copy_each(targets, sources)
         return DONE

@@ -59,6 +59,19 @@ _CAPTURE_MODE_RELAXED = 2
 _polling = threading.local()
 
 
+class _OneLaunch:
+    """NCCL gathers the calls made inside, and starts them together."""
+
+    def __enter__(self) -> None:
+        nccl.groupStart()
+
+    def __exit__(self, *_: object) -> None:
+        nccl.groupEnd()
+
+
+_ONE_LAUNCH = _OneLaunch()
+
+
 def _share_unique_id(rank: int, store: Store) -> bytes | tuple[int, ...]:
     if rank == 0:
         made = nccl.get_unique_id()
@@ -172,14 +185,11 @@ class Nccl(Pairwise):
     def transfer(
         self, sends: Sequence[Message], receives: Sequence[Message], then: Callable[[], object] | None = None
     ) -> Work:
-        nccl.groupStart()
-        try:
+        with _ONE_LAUNCH:
             for start, messages in ((self.communicator.send, sends), (self.communicator.recv, receives)):
                 for peer, buffer in messages:
                     if nbytes := buffer.nbytes:
                         start(buffer.data_ptr(), nbytes, _BYTE, peer, self.pointer)
-        finally:
-            nccl.groupEnd()
         if then is not None:
             then()
         return DONE
@@ -217,27 +227,35 @@ class Nccl(Pairwise):
             )
         return DONE
 
+    def all_to_all(self, out: Tensor, tensor: Tensor, out_counts: Counts, in_counts: Counts) -> Work:
+        width = tensor.element_size()
+        with _ONE_LAUNCH:
+            for start, whole, counts in (
+                (self.communicator.send, tensor, in_counts),
+                (self.communicator.recv, out, out_counts),
+            ):
+                address = whole.data_ptr()
+                for peer, count in enumerate(counts or [whole.numel() // self.size] * self.size):
+                    if count:
+                        start(address, count * width, _BYTE, peer, self.pointer)
+                    address += count * width
+        return DONE
+
     def broadcast(self, tensor: Tensor, root: int) -> Work:
         if nbytes := tensor.nbytes:
             self.communicator.broadcast(tensor.data_ptr(), tensor.data_ptr(), nbytes, _BYTE, root, self.pointer)
         return DONE
 
     def all_gather_many(self, outs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Work:
-        nccl.groupStart()
-        try:
+        with _ONE_LAUNCH:
             for out, tensor in zip(outs, tensors, strict=True):
                 self.all_gather(out, tensor, None)
-        finally:
-            nccl.groupEnd()
         return DONE
 
     def reduce_scatter_many(self, outs: Sequence[Tensor], tensors: Sequence[Tensor], op: str) -> Work:
         if any((out.dtype, op) not in _NATIVE for out in outs):
             return super().reduce_scatter_many(outs, tensors, op)
-        nccl.groupStart()
-        try:
+        with _ONE_LAUNCH:
             for out, tensor in zip(outs, tensors, strict=True):
                 self.reduce_scatter(out, tensor, op, None)
-        finally:
-            nccl.groupEnd()
         return DONE

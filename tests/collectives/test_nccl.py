@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+from shardmesh import collectives
 from shardmesh.collectives import functional as fn
 from tests.harness import on_ranks
 
@@ -28,6 +29,17 @@ def test_work_is_ordered_on_the_current_stream_and_the_host_goes_on(group, async
         group.all_reduce(x, async_op=async_op).wait()
         assert not stream.query()
         assert x.unique().tolist() == [3]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_dry_stand_in_for_nccl_fills_large_outputs():
+    world = collectives.init("dry", rank=1, world_size=4)
+    whole = torch.randn(4, 2**10, 2**9, dtype=torch.bfloat16, device="cuda")
+    own = whole[1].clone()
+    world.reduce_scatter_many([part := torch.empty_like(own)], [whole])
+    world.all_gather_many([whole, other := torch.empty_like(whole)], [whole[1], part])
+    assert (whole == own).all()
+    assert (other == own).all()
 
 
 @on_ranks(2, backends=NCCL)
