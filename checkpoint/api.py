@@ -98,7 +98,7 @@ def load(
     """
     _refuse(storage_reader=storage_reader, planner=planner)
     team = Team.of(process_group, no_dist)
-    team.stage(lambda: (background.finish(), _folder(checkpoint_id).location))
+    team.stage(lambda: _begin(checkpoint_id))
     read_checkpoint(state_dict, _folder(checkpoint_id), team, strict, from_rank)
 
 
@@ -120,10 +120,8 @@ def _prepare(
     items: Items = {}
 
     def collect() -> bool:
-        background.finish()
-        _folder(location)
-        if team.group and team.size > 1 and team.group.backend_name("cpu") == "dry":
-            raise CheckpointError("the dry back end has no other ranks to write their shards, so it cannot save")
+        _begin(location)
+        team.require_real_ranks()
         leaves.update(flatten(state))
         if any(isinstance(leaf, torch.Tensor) and needs_settling(leaf) for _, leaf in leaves.values()):
             return True
@@ -139,6 +137,12 @@ def _prepare(
 
 def _settle(leaves: Leaves) -> Items:
     return {key: (path, leaf if isinstance(leaf, bytes) else settled(leaf)) for key, (path, leaf) in leaves.items()}
+
+
+def _begin(location: Location | None) -> None:
+    """What may fail on one rank before a save or a load has started."""
+    background.finish()
+    _folder(location)
 
 
 def _folder(location: Location | None) -> Folder:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import numbers
 import os
 import re
 import signal
@@ -14,7 +15,7 @@ import torch
 
 from shardmesh.checkpoint import background
 from shardmesh.checkpoint.api import start_save, write_now
-from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, explained
+from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, explained, listing
 from shardmesh.checkpoint.index import INDEX_NAME, written_by_a_save
 from shardmesh.checkpoint.loading import read_checkpoint
 from shardmesh.checkpoint.matching import Lenient
@@ -86,13 +87,15 @@ class Checkpointer:
         for step, _ in steps:
             state = {**self._state, _GENERATORS: (generators := Lenient())}
             try:
-                read_checkpoint(state, self._at(step), self._team, from_rank=from_rank)
+                left_out = read_checkpoint(state, self._at(step), self._team, from_rank=from_rank)
             except DamagedCheckpointError as error:
                 self.skipped[step] = str(error)
                 self._say(logging.WARNING, f"skipping step {step}: {error}")
                 continue
             self._state.update({key: state[key] for key in self._state})
             self._restore_generators(generators)
+            if left_out:
+                self._say(logging.WARNING, f"the state has no {listing(left_out)}, which step {step} also holds")
             self._say(logging.WARNING if self.skipped else logging.INFO, f"resuming from {self._at(step)}")
             self._newest = step
             return step
@@ -116,7 +119,7 @@ class Checkpointer:
             self._termination.stop()
         if failed:
             self._team.stage(background.finish)
-        if self._every is None or step % self._every:
+        if self._every is None or step % self._every or step == self._newest:
             return False
         self._save(step, self._asynchronous)
         return True
@@ -155,7 +158,7 @@ class Checkpointer:
 
     def _agree(self, step: int, *flags: bool) -> list[bool]:
         """Check the step's number, and return for each flag whether any rank raised it."""
-        known = isinstance(step, int) and 0 <= step < 1 << 62
+        known = isinstance(step, numbers.Integral) and 0 <= step < 1 << 62
         votes = [step, -step, *flags] if known else [-1, 1, *flags]
         if self._team.group and self._team.size > 1:
             tensor = torch.tensor(votes, dtype=torch.int64, device="cpu")
@@ -211,17 +214,17 @@ class Checkpointer:
     def _steps(self) -> dict[int, bool]:
         """Each step that has a folder, and whether its save was committed."""
         with explained(f"list {self._folder}"):
-            numbers = [int(found[1]) for name in self._folder.folders() if (found := _STEP_NAME.fullmatch(name))]
-            return {step: INDEX_NAME in self._at(step).files() for step in numbers}
+            steps = [int(found[1]) for name in self._folder.folders() if (found := _STEP_NAME.fullmatch(name))]
+            return {step: INDEX_NAME in self._at(step).files() for step in steps}
 
     def _prune(self, newest: int) -> None:
         """Remove our own checkpoints that are older than the last `keep` whole ones. Failing to only costs space."""
         if self._keep is None:
             return
         try:
-            steps = self._steps()
-            whole = sorted(n for n, committed in steps.items() if committed and n <= newest and n not in self.skipped)
-            for step in steps:
+            ours = {n: committed for n, committed in self._steps().items() if n <= newest and _is_ours(self._at(n))}
+            whole = sorted(step for step, committed in ours.items() if committed and step not in self.skipped)
+            for step in ours:
                 if len(whole) >= self._keep and step < whole[-self._keep]:
                     _remove(self._at(step))
         except Exception as error:
@@ -240,13 +243,15 @@ def _mark(folder: Folder) -> None:
                 write(b"A shardmesh Checkpointer may remove this checkpoint. Delete this file to keep it.\n")
 
 
+def _is_ours(folder: Folder) -> bool:
+    return _MARK in folder.files() and not os.path.islink(folder.location)
+
+
 def _remove(folder: Folder) -> None:
-    names = folder.files()
-    if _MARK in names and not os.path.islink(folder.location):
-        # The index goes first, so that no half of a checkpoint looks whole, and the mark last, so that we can go on.
-        for name in (INDEX_NAME, *filter(written_by_a_save, names), _MARK):
-            folder.remove(name)
-        folder.remove_if_empty()
+    # The index goes first, so that no half of a checkpoint looks whole, and the mark last, so that we can go on.
+    for name in (INDEX_NAME, *filter(written_by_a_save, folder.files()), _MARK):
+        folder.remove(name)
+    folder.remove_if_empty()
 
 
 class _Termination:

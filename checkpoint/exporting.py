@@ -7,6 +7,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,9 +18,10 @@ from shardmesh.checkpoint.dtypes import CODES
 from shardmesh.checkpoint.errors import CheckpointError, explained, listing
 from shardmesh.checkpoint.fitting import gathered
 from shardmesh.checkpoint.index import digest
+from shardmesh.checkpoint.names import unwrapped
 from shardmesh.checkpoint.saving import discard
 from shardmesh.checkpoint.shards import Local, check_tensor
-from shardmesh.checkpoint.state_dict import get_model_state_dict, unwrapped
+from shardmesh.checkpoint.state_dict import get_model_state_dict
 from shardmesh.checkpoint.storage import Location, Write, open_folder
 from shardmesh.checkpoint.team import AnyGroup, Team
 from shardmesh.dtensor import DTensor
@@ -75,6 +77,7 @@ class _Export:
         self.drafts: dict[str, str] = {}
 
     def plan(self, limit: int) -> str:
+        self._team.require_real_ranks()
         if self._dtype is not None and not (self._dtype in CODES and self._dtype.is_floating_point):
             raise CheckpointError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {self._dtype!r}")
         if not isinstance(limit, int) or limit < 1:
@@ -131,11 +134,11 @@ class _Export:
     def _texts(self) -> Iterator[tuple[str, str]]:
         pieces = {piece.name: (piece, name) for name, pieces in self.files.items() for piece in pieces}
         if hub.is_transformers(self._model):
-            config = copy.deepcopy(self._model.config)
-            config.architectures = [hub.plain_class(self._model).__name__]  # type: ignore[union-attr]
+            config: Any = copy.deepcopy(self._model.config)
+            config.architectures = [hub.plain_class(self._model).__name__]
             dtypes = (pieces[key][0].dtype for key in self._state)
             _set_dtype(config, next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32))
-            yield "config.json", config.to_json_string()  # type: ignore[operator]
+            yield "config.json", config.to_json_string()
             if (generation := getattr(self._model, "generation_config", None)) is not None:
                 yield "generation_config.json", generation.to_json_string()
         if len(self.files) > 1:
@@ -175,8 +178,8 @@ class _Export:
                     self.folder.remove(name)
 
 
-def _set_dtype(config: object, dtype: torch.dtype) -> None:
-    config.dtype = dtype  # type: ignore[attr-defined]
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
     for name in getattr(config, "sub_configs", ()):
         if (inner := getattr(config, name, None)) is not None:
             _set_dtype(inner, dtype)

@@ -115,7 +115,7 @@ class Ties:
 
 
 class _Load:
-    """One rank's side of one load. Each public method is a stage."""
+    """One rank's side of one load. Its stages are the methods up to `finish`, in order."""
 
     def __init__(self, folder: Folder, team: Team, strict: bool, from_rank: int | None) -> None:
         self._folder, self._team, self._strict, self._from_rank = folder, team, strict, from_rank
@@ -170,12 +170,18 @@ class _Load:
     def finish(self) -> Any:
         self._match.finish()
 
+    def left_out(self) -> list[str]:
+        return self._match.left_out()
+
     def _refuse(self, problems: list[str]) -> None:
         if problems:
             raise CheckpointError(f"the state does not fit {self._folder.path(INDEX_NAME)}: {'; '.join(problems)}")
 
 
-def read_checkpoint(state: Any, folder: Folder, team: Team, strict: bool = True, from_rank: int | None = None) -> None:
+def read_checkpoint(
+    state: Any, folder: Folder, team: Team, strict: bool = True, from_rank: int | None = None
+) -> list[str]:
+    """Returns the top-level keys of the checkpoint that this rank did not ask for."""
     load = _Load(folder, team, strict, from_rank)
     checksums = team.stage(load.read_index)
     unread = team.stage(functools.partial(load.match, state, checksums))
@@ -183,3 +189,4 @@ def read_checkpoint(state: Any, folder: Folder, team: Team, strict: bool = True,
     team.stage(functools.partial(load.open, unclaimed))
     team.stage(load.read)
     team.stage(load.finish)
+    return load.left_out()

@@ -3,6 +3,7 @@
 import bisect
 import copy
 import difflib
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -19,8 +20,10 @@ from shardmesh.checkpoint.tree import (
     branches,
     check_root,
     duplicate_key,
+    holds_tensors,
     is_parameter_groups,
     is_stateful,
+    state_of,
 )
 
 #: Gives a node's loaded value, once all data has been read, and tells the objects under it.
@@ -44,6 +47,7 @@ class Match:
         self._index, self._rank, self._alone, self._strict = index, rank, alone, strict
         self._keys = sorted(index.entries)
         self._used: set[str] = set()
+        self._refilled: set[int] = set()
         self._missing: list[str] = []
         self._wrong: list[str] = []
         self._made: dict[Any, torch.Tensor] = {}
@@ -78,6 +82,9 @@ class Match:
 
         return [key for key, entry in self._index.entries.items() if key not in self._used and belongs(key, entry)]
 
+    def left_out(self) -> list[str]:
+        return sorted({key.partition(".")[0] for key in self.untouched()} - self._parts)
+
     def untouched(self) -> list[str]:
         return [key for key in self._index.entries if key not in self._used]
 
@@ -103,6 +110,10 @@ class Match:
         children = None if is_parameter_groups(node, path) else branches(node, path)
         if not children:
             return self._bind_open(node, path, in_place)
+        if not in_place and self._strict and not holds_tensors(node, len(path)):
+            # A Stateful's plain values may gain keys as the run goes on, and the object is the judge of those.
+            self._missing += [key_of((*path, step)) for step, _ in children if not self._subtree((*path, step))]
+            return self._bind_open(node, path, False)
         if key in self._index.entries and self._below(key):
             # Some ranks had nothing here, and saved an empty container.
             self._used.add(key)
@@ -110,13 +121,17 @@ class Match:
         return lambda: _updated(node, [(step, old, finish()) for step, old, finish in finishes], in_place)
 
     def _bind_stateful(self, node: Any, path: Path) -> Finish:
-        ordinary = isinstance(node, torch.optim.Optimizer) and hasattr(node, "defaults")
-        state = indexed_state(node) if ordinary else node.state_dict()
+        is_optimizer = isinstance(node, torch.optim.Optimizer)
+        state, own_keys = (indexed_state(node), None) if is_optimizer else state_of(node)
         inner = self._bind(state, path, False)
 
         def finish() -> Any:
-            if ordinary:
+            if is_optimizer:
                 load_indexed_state(node, inner())
+            elif own_keys:
+                own = node.state_dict()
+                own.update({own_keys.get(name, name): value for name, value in inner().items()})
+                node.load_state_dict(own)
             else:
                 node.load_state_dict(inner())
             return node
@@ -168,14 +183,17 @@ class Match:
         file = self._index.files[saved.grid.files[0]]
         return file.name if file else ""
 
+    @functools.cached_property
+    def _order(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(self._index.entries)}
+
     def _subtree(self, path: Path) -> list[str]:
         """The saved keys at and under a path, in their saved order; only this rank's own, if it had any."""
         entries, key = self._index.entries, key_of(path)
         keys = [key] * (key in entries) + self._below(key) if path else list(entries)
-        if len(keys) > 1:
-            if not hasattr(self, "_order"):
-                self._order = {name: position for position, name in enumerate(entries)}
-            keys.sort(key=self._order.__getitem__)
+        # A neighbour such as "loss.mean" beside "loss" only looks as if it were under it.
+        keys = [k for k in keys if k == key or entries[k].path[: len(path)] == path] or keys
+        keys.sort(key=self._order.__getitem__)
         own = [k for k in keys if any(c.ranks is None or self._rank in c.ranks for c in entries[k].copies)]
         return own if own and self._rank is not None else keys
 
@@ -189,18 +207,10 @@ class Match:
         assemble(leaves, key)
         takes = {name: self._take(name, like) for name in keys}
 
-        def finish() -> Any:
-            new = assemble([(below, takes[name]()) for below, name in leaves], key)
-            if isinstance(node, dict) and node and type(new) is dict and all(type(step) is int for step in node):
-                # PyTorch's format turns keys into text, and a scheduler would never reach the milestone "30".
-                new = {int(step) if str(step).isdigit() else step: item for step, item in new.items()}
-            if in_place and isinstance(node, dict) and type(new) is dict:
-                node.clear()
-                node.update(new)
-                return node
-            return new
-
-        return finish
+        # One empty list may stand in several places, and can be filled for only one.
+        in_place = in_place and id(node) not in self._refilled
+        self._refilled.add(id(node))
+        return lambda: _refilled(node, assemble([(below, takes[name]()) for below, name in leaves], key), in_place)
 
     def _take(self, key: str, like: torch.Tensor | None) -> Finish:
         saved = self._use(key)
@@ -268,6 +278,24 @@ def _after(path: Path, prefix: str) -> Path:
             over = length - len(prefix)
             return (text[len(text) - over + 1 :], *path[position + 1 :]) if over else path[position + 1 :]
     return ()
+
+
+def _refilled(node: Any, new: Any, in_place: bool) -> Any:
+    """`new`, in the container that stood in its place if that is of its kind, since the caller may refer to it."""
+    if isinstance(node, dict) and type(new) in (dict, type(node)):
+        if node and all(type(step) is int for step in node):
+            # PyTorch's format turns keys into text, and a scheduler would never reach the milestone "30".
+            new = {int(step) if isinstance(step, str) and step.isdecimal() else step: new[step] for step in new}
+        node = node if in_place else copy.copy(node)
+        node.clear()
+        for step, item in new.items():
+            node[step] = item
+        return node
+    if in_place and type(node) is type(new) and type(node) in (list, set):
+        node.clear()
+        (node.extend if type(node) is list else node.update)(new)
+        return node
+    return new
 
 
 def _updated(node: Any, children: list[tuple[Any, Any, Any]], in_place: bool) -> Any:

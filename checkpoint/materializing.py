@@ -101,14 +101,13 @@ def _initialize(model: nn.Module, blank: dict[str, Place], optional: set[str]) -
     tried: set[str] = set()
     unset = list(blank)
     for level in range(1, 4):
-        for name in dict.fromkeys(".".join(key.split(".")[:-level]) for key in unset):
+        # An empty shard shows nothing, and all ranks must go the same way, so only plain tensors get another try.
+        keys = [key for key in unset if level == 1 or not isinstance(marks[key][0], DTensor)]
+        for name in dict.fromkeys(".".join(key.split(".")[:-level]) for key in keys):
             if name not in tried and (level == 1 or is_transformers(model)):
                 tried.add(name)
                 _initializer(model, name)()
         unset = [key for key in unset if not _was_set(getattr(*blank[key]), *marks[key])]
-        # An empty shard shows nothing, and ranks must go the same way, so only plain tensors get another try.
-        if any(isinstance(marks[key][0], DTensor) for key in blank):
-            break
     for key in optional:
         new = getattr(*blank[key])
         setattr(*blank[key], before[key] if key in unset else before[key].copy_(new))

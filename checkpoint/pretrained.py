@@ -14,9 +14,9 @@ from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.index import digest
 from shardmesh.checkpoint.loading import Ties
 from shardmesh.checkpoint.materializing import default_device, materialize, retie
+from shardmesh.checkpoint.names import plain_keys, plain_name, unwrapped
 from shardmesh.checkpoint.reading import Read, perform
 from shardmesh.checkpoint.shards import Local, check_target, finish_filling, is_held
-from shardmesh.checkpoint.state_dict import plain_name, unwrapped
 from shardmesh.checkpoint.storage import Location, open_file, open_folder
 from shardmesh.checkpoint.team import AnyGroup, Team
 from shardmesh.checkpoint.torch_private import IncompatibleKeys
@@ -114,7 +114,7 @@ class _PretrainedLoad:
                     yield f"{key!r} has dtype {tensor.dtype} here, and {dtype} in {file}"
 
     def allocate(self, device: torch.device) -> None:
-        own = {plain_name(self._model, key): key for key in self._model.state_dict(keep_vars=True)}
+        own = plain_keys(self._model, self._model.state_dict(keep_vars=True))
         places = {key: name.rpartition(".") for key, name in own.items()}
         for pair in self._untied:
             place, earlier = ((self._model.get_submodule(places[key][0]), places[key][2]) for key in pair)

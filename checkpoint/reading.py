@@ -94,13 +94,14 @@ def _read_checked(read_into: ReadInto, stored: Stored, start: int, out: memoryvi
         direct = not skip and len(out) >= min(block, left)
         if direct:
             # A few blocks at a time, so that they are still in the processor's cache when they are checked.
-            blocks = out[: min(4 * block, left if len(out) == left else len(out) // block * block)]
+            blocks = out[: min(8 * block, left if len(out) == left else len(out) // block * block)]
         else:
             blocks = memoryview(bytearray(min(block, left)))
         read_into(stored.offset + first * block, blocks)
-        for number, at in enumerate(range(0, len(blocks), block), first):
-            if xxhash.xxh3_64_digest(blocks[at : at + block]) != stored.checksums[8 * number : 8 * number + 8]:
-                raise ValueError(f"the block at byte {stored.offset + number * block} does not match its checksum")
+        found = [xxhash.xxh3_64_digest(blocks[at : at + block]) for at in range(0, len(blocks), block)]
+        if not stored.checksums.startswith(b"".join(found), 8 * first):
+            bad = next(n for n, digest in enumerate(found, first) if not stored.checksums.startswith(digest, 8 * n))
+            raise ValueError(f"the block at byte {stored.offset + bad * block} does not match its checksum")
         count = min(len(blocks) - skip, len(out))
         if not direct:
             out[:count] = blocks[skip : skip + count]
@@ -157,10 +158,16 @@ def thread_count(folder: Folder) -> int:
 
 def perform(folder: Folder, reads: Sequence[Read]) -> None:
     """Do all the reads. No thread touches a target after this returns or raises."""
-    # The threads copy on their own current streams, so what the caller queued for these tensors must be over.
-    for device in {read.target.device for read in reads if read.target.is_cuda}:
+    # The threads copy on their own current streams, which nothing orders with the caller's.
+    devices = {read.target.device for read in reads if read.target.is_cuda}
+    for device in devices:
         torch.cuda.synchronize(device)
-    batches = _batches(reads, folder.gap_bytes)
+    _run_all(folder, _batches(reads, folder.gap_bytes))
+    for device in devices:
+        torch.cuda.synchronize(device)
+
+
+def _run_all(folder: Folder, batches: Iterator[_Batch]) -> None:
     first = list(itertools.islice(batches, 2))
     if len(first) < 2:
         for batch in first:

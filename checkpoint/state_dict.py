@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardmesh.checkpoint import optimizers as optimizer_states
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.fitting import Broadcast, exported, fitted, fitted_state
 from shardmesh.checkpoint.materializing import retie, ties_of
+from shardmesh.checkpoint.names import plain_keys, plain_name
 from shardmesh.checkpoint.team import Team
-from shardmesh.checkpoint.torch_private import WRAPPED_NAMES, IncompatibleKeys
+from shardmesh.checkpoint.torch_private import IncompatibleKeys
+from shardmesh.dtensor import DTensor
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
@@ -46,27 +47,6 @@ class StateDictOptions:
     dsd_fqn_modifiers: str = "_fqn_modifiers"
 
 
-def plain_name(model: nn.Module, name: str, modifiers: str = "_fqn_modifiers") -> str:
-    """A parameter's or module's name without the levels that torch.compile, DDP and other wrappers add."""
-    kept, node = [], model
-    parts = name.split(".")
-    for part, following in zip(parts, [*parts[1:], None], strict=True):
-        wrapped = part in WRAPPED_NAMES or (part == "module" and isinstance(node, DistributedDataParallel))
-        skipped = getattr(node, modifiers)().get(following) if hasattr(node, modifiers) else None
-        if not wrapped and part != skipped:
-            kept.append(part)
-        node = getattr(node, part, None)  # type: ignore[assignment]
-    return ".".join(kept)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile, DDP and the like."""
-    for name, child in model.named_children():
-        if not plain_name(model, name):
-            return unwrapped(child)
-    return model
-
-
 def _parameter_names(model: nn.Module, options: StateDictOptions) -> dict[torch.Tensor, str]:
     # FSDP puts its sharded parameters back in their modules when it is asked for a state dict.
     model.state_dict(keep_vars=True)
@@ -76,9 +56,7 @@ def _parameter_names(model: nn.Module, options: StateDictOptions) -> dict[torch.
 def _own_keys(model: nn.Module, state: Mapping[str, Any], options: StateDictOptions) -> dict[str, str]:
     """For each plain name, the key in `state`, which is the model's own state dict."""
     modifiers = options.dsd_fqn_modifiers
-    keys = {plain_name(model, key, modifiers): key for key in state}
-    if len(keys) != len(state):
-        raise CheckpointError("two keys of the model's state dict are the same once wrappers' names are removed")
+    keys = plain_keys(model, state, modifiers)
     if options.ignore_frozen_params:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if not parameter.requires_grad:
@@ -162,7 +140,7 @@ def set_model_state_dict(
     source = _source(dict(_with_prefixes(model, model_state_dict, options)), options)
     own = model.state_dict()
     keys = _own_keys(model, own, options)
-    known = {plain_name(model, key, options.dsd_fqn_modifiers): key for key in own}
+    known = plain_keys(model, own, options.dsd_fqn_modifiers)
     given = {plain_name(model, key, options.dsd_fqn_modifiers): value for key, value in source.state.items()}
     found = IncompatibleKeys(
         [name for name in keys if name not in given], [name for name in given if name not in known]
@@ -171,9 +149,14 @@ def set_model_state_dict(
     state: Any = collections.OrderedDict()
     if hasattr(own, "_metadata"):
         state._metadata = own._metadata
+    mesh_device = next((value.device_mesh.device for value in own.values() if isinstance(value, DTensor)), None)
     for name, value in given.items():
         if name in known:
-            state[known[name]] = fitted(source.fetch(value), own[known[name]])
+            like = own[known[name]]
+            value = fitted(source.fetch(value), like)
+            # A whole tensor that takes the place of one on meta belongs beside the model's shards.
+            beside = mesh_device and isinstance(like, torch.Tensor) and like.is_meta and not isinstance(like, DTensor)
+            state[known[name]] = value.to(mesh_device) if beside else value
     on_meta = any(isinstance(own[key], torch.Tensor) and own[key].is_meta for key in state)
     ties = ties_of(model) if on_meta else []
     model.load_state_dict(state, strict=False, assign=on_meta)

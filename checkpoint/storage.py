@@ -5,6 +5,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ ReadInto = Callable[[int, memoryview], None]
 
 # How much may be written before the kernel is asked to start sending it to the disk.
 _WRITEBACK_BYTES = 16 << 20
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci")
 
 
 class Folder(abc.ABC):
@@ -207,7 +209,7 @@ def _sync_folder(path: str) -> None:
 
 
 class RemoteFolder(Folder):
-    """An object store, where a PUT is atomic and durable and a folder is only a prefix."""
+    """A folder behind fsspec. On an object store a PUT is atomic and durable, and a folder is only a prefix."""
 
     gap_bytes = 1 << 20
     remote = True
@@ -215,6 +217,7 @@ class RemoteFolder(Folder):
     def __init__(self, location: str, system: Any, root: str) -> None:
         super().__init__(location)
         self._system, self._root = system, root.rstrip("/")
+        self._is_object_store = location.partition("://")[0] in _OBJECT_STORES
 
     def _key(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -230,8 +233,8 @@ class RemoteFolder(Folder):
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in inside}
 
     def make(self) -> None:
-        # On these, making a folder would create a bucket, which a mistyped name should never do.
-        if not self.location.startswith(("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")):
+        # On an object store this would create a bucket, which a mistyped name should never do.
+        if not self._is_object_store:
             self._system.makedirs(self._root, exist_ok=True)
 
     def files(self) -> dict[str, int]:
@@ -261,11 +264,16 @@ class RemoteFolder(Folder):
             yield file.write
 
     def replace(self, name: str, data: bytes, draft: str) -> None:
-        self._system.pipe_file(self._key(name), data)
+        self._system.pipe_file(self._key(name if self._is_object_store else draft), data)
+        if not self._is_object_store:
+            self.rename(draft, name)
 
     def rename(self, old: str, new: str) -> None:
-        self._system.cp_file(self._key(old), self._key(new))
-        self.remove(old)
+        if self._is_object_store:
+            self._system.cp_file(self._key(old), self._key(new))
+            self.remove(old)
+        else:
+            self._system.mv(self._key(old), self._key(new))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -273,7 +281,7 @@ class RemoteFolder(Folder):
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
-            if not self.files() and not self.folders():
+            if not (self._is_object_store or self.files() or self.folders()):
                 self._system.rmdir(self._root)
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
@@ -285,6 +293,10 @@ def open_folder(location: Location) -> Folder:
     text = os.fspath(location)
     if not text:
         raise CheckpointError("the folder's name is empty; pass a path or a URL such as s3://bucket/run")
+    if re.match(r"[a-z][a-z0-9]+:/[^/]", text):
+        raise CheckpointError(
+            f"{text} looks like a URL that lost a slash, as in a pathlib.Path; pass a URL as a string"
+        )
     if "://" not in text or text.startswith(("file://", "local://")):
         return LocalFolder(os.path.abspath(os.path.expanduser(text.rpartition("://")[2])))
     import fsspec

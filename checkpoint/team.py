@@ -41,6 +41,10 @@ class Team:
         """The same ranks, for the writer's thread, which shares no order of calls with training."""
         return Team(self.group and self.group.channel("checkpoint"))
 
+    def require_real_ranks(self) -> None:
+        if self.group and self.size > 1 and self.group.backend_name("cpu") == "dry":
+            raise CheckpointError("the dry back end has no other ranks to hold their shards, so it cannot save")
+
     def settle(self) -> None:
         if self.group:
             self.group.settle()

@@ -10,6 +10,7 @@ import torch
 from shardmesh.checkpoint import values
 from shardmesh.checkpoint.errors import CheckpointError
 from shardmesh.checkpoint.index import Path, Step, key_of
+from shardmesh.checkpoint.names import plain_keys
 from shardmesh.checkpoint.shards import check_tensor, is_held
 
 Leaves = dict[str, tuple[Path, torch.Tensor | bytes]]
@@ -52,12 +53,22 @@ def is_stateful(node: Any) -> bool:
     return hasattr(node, "state_dict") and hasattr(node, "load_state_dict") and not isinstance(node, type)
 
 
-def _holds_tensors(node: Any, depth: int) -> bool:
+def state_of(node: Any) -> tuple[Any, dict[str, str] | None]:
+    """An object's state, a module's under its plain names; and then the module's own keys, if they are others."""
+    state = node.state_dict()
+    if isinstance(node, torch.nn.Module) and isinstance(state, Mapping):
+        keys = plain_keys(node, state)
+        if any(name != key for name, key in keys.items()):
+            return {name: state[key] for name, key in keys.items()}, keys
+    return state, None
+
+
+def holds_tensors(node: Any, depth: int) -> bool:
     if isinstance(node, torch.Tensor | torch.Generator | ParameterState):
         return True
     if isinstance(node, Mapping | list | tuple) and depth <= values.MAX_DEPTH:
         items = node.values() if isinstance(node, Mapping) else node
-        return any(type(item) not in (int, float, str) and _holds_tensors(item, depth + 1) for item in items)
+        return any(type(item) not in (int, float, str) and holds_tensors(item, depth + 1) for item in items)
     return is_stateful(node)
 
 
@@ -69,13 +80,13 @@ def branches(node: Any, path: Path) -> Iterable[tuple[Step, Any]] | None:
         )
     if isinstance(node, Mapping):
         named = type(node) is not collections.Counter and all(type(key) is str for key in node)
-        if path and not (node and named) and not _holds_tensors(node, len(path)):
+        if path and not (node and named) and not holds_tensors(node, len(path)):
             return None
         for key in node:
             if type(key) not in (str, int):
                 raise CheckpointError(f"{key_of(path) or 'the state'!r} has the key {key!r}; use strings or integers")
         return list(node.items())
-    if isinstance(node, list | tuple) and _holds_tensors(node, len(path)):
+    if isinstance(node, list | tuple) and holds_tensors(node, len(path)):
         kind = "list" if isinstance(node, list) else "tuple"
         return [((kind, position), item) for position, item in enumerate(node)]
     return None
@@ -103,7 +114,7 @@ def _collect(node: Any, path: Path, leaves: Leaves) -> None:
         node = node.get_state()
     if not isinstance(node, torch.Tensor):
         if is_stateful(node):
-            return _collect(node.state_dict(), path, leaves)
+            return _collect(state_of(node)[0], path, leaves)
         if isinstance(node, ParameterState) and not node:
             return None
         if (children := branches(node, path)) is not None:

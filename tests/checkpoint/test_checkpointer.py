@@ -201,3 +201,13 @@ def test_a_failed_save_is_raised_on_all_ranks_at_one_step_and_removes_nothing(gr
             for step in range(10**9, 2 * 10**9):
                 keeper.step(step)
         assert len(set(group.exchange(step))) == 1 and steps_in(tmp_path) == [1]
+
+
+def test_a_step_is_saved_once_and_a_forgotten_part_is_pointed_out(tmp_path, caplog):
+    with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}, "data": Batches()}, every=2) as keeper:
+        assert [keeper.step(step) for step in (1, 2, 2, 3)] == [False, True, False, False]
+        with pytest.raises(CheckpointError, match="step 1 comes before step 2"):
+            keeper.step(1)
+    with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}}) as keeper:
+        assert keeper.resume() == 2
+    assert "the state has no 'data'" in caplog.text

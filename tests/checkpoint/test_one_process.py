@@ -312,3 +312,59 @@ def test_a_dry_job_cannot_save(tmp_path):
     collectives.init(backend="dry", rank=0, world_size=4)
     with pytest.raises(CheckpointError, match="dry back end"):
         save({"a": 1}, checkpoint_id=tmp_path)
+
+
+def test_keys_that_start_alike_are_told_apart(tmp_path):
+    state = {"loss": 1.0, "loss.mean": 2.0, "seen": {"a": 1}, "seen.count": torch.ones(2)}
+    save(state, checkpoint_id=tmp_path)
+    for back in ({}, {"loss": 0.0, "loss.mean": 0.0, "seen": {}, "seen.count": torch.zeros(2)}):
+        load(back, checkpoint_id=tmp_path)
+        assert_same(back, state)
+
+
+def test_the_caller_s_own_containers_are_refilled(tmp_path):
+    state = {"losses": [1.5], "done": {1}, "counts": collections.defaultdict(int, a=2), "x": [1], "y": [2]}
+    save(state, checkpoint_id=tmp_path)
+    shared = []
+    back = {"losses": [], "done": set(), "counts": collections.defaultdict(int), "x": shared, "y": shared}
+    own = dict(back)
+    load(back, checkpoint_id=tmp_path)
+    assert_same(back, state)
+    assert all(back[key] is own[key] for key in ("losses", "done", "counts"))
+
+
+def test_a_stateful_s_plain_values_may_gain_keys_but_not_lack_them(tmp_path):
+    loader, fresh = Loader(), Loader()
+    loader.state |= {"epoch": 2, "seen": {"b": 1}}
+    fresh.state["seen"] = collections.defaultdict(int, a=0)
+    save({"data": loader}, checkpoint_id=tmp_path)
+    load({"data": fresh}, checkpoint_id=tmp_path)
+    assert fresh.state == loader.state
+    fresh.state["new"] = 0
+    with pytest.raises(CheckpointError, match=r"lacks 'data\.new'"):
+        load({"data": fresh}, checkpoint_id=tmp_path)
+
+
+def test_a_compiled_module_and_a_plain_one_load_each_other_s_checkpoints(tmp_path):
+    plain, compiled = mlp(), torch.compile(mlp(seed=1))
+    for source, target in ((plain, compiled), (compiled, mlp(seed=2))):
+        save({"model": source}, checkpoint_id=tmp_path)
+        load({"model": target}, checkpoint_id=tmp_path)
+        assert_same(list(target.parameters()), list(plain.parameters()))
+
+
+def test_a_url_that_pathlib_mangled_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CheckpointError, match="lost a slash"):
+        save({"a": 1}, checkpoint_id=pathlib.Path("s3://bucket") / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_file_systems_of_fsspec_work(tmp_path):
+    for url in (f"memory://{tmp_path}", f"file://{tmp_path}"):
+        for version in (1, 2):
+            save({"w": seeded(3, seed=version)}, checkpoint_id=url)
+        back = {}
+        load(back, checkpoint_id=url)
+        assert_same(back, {"w": seeded(3, seed=2)})
+    assert len(contents(tmp_path)) == 2
