@@ -50,7 +50,8 @@ ISOLATED = {
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
     with Job(tmp_path_factory.mktemp("s3"), sys.executable, "-c", SERVER, **ISOLATED) as server:
-        url = f"http://127.0.0.1:{int(wait_until(lambda: server.stdout.partition('\n')[0], 'the server'))}"
+        wait_until(lambda: server.stdout.endswith("\n"), "the server's port")
+        url = f"http://127.0.0.1:{int(server.stdout)}"
         with pytest.MonkeyPatch.context() as patch:
             connect(url, patch).mkdir("bucket")
         yield url
