@@ -286,11 +286,14 @@ def _refilled(node: Any, new: Any, in_place: bool) -> Any:
         if node and all(type(step) is int for step in node):
             # PyTorch's format turns keys into text, and a scheduler would never reach the milestone "30".
             new = {int(step) if isinstance(step, str) and step.isdecimal() else step: new[step] for step in new}
+        new = {step: _refilled(node.get(step), item, False) for step, item in new.items()}
         node = node if in_place else copy.copy(node)
         node.clear()
         for step, item in new.items():
             node[step] = item
         return node
+    if type(node) is type(new) is list and len(node) == len(new):
+        new = [_refilled(old, item, False) for old, item in zip(node, new, strict=True)]
     if in_place and type(node) is type(new) and type(node) in (list, set):
         node.clear()
         (node.extend if type(node) is list else node.update)(new)

@@ -103,6 +103,7 @@ def test_a_failed_operation_is_raised_on_all_ranks_and_loses_nothing(mesh, tmp_p
                     saver(state_of(mesh, 2), checkpoint_id=tmp_path)
                 except CheckpointError as raised:
                     error = str(raised)
+            group.barrier()
             version, after = version_in(tmp_path), contents(tmp_path)
             answers = group.exchange([error, operations.seen])
             seen = answers[victim][1]
