@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,8 +16,21 @@ from shardmesh.collectives import Group, functional, world
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from shardmesh.parallel.state import Example, checksum
 from shardmesh.parallel.tensor.private import pytree
-from shardmesh.parallel.verification.measure import error, scale, share_of, tensors_in, tolerance, typical, whole
-from shardmesh.parallel.verification.runs import Run, Sight, parameters_of, run, watch
+from shardmesh.parallel.verification.measure import (
+    TOLERANCES,
+    coarsest,
+    error,
+    scale,
+    share_of,
+    tensors_in,
+    typical,
+    whole,
+)
+from shardmesh.parallel.verification.runs import Run, Sight, parameters_of, rounding_otherwise, run, watch
+
+# A difference may be this many times the effect of rounding. That effect has a long tail, from units that ReLU
+# switches on or off, so it is measured several times.
+_MARGIN, _PROBES = 4, 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,6 @@ class Report:
     """What `verify` found, the same on every rank. The first difference is the one to look into."""
 
     differences: tuple[Difference, ...]
-    tolerance: float
 
     @property
     def ok(self) -> bool:
@@ -56,7 +69,7 @@ class Report:
 
     def __str__(self) -> str:
         if self.ok:
-            return f"outputs, gradients and replicas match, within a relative error of {self.tolerance:g}"
+            return "outputs, gradients and replicas match, within rounding"
         more = len(self.differences) - 1
         return str(self.differences[0]) + (f" ({more} more in .differences)" if more else "")
 
@@ -93,8 +106,7 @@ def _meshes(model: nn.Module) -> list[DeviceMesh]:
 def compare(reference: nn.Module, model: nn.Module, example: Example, group: Group) -> Report:
     """`verify`, among the ranks of `group`."""
     comparison = _Comparison(reference, model, example, group)
-    differences = comparison.weights() or comparison.results()
-    return Report(tuple(differences), comparison.tolerance)
+    return Report(tuple(comparison.weights() or comparison.results()))
 
 
 class _Comparison:
@@ -104,10 +116,14 @@ class _Comparison:
         self.reference, self.model, self.example, self.group = reference, model, example, group
         self.whole_example = Example(*pytree.tree_map_only(DTensor, _whole_input, (example.args, example.kwargs)))
         self.wanted, self.held = parameters_of(reference), parameters_of(model)
-        self.tolerance = tolerance(p.dtype for p in (*self.wanted.values(), *self.held.values()))
+        self.dtype = coarsest(p.dtype for p in (*self.wanted.values(), *self.held.values()))
         # The axes that could have split a plain tensor or left it as a pending sum, innermost first.
         axes = [mesh.group(axis) for mesh in _meshes(model) for axis in reversed(range(mesh.ndim))]
         self.axes = [axis for axis in dict.fromkeys([*axes, group]) if axis.size > 1]
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype]
 
     def _worst(self, errors: dict[str, float]) -> dict[str, float]:
         """Each name's largest error on any rank."""
@@ -165,30 +181,42 @@ class _Comparison:
         return list(dict.fromkeys(name for (name, _), digests in sums.items() if len(digests) > 1))
 
     def results(self) -> list[Difference]:
-        want = run(self.reference, self.whole_example, _direction)
+        want = self._run_reference()
         got = run(self.model, self.example, lambda name, x: self._direction(name, x, want))
-        self._average_over_batches(want)
-        self.tolerance = max(self.tolerance, tolerance(x.dtype for x in got.outputs.values()))
-        outputs = self._worst(
-            {n: self._error(got.outputs.get(n), want.outputs.get(n)) for n in want.outputs | got.outputs}
-        )
-        wanted, held = want.input_gradients | want.gradients, got.input_gradients | got.gradients
-        floors = _floors(want.gradients)
-        gradients = self._worst({n: self._error(held.get(n), x, floors.get(n, 0.0)) for n, x in wanted.items()})
-        if max((*outputs.values(), *gradients.values()), default=0.0) <= self.tolerance:
+        self.dtype = coarsest([self.dtype, *(x.dtype for x in got.outputs.values())])
+        errors = self._errors(got, want)
+        if max(errors.values(), default=0.0) <= self.tolerance:
             return []
         wanted_sights, sights = watch(self.reference, self.whole_example), watch(self.model, self.example)
         # Autocast and mixed precision show only in the activations.
-        self.tolerance = max(self.tolerance, tolerance(x.dtype for x in sights.values()))
-        wrong = {name: value for name, value in outputs.items() if value > self.tolerance}
-        if wrong:
-            last = [Difference("output", f"the model's {name}", value, _UNSEEN) for name, value in wrong.items()]
+        self.dtype = coarsest([self.dtype, *(x.dtype for x in sights.values())])
+        errors = self._beyond_rounding(errors, want)
+        last = [Difference("output", f"the model's {n}", errors[n], _UNSEEN) for n in errors if n not in want.gradients]
+        if last:
             return self._agreed([*self._first_wrong_module(sights, wanted_sights), *last])
         order = {sight.module: index for index, sight in enumerate(wanted_sights)}
-        names = [name for name, value in gradients.items() if value > self.tolerance]
-        names.sort(key=lambda name: -order.get(name.rpartition(".")[0], -1) if name in self.wanted else 1)
-        causes = {name: self._gradient_cause(held.get(name), wanted[name]) for name in names}
-        return self._agreed(Difference("gradient", name, gradients[name], causes[name]) for name in names)
+        names = sorted(errors, key=lambda name: -order.get(name.rpartition(".")[0], -1) if name in self.wanted else 1)
+        causes = {name: self._gradient_cause(got.gradients[name], want.gradients[name]) for name in names}
+        return self._agreed(Difference("gradient", name, errors[name], causes[name]) for name in names)
+
+    def _errors(self, got: Run, want: Run) -> dict[str, float]:
+        floors = _floors({name: want.gradients[name] for name in self.wanted})
+        errors = {n: self._error(got.outputs.get(n), want.outputs.get(n)) for n in want.outputs | got.outputs}
+        errors |= {n: self._error(got.gradients[n], x, floors.get(n, 0.0)) for n, x in want.gradients.items()}
+        return self._worst(errors)
+
+    def _beyond_rounding(self, errors: dict[str, float], want: Run) -> dict[str, float]:
+        """A deep model can magnify rounding far beyond the tolerance, so measure how much the reference does."""
+        errors = {name: value for name, value in errors.items() if value > self.tolerance}
+        for seed in range(_PROBES):
+            if not errors:
+                break
+            with rounding_otherwise(self.reference, self.dtype, seed):
+                noise = self._errors(self._run_reference(), want)
+            usual = statistics.median(noise.values())
+            limits = {name: max(noise.get(name, 0.0), usual if name in want.gradients else 0.0) for name in errors}
+            errors = {name: value for name, value in errors.items() if value > _MARGIN * limits[name]}
+        return errors
 
     def _direction(self, name: str, x: torch.Tensor, want: Run) -> torch.Tensor | None:
         if name not in want.outputs:
@@ -196,16 +224,19 @@ class _Comparison:
         direction = self._matching(x, _direction(name, want.outputs[name]))
         return direction.to(x) if direction.shape == x.shape else torch.zeros_like(x)
 
-    def _average_over_batches(self, want: Run) -> None:
+    def _run_reference(self) -> Run:
+        """Where ranks have batches of their own, the parameters' gradients are averaged, as FSDP's are."""
+        want = run(self.reference, self.whole_example, _direction)
         inputs = tensors_in((self.whole_example.args, self.whole_example.kwargs), "")
         first, *others = self.group.exchange([checksum(x) for x in inputs.values()])
         if all(sums == first for sums in others):
-            return
-        used = self._worst({name: float(x is not None) for name, x in want.gradients.items()})
-        for name, x in want.gradients.items():
+            return want
+        used = self._worst({name: float(want.gradients[name] is not None) for name in self.wanted})
+        for name, parameter in self.wanted.items():
             if used[name]:
-                x = torch.zeros_like(self.wanted[name]) if x is None else x.to_dense()
+                x = torch.zeros_like(parameter) if (x := want.gradients[name]) is None else x.to_dense()
                 want.gradients[name] = functional.all_reduce(x, self.group, "avg")
+        return want
 
     def _cause(self, got: torch.Tensor, want: torch.Tensor) -> str | None:
         """A missing reduction or a wrong factor, if either explains the difference. All ranks have equal shapes."""

@@ -13,15 +13,16 @@ from shardmesh.dtensor import DTensor
 
 # Bounds on the relative error in norm. Another order of summation stays well inside them, and a lost or doubled
 # term of a sum is far outside.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
-def tolerance(dtypes: Iterable[torch.dtype]) -> float:
-    """The tolerance of the coarsest floating-point dtype."""
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The floating-point dtype that rounds most, of those with a tolerance."""
     real = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
     if torch.float32 in real and torch.cuda.is_initialized() and _uses_tf32():
         real.add(torch.float16)  # As many mantissa bits.
-    return max((_TOLERANCES.get(dtype, _TOLERANCES[torch.bfloat16]) for dtype in real), default=0.0)
+    known = (dtype if dtype in TOLERANCES else torch.bfloat16 for dtype in real)
+    return max(known, key=TOLERANCES.__getitem__, default=torch.float64)
 
 
 def _uses_tf32() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,9 +28,8 @@ def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
 
 @dataclass
 class Run:
-    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)  # Of parameters.
-    input_gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    outputs: dict[str, torch.Tensor]
+    gradients: dict[str, torch.Tensor | None]  # Of the parameters and the inputs.
 
 
 @contextmanager
@@ -69,9 +68,27 @@ def run(model: nn.Module, example: Example, direction: Callable[[str, torch.Tens
             torch.autograd.backward([x for x, _ in starts], [grad for _, grad in starts])
         return Run(
             {name: x.detach() for name, x in outputs.items()},
-            {name: parameter.grad for name, parameter in parameters_of(model).items()},
-            {name: x.grad for name, x in inputs.items() if x.requires_grad},
+            {name: x.grad for name, x in parameters_of(model).items()}
+            | {name: x.grad for name, x in inputs.items() if x.requires_grad},
         )
+
+
+@contextmanager
+def rounding_otherwise(model: nn.Module, dtype: torch.dtype, seed: int) -> Iterator[None]:
+    """Disturb each layer's output as another order of summation in `dtype` would."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def disturb(_: nn.Module, __: Any, y: Any) -> Any:
+        if not (isinstance(y, torch.Tensor) and y.is_floating_point()):
+            return None
+        noise = torch.rand(y.shape, generator=generator, device="cpu").sub_(0.5).mul_(torch.finfo(dtype).eps)
+        return (y + y * noise.to(y.device)).to(y.dtype)
+
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(module.register_forward_hook(disturb))
+        yield
 
 
 @dataclass(frozen=True)

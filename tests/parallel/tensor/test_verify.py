@@ -174,3 +174,24 @@ def test_bad_input(mesh):
     with pytest.raises(ValueError, match="needs real weights"):
         verify(mlp().to("meta"), model, args=(x,))
     assert "only one of the models has it" in str(verify(nn.Linear(6, 6), model, args=(x,)))
+
+
+class Cancelling(nn.Module):
+    """Its output is the small difference of two large numbers, so rounding is a large part of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp(8, 64, 8)
+
+    def forward(self, x):
+        y = self.inner(x).float()
+        return y - y.detach().mean(0)
+
+
+@on_mesh(tp=4)
+def test_a_right_plan_passes_on_a_model_that_magnifies_rounding(mesh):
+    reference, x = Cancelling().bfloat16(), (seeded(1, 8) + 0.01 * seeded(32, 8, seed=1)).bfloat16()
+    model = parallel_copy(reference, mesh, mlp_plan("inner."))
+    assert (model(x) - reference(x)).norm() > 0.1 * reference(x).norm()
+    report = verify(reference, model, args=(x,))
+    assert report.ok, report
