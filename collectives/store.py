@@ -32,7 +32,13 @@ def open_store(place: Place, timeout: float) -> Store:
         return dist.HashStore()
     if is_supervised(place):
         host, _, port = os.environ["SHARDMESH_STORE"].rpartition(":")
-        return PrefixStore(PREFIX, TCPStore(host, int(port), timeout=limit))
+        store: Store = PrefixStore(PREFIX, TCPStore(host, int(port), timeout=limit))
+        if store.add(f"seat/{place.rank}", 1) > 1:
+            raise RuntimeError(
+                f"another process has already joined the job as rank {place.rank}. If that one started this one, "
+                "remove RANK and WORLD_SIZE from its environment, or call init under `if __name__ == '__main__':`"
+            )
+        return store
     if dist.is_initialized():
         store = default_store()
     elif place.mpi:

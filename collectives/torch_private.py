@@ -12,6 +12,8 @@ from torch.distributed import distributed_c10d
 # Deadlines are the watchdog's business: it can say who is at fault, and a library's own timeout cannot.
 FOREVER = timedelta(days=20)
 
+C10D_FILE = distributed_c10d.__file__
+
 copy_each = torch._foreach_copy_
 dispatch_modes = torch._C._len_torch_dispatch_stack
 default_store = distributed_c10d._get_default_store

@@ -25,7 +25,7 @@ _NODE_SECONDS = 60.0
 
 
 class Liaison:
-    """Calls `tell(kind, value)` with "verdict", "regroup", "cut off", or "finished" when all nodes are."""
+    """Calls `tell(kind, value)` with "verdict", "regroup", "cut off", "error", or "finished" when all nodes are."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Liaison:
         self.timeout, self.nodes = find_timeout(), len(meeting.sizes)
         self.ranks = range(meeting.first_rank, meeting.first_rank + meeting.sizes[meeting.node])
         self.outcomes: dict[int, dict[str, Any]] = {}
-        self.heard_at = time.monotonic()
+        self._unheard, self._asked_at = 0.0, time.monotonic()
         # Once the launcher is stopping its ranks, how they end is no news.
         self.stopping = False
         self._exits: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -56,15 +56,18 @@ class Liaison:
             self._exits.put(rank)
 
     def is_cut_off(self) -> bool:
+        """Call at least once a second. Time for which this process was suspended does not count."""
+        now = time.monotonic()
+        self._unheard, self._asked_at = self._unheard + min(now - self._asked_at, 2), now
         failed = any(outcome["code"] for outcome in self.outcomes.values())
         limit = 3 * ANSWER_SECONDS if failed else min(self.timeout, _NODE_SECONDS) + ANSWER_SECONDS
-        return self.meeting.node != 0 and time.monotonic() - self.heard_at > limit
+        return self.meeting.node != 0 and self._unheard > limit
 
     def verdict_alone(self) -> dict[str, Any] | None:
         """With the store lost, from this node's exits only. None if its ranks have all finished well."""
-        states = [State.merge(rank, self.outcomes.get(rank)) for rank in range(self.meeting.world_size)]
-        if all(states[rank].code == 0 for rank in self.ranks):
+        if self._all_succeeded():
             return None
+        states = [State.merge(rank, self.outcomes.get(rank)) for rank in range(self.meeting.world_size)]
         if any(state.exception and not is_secondhand(state) for state in states) or self.meeting.node == 0:
             return make_report(find_fault(states, self.ranks[0], "lost contact with the job's store"), states)
         return make_report(
@@ -78,6 +81,9 @@ class Liaison:
             thread.join(2 * ANSWER_SECONDS)
         self.server = None
 
+    def _all_succeeded(self) -> bool:
+        return all(rank in self.outcomes and self.outcomes[rank]["code"] == 0 for rank in self.ranks)
+
     def _in_thread(self, work: Callable[[Board], None]) -> None:
         def run() -> None:
             try:
@@ -85,6 +91,8 @@ class Liaison:
                 work(Board(PrefixStore(PREFIX, store), self.meeting.world_size))
             except RuntimeError:
                 self.tell("cut off", None)
+            except Exception as error:
+                self.tell("error", error)
 
         self._threads.append(threading.Thread(target=run, daemon=True))
         self._threads[-1].start()
@@ -93,9 +101,7 @@ class Liaison:
         finished, looked_at = False, time.monotonic()
         while not self._closed:
             self._post_exits(board)
-            if not finished and [self.outcomes.get(rank, {}).get("code") for rank in self.ranks] == [0] * len(
-                self.ranks
-            ):
+            if not finished and self._all_succeeded():
                 finished = bool(board.count("nodes finished", 1))
             if (passed := time.monotonic() - looked_at) >= TICK:
                 # Time for which this process was suspended does not count.
@@ -104,12 +110,15 @@ class Liaison:
                 if self.meeting.node == 0 and not finished and self.has_newcomers():
                     board.post("newcomers", True)
             alarm, newcomers, stopping = board.read(["alarm", "newcomers", "stopping"])
-            self.heard_at = time.monotonic()
+            self._unheard = 0
             if self.stopping and not stopping:
                 board.post("stopping", True)
             if (alarm or newcomers) and not (self._alarmed or self.stopping):
                 self._alarmed = True
-                self.tell("regroup", None) if newcomers else self._in_thread(self._judge)
+                if newcomers:
+                    self.tell("regroup", None)
+                else:
+                    self._in_thread(self._judge)
             elif finished and not alarm and board.count("nodes finished") == self.nodes:
                 self.tell("finished", None)
                 break

@@ -12,12 +12,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardmesh.launch.meeting import Alone, Meeting, Rendezvous
 from shardmesh.launch.options import LaunchError, Options, parse
 from shardmesh.launch.output import STDERR, write
 from shardmesh.launch.ranks import Ranks
+
+if TYPE_CHECKING:
+    from shardmesh.launch.liaison import Liaison
 
 # After a failure there is nothing to save, since a checkpoint needs every rank.
 FAILURE_GRACE_SECONDS = 3.0
@@ -69,8 +72,7 @@ class Launcher:
             if not options.log_dir:
                 _say(f"shardmesh: logs go to {self.folder}")
         for self.attempt in itertools.count():
-            meeting = self._meet()
-            ending = meeting if isinstance(meeting, Ending) else self._supervise(meeting, restarts)
+            ending = self._supervise(self._meet(), restarts)
             if ending.kind == "finished":
                 return 0
             if ending.kind == "signal":
@@ -96,9 +98,11 @@ class Launcher:
             return "", None
         if kind == "exit":
             self.running.discard(value[0])
+        if kind == "error":
+            raise value
         return kind, value
 
-    def _meet(self) -> Meeting | Ending:
+    def _meet(self) -> Meeting:
         def meet() -> None:
             try:
                 self.events.put((None, "met", self.nodes.meet()))
@@ -110,8 +114,6 @@ class Launcher:
             kind, value = self._next_event(1)
             if kind == "met":
                 return value
-            if kind == "error":
-                raise value
             if kind == "signal" and value in self.options.signals_to_handle:
                 # The rendezvous cannot be interrupted, and Python cannot exit cleanly while a thread is inside it.
                 _say(f"shardmesh: stopped by {signal.Signals(value).name}")
@@ -145,7 +147,7 @@ class Launcher:
             ranks.close()
             return ending
 
-    def _watch(self, ranks: Ranks, liaison: Any) -> Ending:
+    def _watch(self, ranks: Ranks, liaison: "Liaison") -> Ending:
         while True:
             kind, value = self._next_event(1)
             if kind == "exit":

@@ -10,7 +10,6 @@ from shardmesh.collectives.backends.base import DONE, Backend, Counts, Work, as_
 from shardmesh.collectives.journal import Entry
 from shardmesh.collectives.torch_private import copy_each
 
-
 # From this many bytes, the device's time counts for more than the host's.
 _LARGE = 2**20
 

@@ -1,5 +1,6 @@
 """The thread that compares this rank with the others, through the store."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -29,20 +30,21 @@ class Courier:
     def run(self) -> None:
         own = self.own
         try:
-            while not own.stopped.is_set():
-                own.news.clear()
-                self.visit()
-                own.heard_at = own.clock
-                if self.done:
-                    break
-                since = self._left_at if self._alarmed_at is None else self._alarmed_at
-                hurried = since is not None and own.clock - since <= 2 * TICK
-                own.news.wait(0.02 + self.job.size * 4e-4 if hurried else TICK)
-            self._sign_off()
-        except RuntimeError:
-            own.store_lost = True
-        if self.done:
-            own.released.set()
+            with contextlib.suppress(RuntimeError):
+                while not own.stopped.is_set():
+                    own.news.clear()
+                    self.visit()
+                    own.heard_at = own.clock
+                    if self.done:
+                        break
+                    since = self._left_at if self._alarmed_at is None else self._alarmed_at
+                    hurried = since is not None and own.clock - since <= 2 * TICK
+                    own.news.wait(0.02 + self.job.size * 4e-4 if hurried else TICK)
+                self._sign_off()
+        finally:
+            own.store_lost = not self.done
+            if self.done:
+                own.released.set()
 
     def visit(self) -> None:
         """One round: two requests to the store, unless something is wrong."""
@@ -71,12 +73,14 @@ class Courier:
         self.board.post(f"state/{occasion}/{self.job.rank}", self.own.state())
 
     def _check_pulses(self, others: dict[int, State]) -> None:
+        # A pause of the store is not the other rank's silence.
+        passed = min(self.own.clock - self.own.heard_at, 2 * TICK)
         for rank, other in others.items():
-            beat, since = self._pulses.get(rank, (0, 0.0))
-            if other.beat != beat or other.exited:
-                self._pulses[rank] = (other.beat, self.own.clock)
-            elif self.own.clock - since > self.job.timeout + 2 * TICK:
-                self.own.suspect(f"has not heard from rank {rank} for {self.own.clock - since:.0f} s")
+            beat, silence = self._pulses.get(rank, (0, 0.0))
+            silence = 0 if other.beat != beat or other.exited else silence + passed
+            self._pulses[rank] = (other.beat, silence)
+            if silence > self.job.timeout + 2 * TICK:
+                self.own.suspect(f"has not heard from rank {rank} for {silence:.0f} s")
 
     def _compare(self, journal: Journal, other: State, exited: bool) -> None:
         count, digest, _ = other.marks.get(journal.name, (0, 0, 0))

@@ -46,7 +46,11 @@ def _situation(state: State, guilty: State | None) -> tuple[str, str, str]:
     if state.exited or state.code == 0:
         return "exited", state.last, ""
     if state.answered:
-        return "; ".join(["waiting" if state.waits else "running", *state.errors]), state.last, state.stack
+        return (
+            "; ".join(["waiting" if state.waits or state.in_torch else "running", *state.errors]),
+            state.last,
+            state.stack,
+        )
     return ("silent", state.last, "") if state.beat else ("no word from it", "", "")
 
 

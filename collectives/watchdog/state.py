@@ -46,6 +46,7 @@ class State:
     # For each group: calls made, their digest, and calls known to have finished.
     marks: dict[str, list[int]] = field(default_factory=dict)
     waits: list[Any] = field(default_factory=list)
+    in_torch: float = 0.0
     last: str = ""
     # From its answer to an inquiry.
     answered: bool = False

@@ -6,9 +6,12 @@ import os
 import sys
 import threading
 import time
+from types import FrameType
 from typing import Any, NoReturn
 
+from shardmesh.collectives.environment import DEFAULT_TIMEOUT
 from shardmesh.collectives.job import Job
+from shardmesh.collectives.torch_private import C10D_FILE
 from shardmesh.collectives.watchdog.board import ANSWER_SECONDS, TICK
 from shardmesh.collectives.watchdog.report import format_report, make_report
 from shardmesh.collectives.watchdog.state import State, Wait, answer, heartbeat
@@ -36,6 +39,9 @@ class Timekeeper:
         # Seconds for which this process has run: a job that was suspended and resumed has not stalled.
         self.clock = 0.0
         self.waits: list[Wait] = []
+        # For how long the main thread has been blocked in one call on a process group of torch's own.
+        self.in_torch = 0.0
+        self._torch_call: tuple[FrameType | None, float] = (None, 0.0)
         self.errors: list[str] = []
         # Why the job must end, going on from "rank N"; and this rank's own exception, if it had one.
         self.suspicion: str | None = None
@@ -68,7 +74,7 @@ class Timekeeper:
     def heartbeat(self) -> dict[str, Any]:
         self._beats += 1
         # `exited` is read first: once it is true, the counts that follow are final.
-        beat = {"beat": self._beats, "exited": self.exited, "timeout": self.job.timeout}
+        beat = {"beat": self._beats, "exited": self.exited, "timeout": self.job.timeout, "in_torch": self.in_torch}
         return {**beat, **heartbeat(self.job.all_journals(), self.waits, self._finished)}
 
     def state(self) -> dict[str, Any]:
@@ -83,6 +89,7 @@ class Timekeeper:
             for wait in self.waits:
                 if wait.seconds > self._limit(wait):
                     self.suspect(f"waited {wait.seconds:.0f} s in a collective")
+            self._look_at_main_thread()
             if self.errors:
                 self.suspect(f"saw an error: {self.errors[0]}")
             if self.deadline is not None:
@@ -100,6 +107,16 @@ class Timekeeper:
             return min(self.job.timeout, STORE_SECONDS)
         connecting = self.job.journals[wait.group].connecting
         return max(self.job.timeout, CONNECT_SECONDS if connecting and connecting[0] == wait.number else 0)
+
+    def _look_at_main_thread(self) -> None:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        blocked = frame is not None and frame.f_code.co_filename == C10D_FILE
+        if not blocked or frame is not self._torch_call[0]:
+            self._torch_call = (frame if blocked else None, self.clock)
+        self.in_torch = self.clock - self._torch_call[1]
+        # Such a group has a timeout of its own, which only one that the user has chosen overrides.
+        if self.job.timeout != DEFAULT_TIMEOUT and self.in_torch > self.job.timeout:
+            self.suspect(f"waited {self.in_torch:.0f} s in a call of torch.distributed")
 
     def _look_at_groups(self) -> None:
         journals = self.job.all_journals()

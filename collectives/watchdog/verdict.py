@@ -19,6 +19,7 @@ _SECONDHAND = re.compile(
     r"CommunicationError|DistNetworkError|DistStoreError|DistBackendError|Connection (closed|reset) by peer"
     r"|gloo/transport|Watchdog caught collective operation timeout|ncclRemoteError"
 )
+_TIMED_OUT = re.compile(r"Timed out waiting|operation timeout")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def find_fault(states: Sequence[State], raised_by: int, reason: str) -> Fault:
         or _failure([state for state in states if not is_secondhand(state) and not state.beat])
         or _early_exit(states)
         or _silence(states)
+        or _stall_in_torch(states)
         or _stall(states, 0)
         or _failure(states)
         or Fault(raised_by, "error", reason)
@@ -232,6 +234,18 @@ def _stall(states: Sequence[State], seconds: float) -> Fault | None:
             detail = f"  rank {state.rank} {_wait_text(state, wait)}\nA network link or a GPU may have failed."
             return Fault(state.rank, "stall", summary, detail)
     return None
+
+
+def _stall_in_torch(states: Sequence[State]) -> Fault | None:
+    """Calls on torch's own process groups are in no journal: suspect whoever is not waiting for anything."""
+    waiting = {
+        s.rank for s in states if s.in_torch >= 1 or (is_secondhand(s) and _TIMED_OUT.search(s.exception + s.stderr))
+    }
+    late = [s.rank for s in states if s.rank not in waiting and not (s.waits or s.exception or s.code)]
+    if not waiting or not late:
+        return None
+    summary = f"has not reached a call of torch.distributed in which {span(waiting)} waited too long"
+    return Fault(late[0], "stall", summary, f"Also not in that call: {span(late[1:])}." if late[1:] else "")
 
 
 def _deadlock(states: Sequence[State]) -> Fault | None:

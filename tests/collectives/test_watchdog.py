@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.collectives.journal import KEPT
@@ -119,7 +120,14 @@ def unequal_pair_then_settles(world):
     print("survived")
 
 
+def sleeps_before_torchs_own_barrier(world):
+    group = dist.new_group(backend="gloo")
+    time.sleep(600 * (world.rank == 2))
+    dist.barrier(group)
+
+
 CASES = [
+    (sleeps_before_torchs_own_barrier, 3, r"2 has not reached a call of torch.distributed in which ranks 0-1, 3"),
     (unequal_pair_that_completes, 600, r"3 sends 1 elements to rank 1"),
     (unequal_pair_then_settles, 600, r"3 sends 1 elements to rank 1"),
     (other_dtype, 600, r"2 called all_reduce\(int32\[4\].*ranks 0-1, 3 called all_reduce\(float32\[4\]"),

@@ -24,6 +24,7 @@ def run_forked(folder, program, size, **env):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
+    env["GLOO_SOCKET_IFNAME"] = "lo"
     nursery().start(_parent, (program, size, folder), env, folder / "log")
     wait_until((folder / "codes").exists, "the job to end", LIMIT_SECONDS + 10)
     output = (folder / "log").read_text()

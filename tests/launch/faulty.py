@@ -1,4 +1,4 @@
-"""A loop of all-reduces in which the last rank goes wrong: `faulty.py BACKEND FAULT`."""
+"""A loop of all-reduces in which the last rank goes wrong, until it is restarted: `faulty.py BACKEND FAULT`."""
 
 import os
 import signal
@@ -12,10 +12,12 @@ import torch.distributed as dist
 from shardmesh import collectives
 
 backend, fault = sys.argv[1:3]
+if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+    fault = "none"
 world = collectives.init()
 device = collectives.local_device("cuda" if backend == "nccl" else "cpu")
 assert world.backend_name(device.type) == backend
-if fault != "none":
+if fault != "none" and "SHARDMESH_STORE" in os.environ:
     # A grandchild that has left the rank's session.
     subprocess.Popen(["sleep", "600"], start_new_session=True)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from shardmesh.launch.mpiexec import mpiexec_command
 from tests.harness.jobs import BACKENDS, FLAGS, SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables, wait_until
 
 FAULTY = Path(__file__).with_name("faulty.py")
@@ -95,8 +96,17 @@ def test_a_script_that_uses_only_torch_is_blamed_rightly(tmp_path):
         assert job.report.startswith("shardmesh: rank 1 raised KeyError: 'weights'")
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:2])
+def test_a_rank_that_raises_does_not_wait_in_mpi_finalize(tmp_path, backend):
+    with Job(tmp_path, *mpiexec_command(2), sys.executable, FAULTY, backend, "raise") as job:
+        assert job.wait() != 0
+        assert job.report.startswith("shardmesh: rank 1 raised ValueError")
+
+
 def test_without_our_launcher_a_rank_makes_the_report(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    with Job(tmp_path, *torchrun, "--nproc-per-node=2", FAULTY, "gloo", "size") as job:
-        assert job.wait() != 0
+    # torchrun keeps its store over a restart, with the first attempt's alarm in it.
+    with Job(tmp_path, *torchrun, "--nproc-per-node=2", "--max-restarts=1", FAULTY, "gloo", "size") as job:
+        assert job.wait() == 0
+        assert job.stdout.count("of 2.0") == 2
         assert job.report.startswith("shardmesh: rank 1 called all_reduce(float32[5, 7]")

@@ -139,17 +139,12 @@ def test_a_script_may_make_and_destroy_its_own_process_group(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["torchrun", pytest.param("mpiexec", marks=needs_mpi), pytest.param("open-mpi", marks=needs_open_mpi)]
+    "launcher", [pytest.param("mpiexec", marks=needs_mpi), pytest.param("open-mpi", marks=needs_open_mpi)]
 )
-def test_the_same_script_runs_under_other_launchers(tmp_path, launcher, monkeypatch):
+def test_the_same_script_runs_under_mpiexec(tmp_path, launcher, monkeypatch):
     for name, value in open_mpi_variables().items() if launcher == "open-mpi" else ():
         monkeypatch.setenv(name, value)
-    if launcher == "torchrun":
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command += ["--nproc-per-node=2", "--tee=1", FAULTY, "gloo"]
-    else:
-        command = [*mpiexec_command(2), sys.executable, FAULTY, "mpi"]
-    with Job(tmp_path, *command, "none") as job:
+    with Job(tmp_path, *mpiexec_command(2), sys.executable, FAULTY, "mpi", "none") as job:
         assert job.wait() == 0
         assert job.stdout.count("of 2.0") == 2
 
