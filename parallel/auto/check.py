@@ -52,7 +52,10 @@ class _WithoutFusedDropout(TorchFunctionMode):
 def first_difference(survey: Survey, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> str | None:
     """How the model under this plan differs from the unsplit one, if it does. The answer is the same on all ranks."""
     reference, model = (stand_in(survey.model, lambda _, parameter: parameter.detach()) for _ in range(2))
-    parallelize_module(model, mesh, plan, src_data_rank=None)
+    # Weights often wait on the CPU until they are sharded, and may not fit whole on an accelerator.
+    parallelize_module(
+        model, DeviceMesh(next(model.parameters()).device.type, mesh.group(0).ranks), plan, src_data_rank=None
+    )
     for training in survey.modes:
         with _WithoutFusedDropout(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real run will give them, from the user's own line.

@@ -67,6 +67,8 @@ class _Flow:
         self.feeders: dict[str, list[Region]] = {}
         self.follower = Follower(self.classes, self.labels)
         for trace in survey.traces:
+            # An input may come from other layers, where this model is part of a larger one.
+            self.learned.update(x for x in values_in(trace.calls[0].arguments) if _is_inexact(x))
             for op in trace.ops:
                 self._step(op)
         for name, feeders in self.feeders.items():
@@ -87,7 +89,7 @@ class _Flow:
     def _step(self, op: Op) -> None:
         call, inputs, survey = op.call, op.inputs, self.survey
         if any(x in self.learned or x.parameter or x.requires_grad for x in inputs):
-            self.learned.update(x for x in op.outputs if x.dtype.is_floating_point or x.dtype.is_complex)
+            self.learned.update(filter(_is_inexact, op.outputs))
         if call.name in survey.linears or call.name in survey.lookups:
             if op is call.ops[-1]:
                 self._layer(call)
@@ -191,6 +193,10 @@ class _Flow:
                 region.norm_dims[name] = varying[0]
             else:
                 region.needs_dtensors.append(f"the gradient of {name}'s weight must be summed")
+
+
+def _is_inexact(x: Value) -> bool:
+    return x.dtype.is_floating_point or x.dtype.is_complex
 
 
 def _as_shard(unit_of_feature: Labels, units: int) -> Shard | None:

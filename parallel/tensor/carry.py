@@ -167,10 +167,14 @@ class _Carry(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, way: Move, plain: bool, pending: bool) -> torch.Tensor:
         ctx.was_plain = was_plain = not isinstance(x, DTensor)
         ctx.back = way.back if not pending else way.back_summing if was_plain or way.send else way.back_pending
+        ctx.is_kept = x.is_leaf and not was_plain
         return way.raw(x, plain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # Autograd copies a gradient that others hold before it stores it, but cannot see that through a new wrapper.
+        if ctx.is_kept and ctx.back.send is None:
+            grad = grad.clone(memory_format=torch.contiguous_format)
         return ctx.back.of_gradient(grad, ctx.was_plain), None, None, None
 
 

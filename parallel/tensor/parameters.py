@@ -130,7 +130,7 @@ def _sum_pending() -> None:
     buckets: dict[tuple[DeviceMesh, torch.dtype], list[Any]] = {}
     for parameter in _unsummed.values():
         grad = parameter.grad
-        if isinstance(grad, DTensor) and grad.placements == (PENDING,):
+        if isinstance(grad, DTensor) and grad.placements == (PENDING,) and grad._local_tensor.is_contiguous():
             buckets.setdefault((grad.device_mesh, grad.dtype), []).append(parameter)
     _unsummed.clear()
     for (mesh, _), parameters in buckets.items():

@@ -190,10 +190,11 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
 
 def stand_in(module: nn.Module, data: Callable[[str, torch.Tensor], torch.Tensor]) -> nn.Module:
     """A copy of the module whose parameters hold `data(name, parameter)`; its buffers are copies."""
-    replaced = {
-        id(parameter): nn.Parameter(data(name, parameter), parameter.requires_grad)
-        for name, parameter in module.named_parameters()
-    }
+    # Results that a module kept from an earlier pass refuse to be copied.
+    kept = _tensors([list(vars(part).values()) for part in module.modules()])
+    replaced = {id(x): x.detach() for x in kept if not x.is_leaf}
+    for name, parameter in module.named_parameters():
+        replaced[id(parameter)] = nn.Parameter(data(name, parameter), parameter.requires_grad)
     return copy.deepcopy(module, replaced)
 
 

@@ -192,3 +192,29 @@ def test_a_large_model_on_meta_is_planned_for_a_job_that_is_not_there():
     plan = auto_plan(model, init_device_mesh("cpu", (8,)), args=(x,), sequence_parallel=True)
     assert plan["1.attn.k"].output_layouts == (Shard(-1, block=128),)
     assert not plan.notes
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(6, 8), nn.Linear(8, 6)
+
+    def forward(self, x):
+        self.kept = self.b(self.a(x) * x[..., :1])
+        return self.kept
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@on_mesh(tp=2)
+def test_an_input_used_inside_a_region_gets_its_gradient_though_the_example_has_none(mesh, ranks):
+    mesh = init_device_mesh(mesh.device_type, (2 // ranks, ranks), mesh_dim_names=("dp", "tp"))["tp"]
+    reference, x = Gate(), seeded(3, 6)
+    model = copy.deepcopy(reference)
+    model(x)
+    assert_matches(parallelize_module(model, mesh, auto_plan(model, mesh, args=(x,))), reference, x)
+
+
+@on_mesh(tp=2, backends=("nccl",))
+def test_weights_on_the_cpu_are_checked_there(mesh):
+    with torch.device("cpu"):
+        assert list(auto_plan(mlp(), mesh, args=(seeded(3, 6),))) == ["0", "2"]

@@ -290,3 +290,20 @@ def test_torchs_encoder_keeps_its_styles_in_inference(mesh):
     with torch.inference_mode(), CommDebugMode() as sent:
         assert_close(whole(model(x)), reference(x), **CLOSE)
     assert dict(sent.get_comm_counts()) == {"all_reduce": 2}
+
+
+class TwoGains(OwnNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.other = nn.Parameter(torch.rand(width))
+
+    def forward(self, x):
+        return (self.gain + self.other) * x
+
+
+@on_mesh(tp=2)
+def test_parameters_with_equal_gradients_do_not_share_them(mesh):
+    reference = TwoGains(6)
+    model = parallel_copy(reference, mesh, SequenceParallel(input_layouts=Replicate()))
+    for _ in range(2):
+        assert_matches(model, reference, seeded(2, 4, 6))
