@@ -69,11 +69,16 @@ class Checkpointer:
         if not isinstance(state, MutableMapping) or _GENERATORS in state:
             raise ValueError(f"state must be a dict, such as {{'model': model}}, without the key {_GENERATORS!r}")
         self.skipped: dict[int, str] = {}
-        self._folder, self._state, self._team = open_folder(folder), state, Team.of(process_group)
+        self._folder, self._state, self._process_group = open_folder(folder), state, process_group
         self._every, self._keep, self._asynchronous = every, keep, asynchronous
         self._newest: int | None = None
         self._pending: background.PendingSave | None = None
         self._termination = _Termination()
+
+    @property
+    def _team(self) -> Team:
+        """Found at each use, since the job may start after this object is made."""
+        return Team.of(self._process_group)
 
     def resume(self, *, from_rank: int | None = None) -> int:
         """Load the newest checkpoint that is whole, and return its step; 0 if the run has none yet.

@@ -56,7 +56,7 @@ class Match:
         self.decoded: dict[str, Any] = {}
 
     def bind(self, state: Any) -> None:
-        check_root(state)
+        check_root(state, MutableMapping)
         self._parts: set[str] = set()
         self._has_leaves = False
         self.finish = self._bind(state, (), True)

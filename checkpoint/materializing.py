@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from shardmesh.checkpoint.errors import CheckpointError, listing
-from shardmesh.checkpoint.hub import is_transformers
+from shardmesh.checkpoint.hub import is_ignorable, is_transformers
 from shardmesh.checkpoint.shards import Local
 from shardmesh.checkpoint.torch_private import convert_tensors, non_persistent_buffers, writes_to
 from shardmesh.dtensor import DTensor
@@ -56,7 +56,8 @@ def materialize(model: nn.Module, device: torch.device, absent: Collection[str])
         unsaved = non_persistent_buffers(module)
         for name, tensor in _tensors(module).items():
             key = f"{prefix}.{name}" if prefix else name
-            if tensor.is_meta and (name in unsaved or key in absent):
+            computed = key in absent and is_ignorable(model, key, "missing")
+            if computed or (tensor.is_meta and (name in unsaved or key in absent)):
                 blank[key] = module, name
             elif name in unsaved and is_transformers(model):
                 blank[key] = module, name

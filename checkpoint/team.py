@@ -61,7 +61,10 @@ class Team:
         answers = self.group.exchange(mine) if self.group else [mine]
         errors = {rank: answer for rank, answer in enumerate(answers) if "error" in answer}
         if errors:
-            raise self._joint_error(errors) from failure
+            joint = self._joint_error(errors)
+            if failure is not None and repr(failure) == repr(joint):
+                raise failure
+            raise joint from failure
         return [_unpack(answer) for answer in answers]
 
     def on_first(self, work: Callable[[], Any]) -> Any:

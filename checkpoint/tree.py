@@ -66,7 +66,10 @@ def state_of(node: Any) -> tuple[Any, dict[str, str] | None]:
 def holds_tensors(node: Any, depth: int) -> bool:
     if isinstance(node, torch.Tensor | torch.Generator | ParameterState):
         return True
-    if isinstance(node, Mapping | list | tuple) and depth <= values.MAX_DEPTH:
+    if isinstance(node, Mapping | list | tuple):
+        if depth > values.MAX_DEPTH:
+            # Ends the search at once, which in a cycle would be endless; `branches` then raises.
+            return True
         items = node.values() if isinstance(node, Mapping) else node
         return any(type(item) not in (int, float, str) and holds_tensors(item, depth + 1) for item in items)
     return is_stateful(node)
@@ -92,8 +95,8 @@ def branches(node: Any, path: Path) -> Iterable[tuple[Step, Any]] | None:
     return None
 
 
-def check_root(state: Any) -> None:
-    if not isinstance(state, Mapping) and not is_stateful(state):
+def check_root(state: Any, kind: type = Mapping) -> None:
+    if not isinstance(state, kind) and not is_stateful(state):
         raise CheckpointError(f"the state must be a dict, such as {{'model': model}}, not a {type(state).__name__}")
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import errno
+import functools
 import itertools
 import json
 import os
@@ -20,6 +21,7 @@ from shardmesh.checkpoint.index import INDEX_NAME
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from tests.checkpoint.common import contents, data_files
 from tests.harness import on_mesh
+from tests.harness.forked import run_forked
 from tests.harness.jobs import LIMIT_SECONDS, wait_until
 from tests.harness.pool import nursery
 
@@ -216,3 +218,18 @@ def test_writers_that_know_nothing_of_each_other_leave_a_whole_checkpoint(tmp_pa
         for thread in threads:
             thread.join()
         assert version_in(tmp_path) in saved
+
+
+def _diverge_and_save(folder, saver, world):
+    mesh = DeviceMesh("cpu", [0, 1])
+    save(state_of(mesh, 1), checkpoint_id=folder)
+    # On another group than the save's own, so that only settling can find it.
+    world.channel("training").agree("the seed", world.rank, "seed all ranks alike")
+    saver(state_of(mesh, 2), checkpoint_id=folder)
+
+
+@pytest.mark.parametrize("saver", [save, save_and_wait])
+def test_a_run_whose_ranks_have_parted_does_not_commit(tmp_path, saver):
+    codes, output = run_forked(tmp_path, functools.partial(_diverge_and_save, tmp_path / "saved", saver), 2)
+    assert all(codes) and "hung" not in codes and "the seed" in output
+    assert version_in(tmp_path / "saved") == 1

@@ -235,7 +235,7 @@ def nested(depth):
 
 def cyclic():
     items = []
-    items.append(items)
+    items += [items, items]
     return items
 
 

@@ -27,6 +27,8 @@ FAMILIES = {
     "GPTNeoXForCausalLM": TEXT,
     "BertForMaskedLM": TEXT,
     "T5ForConditionalGeneration": {"vocab_size": 51, "d_model": 16, "d_ff": 24, "d_kv": 4, "num_layers": 1},
+    "MarianMTModel": TEXT
+    | {"decoder_start_token_id": 1, "decoder_attention_heads": 4, "decoder_layers": 1, "max_position_embeddings": 16},
     "ViTForImageClassification": SMALL | {"image_size": 8, "patch_size": 4},
 }
 
@@ -150,11 +152,13 @@ def test_the_base_prefix_may_be_on_either_side_and_a_new_head_is_initialized(tmp
     assert 0.01 < classifier.score.weight.std() < 0.04
 
 
-def test_what_to_empty_did_to_ties_and_buffers_is_undone(tmp_path):
-    reference = build("LlamaForCausalLM")
+@pytest.mark.parametrize("family", ["LlamaForCausalLM", "MarianMTModel"])
+def test_what_to_empty_did_to_ties_and_to_tensors_that_no_file_holds_is_undone(tmp_path, family):
+    reference = build(family)
     reference.save_pretrained(tmp_path)
-    model = build("LlamaForCausalLM", "meta").to_empty(device="cpu")
-    model.model.rotary_emb.inv_freq.fill_(7)
+    model = build(family, "meta").to_empty(device="cpu")
+    for tensor in everything(model).values():
+        tensor.fill_(7)
     load_pretrained(torch.compile(model), tmp_path)
     assert_same(everything(model), everything(reference))
 
