@@ -70,7 +70,7 @@ def materialize(model: nn.Module, device: torch.device, absent: Collection[str])
         state = model.state_dict()
         kept = [(state[key], state[key].clone()) for key in absent if key not in blank and torch.is_tensor(state[key])]
         # Computing buffers must not move the generators; drawing a new head's weights must.
-        draws = any(key in absent for key in blank)
+        draws = any(key in absent and not is_ignorable(model, key, "missing") for key in blank)
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=not draws):
             _initialize(model, blank, optional)
             for tensor, values in kept:

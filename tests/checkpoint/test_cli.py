@@ -113,7 +113,8 @@ def test_a_converted_run_trains_on_as_it_would_have(tmp_path):
 def save_in_shards(folder, tensor, boxes):
     """PyTorch's own writer stores the shards, and its metadata is then made to call them one tensor."""
     shards = {str(n): tensor[a:b, c:d].clone() for n, (a, b, c, d) in enumerate(boxes)}
-    metadata = dcp.save(shards, checkpoint_id=folder, no_dist=True)
+    dcp.save(shards, checkpoint_id=folder, no_dist=True)
+    metadata = dcp.FileSystemReader(folder).read_metadata()
     item = metadata.state_dict_metadata["0"]
     item.size = tensor.shape
     item.chunks = [ChunkStorageMetadata(torch.Size([a, c]), torch.Size([b - a, d - c])) for a, b, c, d in boxes]
