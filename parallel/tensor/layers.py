@@ -73,7 +73,7 @@ class Projection:
 
 def projection(module: nn.Module) -> Projection | None:
     """How the module projects, if that is all it does: `nn.Linear`, transformers' `Conv1D` and their like."""
-    if "forward" in vars(module) or next(module.children(), None) is not None:
+    if isinstance(module, nn.Embedding) or "forward" in vars(module) or next(module.children(), None) is not None:
         return None
     parameters = dict(module.named_parameters())
     if type(module).forward is nn.Linear.forward and "weight" in parameters:
@@ -100,7 +100,9 @@ def _probed_projection(module: nn.Module) -> Projection | None:
 def _probe(module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> Trace | None:
     try:
         with torch.random.fork_rng(devices=[]):
-            return Trace(stand_in(module, on_meta).train()).run((torch.empty(shape, dtype=dtype, device="meta"),), {})
+            return Trace(stand_in(module, on_meta).train(), "meta").run(
+                (torch.empty(shape, dtype=dtype, device="meta"),), {}
+            )
     except Exception:  # The module is the user's, and may refuse such an input in any way.
         return None
 

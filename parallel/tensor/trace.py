@@ -94,12 +94,13 @@ class Trace(TorchDispatchMode):
     example's device, because models branch on masks and positions.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, real: str = "cpu") -> None:
+        """`real` is that device if the example is on meta too; "meta" forbids giving memory to anything."""
         super().__init__()
         self.module = module
         self.calls: list[Call] = []
         self.current: Call | None = None
-        self._real = torch.device("cpu")
+        self._real = torch.device(real)
         self._values = WeakIdKeyDictionary()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
@@ -178,6 +179,8 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
     try:
         result = func(*meta_args, **meta_kwargs)
     except (RuntimeError, NotImplementedError):
+        if real.type == "meta":
+            raise
         # The op needs values, as `item` and `nonzero` do, or its meta kernel is stricter than the real one.
         meta_args, meta_kwargs = pytree.tree_map_only(
             torch.Tensor, lambda x: torch.zeros_like(x, device=real) if x.is_meta else x, (args, kwargs)

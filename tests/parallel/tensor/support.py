@@ -46,6 +46,17 @@ class OwnNorm(nn.Module):
         return self.gain * x * x.float().pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt().to(x.dtype)
 
 
+class Transposed(nn.Module):
+    """A linear layer that stores its weight as (in, out), as transformers' Conv1D does."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.matrix, self.offset = nn.Parameter(torch.randn(inputs, outputs)), nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        return torch.addmm(self.offset, x.view(-1, x.shape[-1]), self.matrix).view(*x.shape[:-1], -1)
+
+
 class Attention(nn.Module):
     def __init__(self, width, head):
         super().__init__()

@@ -23,6 +23,7 @@ from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import (
     CLOSE,
     Block,
+    Transposed,
     assert_matches,
     assert_matches_on_shards,
     assert_same_weights,
@@ -126,6 +127,16 @@ def test_starting_on_meta_gives_one_devices_weights(mesh):
     assert_same_weights(model, reference, rtol=0, atol=0)
     _, backward = assert_matches_on_shards(model, reference, seeded(2, 8, 16), mesh)
     assert backward["all_reduce"] == 1
+
+
+@on_mesh(tp=2)
+def test_layers_on_meta_are_given_no_memory(mesh):
+    with torch.device("meta"):  # Each is far larger than any machine's memory.
+        model = nn.Sequential(nn.Embedding(2**26, 2**20), Transposed(2**26, 2**20))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        parallelize_module(model, mesh, {"0": RowwiseParallel(), "1": ColwiseParallel()})
+    assert [event.name for event in profile.events() if "zero" in event.name] == []
+    assert [p.to_local().shape[-2:] for p in model.parameters()][:2] == [(2**25, 2**20), (2**26, 2**19)]
 
 
 @pytest.mark.parametrize("swap", [False, True])

@@ -27,6 +27,7 @@ from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import (
     CLOSE,
     OwnNorm,
+    Transposed,
     assert_matches,
     assert_same_gradients,
     mlp,
@@ -96,17 +97,6 @@ def test_one_uneven_layer_puts_its_region_and_no_other_on_dtensors(mesh):
     model, x = parallel_copy(reference, mesh, plan), seeded(3, 6)
     assert [isinstance(m(x), DTensor) for m in (model[0].even, model[1][0], model[2])] == [True, False, True]
     assert_matches(model, reference, x)
-
-
-class Transposed(nn.Module):
-    """A linear layer that stores its weight as (in, out), as transformers' Conv1D does."""
-
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.matrix, self.offset = nn.Parameter(torch.randn(inputs, outputs)), nn.Parameter(torch.randn(outputs))
-
-    def forward(self, x):
-        return torch.addmm(self.offset, x.view(-1, x.shape[-1]), self.matrix).view(*x.shape[:-1], -1)
 
 
 class Squashed(nn.Linear):

@@ -157,3 +157,15 @@ def test_attention_weights_that_the_example_did_not_ask_for_have_all_the_heads(m
     parallelize_module(model, mesh, auto_plan(model, mesh, kwargs=example))
     got, want = (module(**example, output_attentions=True).attentions[0] for module in (model, reference))
     assert_close(got.full_tensor(), want, **CLOSE)
+
+
+@on_mesh(tp=2, timeout=400)
+def test_planned_blocks_compile_and_recompute(mesh):
+    torch.compiler.reset()
+    model, reference = planned("llama-even", mesh, True)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for block in model.model.layers:
+        block.mlp.compile(backend="aot_eager", fullgraph=True)
+    for module in (model, reference):
+        module(**batch("CausalLM"), use_cache=False).loss.backward()
+    assert_same_gradients(model, reference)
