@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
+from shardmesh.dtensor import DeviceMesh, DTensor, Replicate
 from shardmesh.parallel.auto.check import first_difference, require_equal_ranks
 from shardmesh.parallel.auto.plain import kind_of, mark_regions_that_read_sizes
 from shardmesh.parallel.auto.regions import Region, find_regions
@@ -154,16 +154,15 @@ class _Planner:
         stream = self._stream(regions, names) if sequence_parallel else None
 
         def output(name: str) -> dict[str, Any]:
-            split = stream is not None and name not in stream.gathered
-            placement: Placement = Shard(stream.dim) if stream is not None and split else Replicate()
-            return {"output_layouts": placement, "use_local_output": not split}
+            placement = Replicate() if stream is None else stream.placement(name)
+            return {"output_layouts": placement, "use_local_output": placement.is_replicate()}
 
         styles: dict[str, ParallelStyle] = {}
         plan = Plan()
-        for name in stream.gathered if stream else ():
-            styles[name] = _gather_outputs(survey.calls[name][0].result)
-        for name in stream.norms if stream else ():
-            styles[name] = SequenceParallel(sequence_dim=stream.dim, input_layouts=Replicate(), **output(name))  # type: ignore[union-attr]
+        if stream is not None:
+            styles |= {name: _gather_outputs(survey.calls[name][0].result) for name in stream.gathered}
+            for name, dim in stream.norms.items():
+                styles[name] = SequenceParallel(sequence_dim=dim, input_layouts=Replicate(), **output(name))
         for region in regions:
             plain = not region.needs_dtensors
             for name in region.columns:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from shardmesh.dtensor import Partial, Placement, Replicate, Shard
 from shardmesh.parallel.auto.survey import Survey
 from shardmesh.parallel.tensor.layers import RESHAPES, is_pointwise, mixed_dims
 from shardmesh.parallel.tensor.trace import Call, Op, Trace, Value, values_in
@@ -20,12 +21,22 @@ class Stream:
     makers: set[str]  # Layers that can return a split sequence: row-parallel layers, embeddings and attention.
     takers: set[str]  # Layers that gather a split input themselves.
     candidate_norms: set[str]
-    norms: set[str] = field(default_factory=set)  # Those that are given a split sequence.
+    norms: dict[str, int] = field(default_factory=dict)  # Those that are given a split sequence, and its dim.
+    # Makers that return batch and sequence as one dim. How that is cut depends on the batch size, so they leave
+    # their sum pending, and the op that adds it to the stream reduces it straight into the stream's layout.
+    pending: set[str] = field(default_factory=set)
     gathered: set[str] = field(default_factory=set)  # Modules that return whole tensors.
+
+    def placement(self, name: str) -> Placement:
+        """How a maker or a norm should return its output."""
+        if name in self.gathered:
+            return Replicate()
+        return Partial() if name in self.pending else Shard(self.norms.get(name, self.dim))
 
     def settle(self, survey: Survey) -> None:
         while True:
             self.norms.clear()
+            self.pending.clear()
             culprits = {name for trace in survey.traces for name in _Walk(self, trace).culprits}
             if culprits <= self.gathered:
                 return
@@ -40,6 +51,7 @@ class _Walk:
         self.split: set[Value] = set()
         self.returned_by: dict[Value, str] = {}
         self.culprits: set[str] = set()
+        self.flattened: dict[tuple[int, ...], tuple[int, ...]] = {}  # The shape that each flattened one came from.
         ending: dict[Op, list[Call]] = defaultdict(list)
         for call in reversed(trace.calls):
             if call.ops:
@@ -58,23 +70,38 @@ class _Walk:
         if not inputs:
             return
         shape, mixed = inputs[0].shape, mixed_dims(op)
-        local = is_pointwise(op) or (mixed is not None and min(mixed) > self.stream.dim)
-        local |= op.name in RESHAPES and op.outputs[0].shape == shape
-        if local and len(op.outputs[0].shape) == len(shape) and op.written in (None, *inputs):
+        if op.name in RESHAPES:
+            local = self._only_flattens(shape, op.outputs[0].shape)
+        else:
+            local = is_pointwise(op) or (mixed is not None and min(mixed) > self._dim(shape))
+            local = local and len(op.outputs[0].shape) == len(shape) and op.written in (None, *inputs)
+        if local:
             self.split.update(op.outputs)
         else:
             for value in inputs:
                 self._blame(value)
 
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return 0 if len(shape) == 2 else self.stream.dim
+
+    def _only_flattens(self, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+        """Whether a reshape does no more than join batch and sequence, or part them again."""
+        if len(old) == 3 and new == (old[0] * old[1], old[2]):
+            self.flattened[new] = old
+            return True
+        return new in (old, self.flattened.get(old))
+
     def _leave(self, call: Call) -> None:
         stream, results = self.stream, values_in(call.result)
         if call.name in stream.makers:
-            if len(results[0].shape) < 3:
-                self.culprits.add(call.name)
-            else:
+            if results[0].shape in self.flattened:
+                stream.pending.add(call.name)
+            if results[0].shape in self.flattened or len(results[0].shape) > 2:
                 self.split.add(results[0])
+            else:
+                self.culprits.add(call.name)
         elif call.name in stream.candidate_norms and values_in(call.arguments)[0] in self.split:
-            stream.norms.add(call.name)
+            stream.norms[call.name] = self._dim(results[0].shape)
             self.split.add(results[0])
         if call.name in stream.gathered:
             self.split.difference_update(results)

@@ -15,6 +15,7 @@ import torch
 from shardmesh.collectives import functional
 from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.local_layout import even_shape
 from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.tensor import private
@@ -115,6 +116,11 @@ class Move:
         if x.requires_grad and torch.is_grad_enabled():
             return _carry(x, self, plain, pending)
         return self.raw(x, plain)
+
+    def confirm_even(self, x: torch.Tensor) -> None:
+        """Have the watchdog compare the ranks' shapes, where a plain shard gets a global shape with no collective."""
+        if self.send is None and self.held.is_shard() and not isinstance(x, DTensor):
+            even_shape(x, self.source.mesh, self.source.placements)
 
     def of_gradient(self, grad: torch.Tensor, plain: bool) -> torch.Tensor:
         """Move a gradient, which lies as this move expects unless it is a DTensor and knows better."""

@@ -176,4 +176,6 @@ class Convert(Step):
             x = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [way.held])
             x = x.redistribute(placements=[way.wanted])
             return x.to_local() if self.plain and way.can_be_plain else x
+        if not self.plain:
+            way.confirm_even(x)
         return hand_over(x, way, self.plain)

@@ -105,10 +105,12 @@ class _Positions(Step):
         way = self.way_in(x)
         split: Any = way.wanted
         if split.dim >= x.ndim - features:
+            way.confirm_even(x)
             return self.leave(function(way(x, False), *parameters))
         local = [p if p is None else move_of(p, self.mesh, WHOLE, WHOLE)(p, True, pending=True) for p in parameters]
         if self.stays_plain and not isinstance(x, DTensor):
             return function(x, *local)
+        way.confirm_even(x)
         y = function(way(x, True), *local)
         wanted = None if self.wanted == self.split else self.wanted
         return hand_over(y, move_of(y, self.mesh, split, wanted, way.target.shape[split.dim]), self.plain)
@@ -120,7 +122,9 @@ class _Positions(Step):
 
 class _Enter(_Positions):
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        return self.way_in(x)(x, False)
+        way = self.way_in(x)
+        way.confirm_even(x)
+        return way(x, False)
 
 
 class _Leave(_Positions):

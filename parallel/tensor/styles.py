@@ -133,17 +133,14 @@ class _SplitLayer(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
-        layer, features, by_columns = self._layer(module), self._features, self._splits_output
+        layer, by_columns = self._layer(module), self._splits_output
         (given,), (wanted,), plain = self.input_layouts, self.output_layouts, self.use_local_output
-        if by_columns and wanted == features and self._is_uneven(module, device_mesh):
-            plain = False
-        plainest = features.simplest([self._size(module)], device_mesh.size())
-        given, wanted = (
-            (given, plainest if wanted == features else wanted)
-            if by_columns
-            else (plainest if given == features else given, wanted)
-        )
-        features = plainest
+        # In the form that layouts hold it, so that a call finds at a glance that there is nothing to move.
+        features = self._features.simplest([self._size(module)], device_mesh.size())
+        if by_columns and wanted == self._features:
+            wanted, plain = features, plain and not self._is_uneven(module, device_mesh)
+        elif not by_columns and given == self._features:
+            given = features
         if projection(module) is not None:
             kind = Columns if by_columns else Rows
             step = kind(device_mesh, given, wanted, plain, features, layer.out_dim)

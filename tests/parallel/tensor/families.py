@@ -25,6 +25,7 @@ FAMILIES = {
     "qwen3": ("CausalLM", "qwen3", GROUPED | EVEN),
     "phi3": ("CausalLM", "phi3", GROUPED),
     "olmo2": ("CausalLM", "olmo2", GROUPED),
+    "opt": ("CausalLM", "opt", TEXT | TOKENS | {"ffn_dim": 100, "word_embed_proj_dim": 48}),
     "gpt_neox": ("CausalLM", "gpt_neox", TEXT | TOKENS),
     "bloom": ("CausalLM", "bloom", TOKENS | {"hidden_size": 48, "n_head": 6, "n_layer": 2, "vocab_size": VOCABULARY}),
 }

@@ -243,3 +243,15 @@ def test_ranks_that_are_given_different_batches_are_told(mesh):
     assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="Linear under ColwiseParallel"):
         parallelize_module(mlp(), mesh, mlp_plan())(seeded(3, 6, seed=mesh.get_local_rank()))
+
+
+@on_mesh(tp=2)
+def test_the_watchdog_is_told_the_shape_of_a_plain_shard(mesh, monkeypatch):
+    told = []
+    monkeypatch.setattr(type(mesh.group()), "agree", lambda _, what, fingerprint, advice: told.append(fingerprint))
+    wrap = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Shard(1))
+    for module, style in ((nn.LayerNorm(6), SequenceParallel()), (nn.Tanh(), SequenceParallel()), (nn.Tanh(), wrap)):
+        told.clear()
+        parallelize_module(module, mesh, style)(seeded(1, 2 + mesh.get_local_rank(), 6))
+        first, second = mesh.group().exchange(told)
+        assert first != second
