@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: setup run bench test lint
+.PHONY: conformance setup run bench test lint
 
 setup: $(VENV)/.installed
 
@@ -25,6 +25,11 @@ bench: setup
 
 test: setup
 	$(BIN)/pytest -n 2
+
+# PyTorch's op database on 4 ranks, beside PyTorch's DTensor, and then each rule by itself.
+conformance: setup
+	$(BIN)/python -m tests.conformance --stacks shardmesh torch
+	$(BIN)/python -m tests.conformance --form rules --samples 4
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read the packages through links.
 build/namespace:

@@ -12,7 +12,7 @@ from shardmesh.dtensor import tracing
 from shardmesh.dtensor.call import Call
 from shardmesh.dtensor.planning import make_plan
 from shardmesh.dtensor.registry import plans
-from shardmesh.dtensor.schema import Form, Schema, schema_of
+from shardmesh.dtensor.schema import Form, Schema, leaves, schema_of
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import Op, never_compile
 
@@ -40,10 +40,12 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: di
     except (KeyError, TypeError):  # The compiler's symbolic sizes have no hash.
         plan = None
     if plan is None:
-        plan = make_plan(Call(Form(schema, len(args), list(kwargs or ())), given))
-        _remember(key, plan)
+        call = Call(Form(schema, len(args), list(kwargs or ())), given)
+        plan = make_plan(call)
+        if not call.is_invalid:  # With other numbers, the same key may be a good call.
+            _remember(key, plan)
     if tracing.tracers:
-        with tracing.op(op, given):
+        with tracing.report("op", next(x for x in leaves(local) if isinstance(x, Tensor)), op, given):
             return plan(given, local)
     return plan(given, local)
 

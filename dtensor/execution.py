@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor import fallback, tracing
+from shardmesh.dtensor import fallback
 from shardmesh.dtensor.aliasing import Mirror, clock_of, written
 from shardmesh.dtensor.generators import check_in_step
 from shardmesh.dtensor.layout import Layout, contiguous_strides, dense_strides, memory_order
@@ -124,8 +124,7 @@ class LocalPlan:
             like = next(value for slot in self.form.slots(local) if isinstance(value := slot.read(local), Tensor))
             check_in_step(self.mesh, like, self.form.named(local).get("generator"))
         for slot, source, target in self.moves:
-            with tracing.redistribution(op, source, target):
-                part = move(slot.read(local), source, target, borrow=not slot.is_written)
+            part = move(slot.read(local), source, target, borrow=not slot.is_written)
             # Other kernels may count on an input being dense because the global tensor is.
             slot.write(local, arrange(part, target) if source.is_dense and not self.form.schema.is_pointwise else part)
         if self.local is None or self.solution is None:
@@ -166,8 +165,7 @@ class LocalPlan:
                 tensor._become(wrap(result, Layout.whole(source.mesh, result)))
                 continue
             if result is not tensor._local_tensor:
-                with tracing.redistribution(self.form.schema.op, target, source):
-                    tensor._local_tensor.copy_(move(result, target, source, borrow=True))
+                tensor._local_tensor.copy_(move(result, target, source, borrow=True))
             written(tensor)
 
     def _views(self, base: DTensor, viewed: Tensor, result: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardmesh.dtensor.local_layout import gathered_shape
 from shardmesh.dtensor.mesh import DeviceMesh
-from shardmesh.dtensor.placements import LayoutError, Partial, Placement
+from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import tree_flatten, tree_unflatten
 
@@ -92,7 +92,7 @@ def _usual_gradient(x: DTensor, outs: Sequence[Placements], mesh: DeviceMesh) ->
     given = [out for out in outs if out is not None]
     if x.device_mesh != mesh or not given or not x.requires_grad:
         return None
-    placements = list(x._layout.settled().placements)
+    placements = [Replicate() if placement.is_partial() else placement for placement in x.placements]
     for axis, placement in enumerate(x.placements):
         differs = [not out[axis].is_replicate() for out in given]
         if placement.is_replicate() and any(differs):

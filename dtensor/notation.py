@@ -112,7 +112,7 @@ def factors(
         summed: Factors that are summed over: an output without one is a pending sum if it is split.
         reduced: The same for other reductions, as factor to "min", "max" or "product".
         whole: Factors that must not be split. So is any that an output lacks and that is not reduced.
-        nonempty: Factors that must not be split so as to leave a rank nothing.
+        nonempty: Factors of which the kernel cannot take an empty share. A rank that has one skips it.
         linear: The inputs through which a pending sum may pass; a tuple for those that must be pending together.
         copies: The op only copies values, so any pending reduction passes where `linear` says.
         addends: Inputs that are added to a sum, and so must be counted once.

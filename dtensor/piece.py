@@ -37,10 +37,7 @@ class Piece:
 
     def size(self, factor: str) -> int:
         """How much of a factor this rank holds."""
-        size, mesh = self._solution.bound.sizes[factor], self._layout().mesh
-        for axis, shard in self._solution.cuts(factor):
-            size = shard.local_size(size, mesh.shape[axis], mesh._here()[axis])
-        return size
+        return self._solution.local_size(factor)
 
     def is_split(self, factor: str) -> bool:
         return math.prod(self._layout().mesh.shape[axis] for axis, _ in self._solution.cuts(factor)) > 1
@@ -63,12 +60,11 @@ class Piece:
         else:
             table = torch.full((size + 1,), held, dtype=index.dtype, device=index.device)
             table[self.indices(factor, index.device)] = torch.arange(held, dtype=index.dtype, device=index.device)
-            local = table[index.clamp(0, size)]
+            local = table[index.long().clamp(0, size)]
         return torch.where(inside, local, torch.where(index < 0, index - size, index + 1))
 
     def _layout(self) -> Layout:
-        """The layout that the first tensor was brought to."""
-        return next(layout for layout in self._solution.inputs if layout is not None)
+        return self._solution.first
 
     def _ranges(self, factor: str) -> tuple[range, ...]:
         mesh = self._layout().mesh

@@ -15,13 +15,14 @@ from shardmesh.dtensor.execution import LocalPlan, Output, Plan, admit_plain
 from shardmesh.dtensor.foreach import plan_foreach
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.mixing import keep_gradient_plain
-from shardmesh.dtensor.notation import Mismatch, Rule
+from shardmesh.dtensor.notation import Mismatch, Rule, stem
+from shardmesh.dtensor.piece import Piece
 from shardmesh.dtensor.placements import LayoutError, Replicate, Shard
 from shardmesh.dtensor.registry import Answer, rule_of, rules
 from shardmesh.dtensor.route import route
 from shardmesh.dtensor.rules.pointwise import pointwise
 from shardmesh.dtensor.schema import leaves
-from shardmesh.dtensor.solver import Problem, Solution
+from shardmesh.dtensor.solver import Cut, Problem, Solution
 from shardmesh.dtensor.tensor import DTensor, wrap_view
 from shardmesh.dtensor.torch_private import decompose
 
@@ -75,7 +76,16 @@ def by_solution(call: Call, rule: Rule, solution: Solution) -> Plan:
         split = {p.dim: solution.bound.size(term[p.dim]) for p in placements if isinstance(p, Shard) and term}
         outputs.append(Output(call.mesh, placements, split, meta, call.schema.is_view))
     moves = call.moves(solution.inputs)
-    return LocalPlan(call.form, call.mesh, moves, call.writes, call.plain, outputs, solution, rule.local, rule.then).run
+    fragile = [cut.factor for cut in solution.choices if isinstance(cut, Cut) and stem(cut.factor) in rule.nonempty]
+    local = _without_the_kernel if any(solution.local_size(factor) == 0 for factor in fragile) else rule.local
+    return LocalPlan(call.form, call.mesh, moves, call.writes, call.plain, outputs, solution, local, rule.then).run
+
+
+def _without_the_kernel(piece: Piece) -> Any:
+    like = next(value for value in leaves(piece._values) if isinstance(value, Tensor))
+    layouts = [None if output.meta is None else output.expected() for output in piece._outputs]
+    zeros = [layout and like.new_zeros(layout.local_shape, dtype=layout.dtype) for layout in layouts]
+    return tuple(zeros) if len(zeros) > 1 else zeros[0]
 
 
 class _WholeOutputs(Sequence[Output]):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives import Group, functional
+from shardmesh.dtensor import tracing
 from shardmesh.dtensor.layout import Layout, memory_order
 from shardmesh.dtensor.placements import Partial, Shard
 from shardmesh.dtensor.route import Step, route
@@ -22,6 +23,13 @@ def move(local: Tensor, source: Layout, target: Layout, *, borrow: bool = False)
     steps = route(source, target)
     if not steps:
         return local
+    if tracing.tracers:
+        with tracing.report("redistribution", local, source, target):
+            return _follow(local, steps, target, borrow)
+    return _follow(local, steps, target, borrow)
+
+
+def _follow(local: Tensor, steps: Sequence[Step], target: Layout, borrow: bool) -> Tensor:
     local = local.resolve_conj().resolve_neg()
     for step in steps:
         local = _take_step(local, step)

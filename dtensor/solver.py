@@ -59,6 +59,18 @@ class Solution:
     def cuts(self, factor: str) -> Cuts:
         return tuple((axis, cut.shard) for axis, cut in _ordered_cuts(self.choices) if cut.factor == factor)
 
+    def local_size(self, factor: str) -> int:
+        """How much of a factor this rank holds."""
+        size, mesh = self.bound.sizes[factor], self.first.mesh
+        for axis, shard in self.cuts(factor):
+            size = shard.local_size(size, mesh.shape[axis], mesh._here()[axis])
+        return size
+
+    @property
+    def first(self) -> Layout:
+        """The layout that the first tensor is brought to."""
+        return next(layout for layout in self.inputs if layout is not None)
+
 
 def _ordered_cuts(choices: Sequence[Choice]) -> list[tuple[int, Cut]]:
     cuts = [(axis, choice) for axis, choice in enumerate(choices) if isinstance(choice, Cut)]
@@ -104,6 +116,14 @@ class Problem:
             return False
         kept = all(factor in factors_of(term) for term in self.outputs if term is not None)
         return kept or stem(factor) in self.rule.reduced
+
+    def _may_skip(self, factor: str) -> bool:
+        """Whether a rank with none of `factor` can tell its outputs, empty or zero, without running the kernel."""
+        if self.results is None or None in self.bound.outputs or self.bound.sizes[factor] == 0:
+            return False
+        has_addend = self.rule.addends and stem(factor) in self.rule.reduced
+        is_sum = self.rule.reduced.get(stem(factor), "sum") == "sum"
+        return is_sum and not has_addend and not any(operand.is_written for operand in self.operands)
 
     def _options(self, axis: int, found: Sequence[dict[int, Cut]]) -> list[Choice]:
         options: list[Choice] = []
@@ -166,7 +186,7 @@ class Problem:
             if dims and term:
                 shards[axis] = replace(_as_shard(term[dims[0]], pieces, factor, shard), dim=dims[0], order=order)
             pieces[factor] = piece_sizes(pieces[factor], shard, self.mesh.shape[axis])
-            if stem(factor) in self.rule.nonempty and 0 in pieces[factor]:
+            if stem(factor) in self.rule.nonempty and 0 in pieces[factor] and not self._may_skip(factor):
                 raise LayoutError
         return shards
 

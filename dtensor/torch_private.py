@@ -6,6 +6,7 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._decomp
@@ -18,10 +19,20 @@ from torch._ops import OpOverloadPacket as OpPacket
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["ConstantMeta", "Op", "OpPacket", "is_fake", "tree_flatten", "tree_map_only", "tree_unflatten"]
+__all__ = [
+    "ConstantMeta",
+    "DispatchMode",
+    "Op",
+    "OpPacket",
+    "is_fake",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -36,6 +47,32 @@ def size_hint(size: Any) -> int:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """The number that autograd will give the next node made in this thread."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the node that the backward pass is running: -1 between nodes, None outside the pass."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return node._sequence_nr() if node is not None else -1 if in_backward() else None
+
+
+@contextlib.contextmanager
+def around_inductor_graphs(context: Callable[[str], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enter `context(source code)` around each run of a graph that Inductor compiled."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    run = CompiledFxGraph.__call__
+
+    def watched(graph: Any, inputs: Any) -> Any:
+        with context(graph.source_code):
+            return run(graph, inputs)
+
+    with mock.patch.object(CompiledFxGraph, "__call__", watched):
+        yield
 
 
 def is_composite(op: Op) -> bool:

@@ -3,40 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import Tensor, nn
+
 from shardmesh.dtensor.layout import Layout
-from shardmesh.dtensor.torch_private import Op
+from shardmesh.dtensor.torch_private import Op, is_fake
+
+Context = contextlib.AbstractContextManager[Any]
 
 
 class Tracer:
     """Each method gives a context that is entered around the event."""
 
-    def op(self, op: Op, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+    def op(self, op: Op, values: Sequence[Any]) -> Context:
+        raise NotImplementedError
 
-    def redistribution(self, op: Op | None, source: Layout, target: Layout) -> contextlib.AbstractContextManager[Any]:
-        """`op` is what needed it, or None if the user asked for it."""
-        return contextlib.nullcontext()
+    def redistribution(self, source: Layout, target: Layout) -> Context:
+        raise NotImplementedError
 
 
+class _ActingFor(threading.local):
+    """Set by code that communicates for a module outside its forward and backward, as FSDP does."""
+
+    module: nn.Module | None = None
+
+
+acting_for = _ActingFor()
 # Not local to a thread: on CUDA, autograd runs the backward pass in threads of its own.
 tracers: list[Tracer] = []
-_NOTHING = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _all(contexts: list[contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
+def traced(tracer: Tracer) -> Iterator[None]:
+    tracers.append(tracer)
+    try:
         yield
+    finally:
+        tracers.remove(tracer)
 
 
-def op(op: Op, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    return _all([tracer.op(op, values) for tracer in tracers])
-
-
-def redistribution(op: Op | None, source: Layout, target: Layout) -> contextlib.AbstractContextManager[Any]:
-    return _all([tracer.redistribution(op, source, target) for tracer in tracers]) if tracers else _NOTHING
+@contextlib.contextmanager
+def report(event: str, like: Tensor, *details: Any) -> Iterator[None]:
+    """Tell the tracers of an event, unless it is only the compiler's rehearsal on fake tensors."""
+    with contextlib.ExitStack() as stack:
+        for tracer in () if is_fake(like) else tuple(tracers):
+            stack.enter_context(getattr(tracer, event)(*details))
+        yield

@@ -57,7 +57,7 @@ def embedding() -> Rule:
     def local(piece: Piece, weight: Tensor, indices: Tensor) -> Tensor:
         return _read(piece, weight, 0, indices, piece.call, 1)
 
-    return factors("n width, *tokens -> *tokens width", summed="n", linear=[0], nonempty="width", local=local)
+    return factors("n width, *tokens -> *tokens width", summed="n", linear=[0], local=local)
 
 
 @rule(aten.embedding_dense_backward)

@@ -43,12 +43,12 @@ def view_as_real() -> Rule:
 
 @rule(*with_copies("view_as_complex"))
 def view_as_complex() -> Rule:
-    return factors("*d _ -> *d", nonempty="d")
+    return factors("*d _ -> *d")
 
 
 @rule(*with_copies("view.dtype"))
 def reinterpret(x: Meta, dtype: torch.dtype) -> Rule:
-    return factors("*d -> *d" if dtype.itemsize == x.dtype.itemsize else "*d _ -> *d _", nonempty="d")
+    return factors("*d -> *d" if dtype.itemsize == x.dtype.itemsize else "*d _ -> *d _")
 
 
 @rule(*with_copies("view.default"), aten._unsafe_view, aten._reshape_copy, aten._reshape_alias)

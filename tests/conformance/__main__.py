@@ -6,10 +6,12 @@ recorded as such, and the run goes on with new ranks.
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
@@ -19,7 +21,9 @@ from tests.conformance.checks import UNDEFINED, Options, database
 from tests.conformance.job import Job
 
 
-def run_all(name, ops, options, arguments):
+def run_all(name, options, arguments):
+    part, parts = map(int, arguments.part.split("/"))
+    ops = [op for op in database(options) if re.search(arguments.k, op.full_name)][part - 1 :: parts]
     results, job = {}, None
     for index, op in enumerate(ops):
         job = job or Job(name, options)
@@ -36,21 +40,23 @@ def run_all(name, ops, options, arguments):
     return results
 
 
-def summarize(name, results):
+def summarize(name, results, form):
     """Prints the counts, and returns whether all is well."""
     defined = {op: result for op, result in results.items() if not UNDEFINED.match(op)}
     verdicts = Counter(result["verdict"] for result in defined.values())
     compared = {op: result for op, result in defined.items() if result.get("cases")}
     cases = sum(result["cases"] for result in compared.values())
-    print(f"{name}: {len(compared)} of {len(defined)} ops match one device, in {cases} cases")
-    print(f"  {dict(verdicts)}; {len(results) - len(defined)} more have no defined value on a sharded tensor")
-    print(f"  with no sample that one device can run: {[op for op, r in defined.items() if r.get('cases') == 0]}")
+    if form == "rules":
+        print(f"{name}: {cases} shardings of single ops match the whole op; {dict(verdicts)}")
+        return verdicts["ok"] == len(defined) and cases > 0
+    print(f"{name}: {len(compared)} of {len(defined)} ops match one device, in {cases} cases; {dict(verdicts)}")
+    print(f"  {len(results) - len(defined)} more have no defined value on a sharded tensor")
+    if idle := [op for op, result in defined.items() if result.get("cases") == 0]:
+        print(f"  one device ran no sample of {', '.join(idle)}")
     if name == "shardmesh":
         print(f"  {sum(not result['gathered'] for result in compared.values())} never use the gathering fallback")
-    clear = all(
-        results[op]["verdict"] in ("ok", "raises") for op in results.keys() - defined.keys() if "lstsq" not in op
-    )
-    return clear and verdicts["ok"] == len(defined)
+    undefined = [result["verdict"] for op, result in results.items() if op not in defined and "lstsq" not in op]
+    return verdicts["ok"] == len(defined) and cases > 0 and set(undefined) <= {"ok", "raises"}
 
 
 def main():
@@ -64,7 +70,7 @@ def main():
     parser.add_argument("--form", choices=["function", "inplace", "out", "rules"], default="function")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="the ranks share one card")
     parser.add_argument("--second-order", action="store_true")
-    parser.add_argument("--timeout", type=float, default=180, help="seconds before an op counts as hung")
+    parser.add_argument("--timeout", type=float, default=90, help="seconds before an op counts as hung")
     parser.add_argument("--json", help="write each op's result to this file")
     parser.add_argument("-v", "--verbose", action="store_true")
     arguments = parser.parse_args()
@@ -72,13 +78,14 @@ def main():
     options = Options(
         arguments.samples, arguments.seed, dtype, arguments.form, arguments.second_order, arguments.device
     )
-    part, parts = map(int, arguments.part.split("/"))
-    ops = [op for op in database(options) if re.search(arguments.k, op.full_name)][part - 1 :: parts]
-    results = {name: run_all(name, ops, options, arguments) for name in arguments.stacks}
+    database(options)  # Imported once, before any fork.
+    with ProcessPoolExecutor(len(arguments.stacks), multiprocessing.get_context("fork")) as pool:
+        runs = {name: pool.submit(run_all, name, options, arguments) for name in arguments.stacks}
+        results = {name: run.result() for name, run in runs.items()}
     if arguments.json:
         with open(arguments.json, "w") as file:
             json.dump(results, file, indent=1)
-    passed = {name: summarize(name, each) for name, each in results.items()}
+    passed = {name: summarize(name, each, options.form) for name, each in results.items()}
     sys.exit(not passed.get("shardmesh", True))
 
 

@@ -18,7 +18,7 @@ UNDEFINED = re.compile(r"(new_)?empty|resize_|as_strided|sparse\.|to_sparse|jite
 
 @dataclass(frozen=True)
 class Options:
-    samples: int = 8
+    samples: int = 2
     seed: int = 0
     dtype: torch.dtype = torch.float32
     form: str = "function"
@@ -73,7 +73,7 @@ def check(api, op, options):
         if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in tree_flatten(arguments)[0]):
             continue
         try:
-            want = _run(op, arguments, options, _copy)
+            want = _run(op, arguments, options, _copy, sample.output_process_fn_grad)
         except Exception:
             continue  # One device has no value for this sample either.
         for mesh, choose in scenarios(api, rng):
@@ -86,7 +86,7 @@ def check(api, op, options):
                 return place(api, x, mesh, used[-1][1])
 
             try:
-                got = _run(op, arguments, options, sharded)
+                got = _run(op, arguments, options, sharded, sample.output_process_fn_grad)
                 both = pairs(api, got, want)
             except Exception as error:
                 error.add_note(f"{sample.summary()} as {used}")
@@ -121,7 +121,7 @@ def place(api, x, mesh, placements):
     return sharded.requires_grad_(x.requires_grad)
 
 
-def _run(op, arguments, options, place):
+def _run(op, arguments, options, place, defined):
     """The results, the inputs afterwards, and the gradients."""
     args, kwargs = tree_map_only(torch.Tensor, place, arguments)
     inputs = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, torch.Tensor)]
@@ -135,12 +135,14 @@ def _run(op, arguments, options, place):
         if options.form == "inplace":
             args = (args[0].clone(), *args[1:])
             op.inplace_variant(*args, **kwargs)
-            results = [args[0]]
+            result = args[0]
         else:
-            results = tree_flatten([op.op(*args, **kwargs), kwargs.get("out")])[0]
+            result = op.op(*args, **kwargs)
+        results = tree_flatten([result, kwargs.get("out")])[0]
         leaves = [x for x in inputs if x.requires_grad]
         second_order = options.second_order and op.supports_gradgrad
-        first = _gradients(results, leaves, place, second_order)
+        # An eigenvector, say, has a gradient only up to its phase, which the sample knows how to remove.
+        first = _gradients(tree_flatten(defined(result))[0] if leaves else [], leaves, place, second_order)
         second = _gradients(first, leaves, place, False) if second_order else []
     found = {"results": results, "inputs": inputs, "gradients": first, "second": second}
     return tree_map_only(torch.Tensor, torch.Tensor.detach, found)

@@ -61,7 +61,7 @@ class Job:
                 waiting.remove(ready[0])
                 results.append(ready[0].recv())
                 if results[-1]["verdict"] != "ok":
-                    deadline = min(deadline, time.monotonic() + 2)
+                    deadline = min(deadline, time.monotonic() + 5)
         except (EOFError, OSError):
             return {"verdict": "dies"}
         failures = [result for result in results if result["verdict"] != "ok"]
@@ -70,6 +70,6 @@ class Job:
         return failures[0] if failures else results[0]
 
     def close(self):
-        for rank in self.ranks:
+        for rank in reversed(self.ranks):  # The first hosts the store.
             rank.kill()
             rank.join()

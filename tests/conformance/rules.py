@@ -34,7 +34,8 @@ class _Calls(TorchDispatchMode):
         if usable and key not in _seen and "empty" not in op.name() and "as_strided" not in op.name():
             _seen.add(key)
             self.calls.append((op, *tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))))
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        return result.zero_() if "empty" in op.name() else result  # Every rank must record the same values.
 
 
 def check_rules(api, info, options):

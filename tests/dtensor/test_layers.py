@@ -71,21 +71,27 @@ def test_dropout_inside_attention_leaves_uneven_ranks_generators_in_step(mesh):
     assert len(set(mesh.group().exchange(torch.rand(1).item()))) == 1
 
 
+class ComplexPairs(nn.Module):
+    def forward(self, x):
+        return torch.view_as_real(torch.view_as_complex(x) * 1j)
+
+
 LAYERS = {
     "layer_norm": (lambda: nn.LayerNorm(6), (5, 3, 6), [0, 1]),
     "rms_norm": (lambda: nn.RMSNorm(6), (5, 3, 6), [0, 1]),
-    "group_norm": (lambda: nn.GroupNorm(4, 8), (4, 8, 3), [0, 1]),
+    "group_norm": (lambda: nn.GroupNorm(3, 6), (5, 6, 3), [0, 1]),
     "batch_norm": (lambda: nn.BatchNorm2d(4), (5, 4, 3, 2), []),
     "batch_norm_eval": (lambda: nn.BatchNorm1d(4).eval(), (5, 4, 3), [0, 1, 2]),
     "instance_norm": (lambda: nn.InstanceNorm1d(4, affine=True), (4, 4, 5), [0]),
     "conv": (lambda: nn.Conv2d(4, 6, 3, padding=1), (5, 4, 4, 4), [0, 1]),
     "depthwise": (lambda: nn.Conv1d(4, 8, 3, groups=4), (2, 4, 6), [0, 1]),
     "transposed": (lambda: nn.ConvTranspose2d(4, 2, 2, stride=2), (3, 4, 4, 4), [0, 1]),
-    "max_pool": (lambda: nn.MaxPool2d(2), (4, 4, 4, 4), [0, 1]),
+    "max_pool": (lambda: nn.MaxPool2d(2), (5, 2, 4, 4), [0, 1]),
     "avg_pool": (lambda: nn.AdaptiveAvgPool2d(3), (4, 4, 5, 5), [0, 1]),
     "upsample": (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), (4, 4, 4, 4), [0, 1]),
     "silu": (nn.SiLU, (5, 3), [0, 1]),
     "log_sigmoid": (nn.LogSigmoid, (5, 3), [0, 1]),
+    "complex_pairs": (ComplexPairs, (2, 3, 2), [0, 1]),
     "softmax": (lambda: nn.Softmax(1), (5, 7), [0]),
 }
 
@@ -160,6 +166,7 @@ def test_scaled_mm_splits_rows_columns_and_the_sum(mesh, rowwise):
 @on_mesh(tp=2)
 def test_fused_kernels_stay_fused(mesh):
     x, weight = place(seeded(2, 4, 8).requires_grad_(), mesh, Shard(1)), place(seeded(8), mesh, Replicate())
+    F.silu(F.rms_norm(x, [8], weight)).sum().backward()  # Planning runs meta kernels, which are not fused.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         F.silu(F.rms_norm(x, [8], weight)).sum().backward()
     names = {event.name for event in profile.events()}
