@@ -70,20 +70,25 @@ def _groups(states: Sequence[State]) -> Iterator[tuple[str, list[State]]]:
 def _mismatch(states: Sequence[State]) -> Fault | None:
     for name, members in _groups(states):
         members = [state for state in members if state.history.get(name)]
-        first = min((state.calls(name) - len(state.history[name]) + 1 for state in members), default=1)
-        for number in range(first, max((state.calls(name) for state in members), default=0) + 1):
-            steps = {state.rank: step for state in members if (step := state.step(name, number))}
-            if len({step.text for step in steps.values()}) > 1:
-                return _disagreement(states, name, number, steps)
-            if fault := _unequal_pair(name, number, steps):
+        # Members with the same count and digest made the same calls, so one stands for them all.
+        distinct = list({tuple(state.marks[name][:2]): state for state in members}.values())
+        first = min((state.calls(name) - len(state.history[name]) + 1 for state in distinct), default=1)
+        for number in range(first, max((state.calls(name) for state in distinct), default=0) + 1):
+            some = _steps(distinct, name, number).values()
+            if len({step.text for step in some}) > 1:
+                return _disagreement(states, name, number, _steps(members, name, number))
+            uneven = any(isinstance(step.local, list) for step in some)
+            if uneven and (fault := _unequal_pair(name, number, _steps(members, name, number))):
                 return fault
-        digests: dict[int, State] = {}
-        for state in members:
-            other = digests.setdefault(state.calls(name), state)
-            if other.marks[name][1] != state.marks[name][1]:
-                summary = f"parted from rank {other.rank} on group {name}, longer ago than either remembers"
-                return Fault(state.rank, "mismatch", summary)
+        for one, other in itertools.combinations(distinct, 2):
+            if one.calls(name) == other.calls(name):
+                summary = f"parted from rank {one.rank} on group {name}, longer ago than either remembers"
+                return Fault(other.rank, "mismatch", summary)
     return None
+
+
+def _steps(states: Iterable[State], name: str, number: int) -> dict[int, Step]:
+    return {state.rank: step for state in states if (step := state.step(name, number))}
 
 
 def _disagreement(states: Sequence[State], name: str, number: int, steps: dict[int, Step]) -> Fault:
@@ -91,12 +96,11 @@ def _disagreement(states: Sequence[State], name: str, number: int, steps: dict[i
     for rank, step in sorted(steps.items()):
         sides.setdefault(step.text, []).append(rank)
     # Between sides of equal size, the stray one has done what no rank did before after the same call.
-    habits = Counter(
-        (state.steps[before][0], state.steps[after][0])
-        for state in states
-        for history in state.history.values()
-        for before, after in itertools.pairwise(history)
-    )
+    habits: Counter[tuple[str, str]] = Counter()
+    for state in states:
+        for history in state.history.values():
+            for (earlier, later), times in Counter(itertools.pairwise(history)).items():
+                habits[state.steps[earlier][0], state.steps[later][0]] += times
 
     def credibility(text: str) -> tuple[bool, int, int, int]:
         ranks = sides[text]
@@ -120,9 +124,8 @@ def _clip(text: str) -> str:
 
 def _unequal_pair(name: str, number: int, steps: dict[int, Step]) -> Fault | None:
     """In an uneven all-to-all, each rank knows only what it sends and expects."""
-    uneven = {rank: step for rank, step in steps.items() if isinstance(step.local, list)}
-    index = {rank: index for index, rank in enumerate(parse_name(name)[0])} if uneven else {}
-    for (source, sent), (target, expected) in itertools.permutations(uneven.items(), 2):
+    index = {rank: index for index, rank in enumerate(parse_name(name)[0])}
+    for (source, sent), (target, expected) in itertools.permutations(steps.items(), 2):
         has, wants = sent.local[0][index[target]], expected.local[1][index[source]]
         if has != wants:
             summary = f"sends {has} elements to rank {target} in an all_to_all, where rank {target} expects {wants}"

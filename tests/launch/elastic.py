@@ -1,5 +1,6 @@
 """Fully sharded training that resumes from its checkpoints, on however many ranks there are: `elastic.py FOLDER`."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -37,9 +38,9 @@ def main(folder):
     with Checkpointer(folder / "saved", {"model": model, "optimizer": optimizer}, every=3, asynchronous=False) as saver:
         first = saver.resume()
         for step in range(first, STEPS):
-            if step == PAUSE_AT and first == 0:
+            if step == PAUSE_AT:
                 # Until the test does something to the job.
-                print("paused")
+                print("paused", os.getpid())
                 while not (folder / "go on").exists():
                     time.sleep(0.05)
             dist.all_reduce(loss := train_step(model, optimizer, step, world.rank, world.size), dist.ReduceOp.AVG)

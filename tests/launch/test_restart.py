@@ -1,11 +1,15 @@
 """A job that loses a node resumes from its checkpoint, and its losses go on as in an unbroken run."""
 
+import os
 import re
+import signal
 import socket
+import time
 
 import pytest
 import torch
 
+from shardmesh.checkpoint import Checkpointer
 from tests.harness.jobs import SHARDMESH_RUN, Job, wait_until
 from tests.launch import elastic
 
@@ -48,6 +52,22 @@ def test_a_job_goes_on_with_the_node_that_is_left(tmp_path, victim):
                 (step, 1) for step in range(6, 12)
             ]
             assert [loss for _, _, loss in steps] == pytest.approx([unbroken[step] for step, _, _ in steps], rel=1e-5)
+
+
+def test_a_job_resumes_after_losing_a_rank_and_saves_when_told_to_stop(tmp_path):
+    with Job(tmp_path, *SHARDMESH_RUN, "--nproc-per-node=2", "--max-restarts=1", elastic.__file__, tmp_path) as job:
+        job.wait_for_output("paused", 2)
+        os.kill(int(re.search(r"rank1.: paused (.*)", job.stdout)[1]), signal.SIGKILL)
+        job.wait_for_output("paused", 4)
+        job.process.terminate()
+        # The launcher passes the signal on in its own time.
+        time.sleep(2)
+        (tmp_path / "go on").touch()
+        assert job.wait() == 143
+        assert job.report.startswith("shardmesh: rank 1 was killed by SIGKILL")
+        steps = [int(step) for step in re.findall(r"rank0.: step (\d+)", job.stdout)]
+    assert steps[:9] == [0, 1, 2, 3, 4, 5, 6, 6, 7]
+    assert Checkpointer(tmp_path / "saved", {"model": elastic.make_model()}).resume() == steps[-1] + 1 < elastic.STEPS
 
 
 def test_a_node_that_comes_late_joins_without_using_up_a_restart(tmp_path):

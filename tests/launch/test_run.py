@@ -111,6 +111,13 @@ def test_a_script_that_exits_with_a_message_is_quoted(tmp_path):
         assert "no such folder" in job.stderr
 
 
+def test_the_manuals_example_runs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "collectives.md").read_text()
+    (tmp_path / "example.py").write_text(page.split("```python\n")[1].split("```")[0] + "print(x.tolist(), y.tolist())")
+    with Job(tmp_path, sys.executable, "example.py") as job:
+        assert (job.wait(), job.stdout) == (0, "[0.0, 0.0] [0.0, 0.0]\n")
+
+
 def test_two_jobs_run_side_by_side_and_a_taken_port_is_named(tmp_path):
     source = "print(os.environ['MASTER_PORT']); time.sleep(600)"
     with run(tmp_path, "", source) as first, run(tmp_path, "", source) as second:
