@@ -60,7 +60,7 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, o
         )
     if x.requires_grad and torch.is_grad_enabled():
         if op in _NONLINEAR:
-            parts = all_reduce(x, group, op).split(sizes or [shape[dim] // group.size] * group.size, dim)
+            parts = all_reduce(x, group, op).split_with_sizes(sizes or [shape[dim] // group.size] * group.size, dim)
             return parts[group.rank].clone(memory_format=torch.contiguous_format)
         return _ReduceScatter.apply(x, group, dim, sizes, op)
     if sizes is not None:
@@ -69,7 +69,7 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, o
         return _dense(out.movedim(0, dim))
     shape[dim] //= group.size
     if math.prod(shape[:dim]) != 1:
-        x = x.unflatten(dim, (group.size, shape[dim])).movedim(dim, 0)
+        x = x.reshape(*shape[:dim], group.size, *shape[dim:]).movedim(dim, 0)
     return _collective(x, "reduce_scatter", group, shape, op)
 
 

@@ -67,8 +67,10 @@ def test_values_and_gradients(group, case):
 
 @on_ranks(4)
 def test_values_and_gradients_when_compiled(group):
-    for case in CASES:
-        check(group, case, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
+    # With a default device set, the compiler also has to trace the Tensor methods that are written in Python.
+    with torch.get_default_device():
+        for case in CASES:
+            check(group, case, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
 
 
 @on_ranks(4)
