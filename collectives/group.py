@@ -23,7 +23,7 @@ from shardmesh.collectives.background import in_thread
 from shardmesh.collectives.job import Job
 from shardmesh.collectives.journal import Call, Entry, Journal
 from shardmesh.collectives.names import name_of
-from shardmesh.collectives.observe import Record, observers
+from shardmesh.collectives.observe import Ranges, Record, observers
 from shardmesh.collectives.reductions import check_reduction
 from shardmesh.collectives.settling import settle
 from shardmesh.collectives.torch_private import is_profiling
@@ -196,6 +196,9 @@ class Group:
             as_bytes(tensor).zero_()
         # Each direction between two ranks is a group of its own, in which the sender broadcasts.
         link = group_of(self._job, (self.ranks[source], self.ranks[target]), f"{self._label}/send")
+        if is_profiling():
+            with Ranges.around(kind, self, tensor.nbytes):
+                return link._carry(tensor, async_op)
         return link._carry(tensor, async_op)
 
     def _carry(self, tensor: Tensor, async_op: bool) -> Work:
@@ -305,7 +308,7 @@ class Group:
                 observer(Record(call[0], self, nbytes))
         backend = backend or self._connect(device, entry)
         if is_profiling() and self.size > 1:
-            with torch.profiler.record_function(f"shardmesh::{call[0]} group={self.name} bytes={nbytes}"):
+            with Ranges.around(call[0], self, nbytes):
                 return backend.run(entry, method, args, async_op)
         return backend.run(entry, method, args, async_op)
 

@@ -1,8 +1,10 @@
 """A way to see each collective that runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.profiler import record_function
 
 if TYPE_CHECKING:
     from shardmesh.collectives.group import Group
@@ -14,6 +16,17 @@ class Record(NamedTuple):
     kind: str
     group: "Group"
     nbytes: int
+
+
+class Ranges:
+    """How collectives appear in `torch.profiler`. A package that knows of modules sets `module`."""
+
+    module: Callable[[], str] = str
+
+    @classmethod
+    def around(cls, kind: str, group: "Group", nbytes: int) -> AbstractContextManager[Any]:
+        name, module = f"shardmesh::{kind} group={group.name} bytes={nbytes}", cls.module()
+        return record_function(f"{name} module={module}" if module else name)
 
 
 observers: list[Callable[[Record], object]] = []

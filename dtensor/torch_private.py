@@ -49,6 +49,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_custom_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running. Unlike `no_grad`, it turns off forward mode too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def next_node_number() -> int:
     """The number that autograd will give the next node made in this thread."""
     return torch.autograd._get_sequence_nr()

@@ -37,6 +37,15 @@ tracers: list[Tracer] = []
 
 
 @contextlib.contextmanager
+def on_behalf_of(module: nn.Module) -> Iterator[None]:
+    outer, acting_for.module = acting_for.module, module
+    try:
+        yield
+    finally:
+        acting_for.module = outer
+
+
+@contextlib.contextmanager
 def traced(tracer: Tracer) -> Iterator[None]:
     tracers.append(tracer)
     try:

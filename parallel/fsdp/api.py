@@ -68,7 +68,7 @@ def fully_shard(
     slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
     _move_buffers(members.values(), mesh.device)
 
-    unit = Unit(", ".join(type(each).__name__ for each in modules), slots, mesh, settings)
+    unit = Unit(modules, slots, mesh, settings)
     for member in members.values():
         vars(member)["_fsdp_inside"] = True
     for each in modules:

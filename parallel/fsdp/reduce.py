@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.fsdp import private, streams
@@ -100,7 +100,7 @@ class Reducer:
             launch.stage(index, self.entries[index], self.staging[place])
         self.staging.untyped_storage().resize_(0)
 
-    def start(self, gradients: list[Tensor | None], settings: Settings, label: str) -> Reduction:
+    def start(self, gradients: list[Tensor | None], settings: Settings, label: str, module: nn.Module) -> Reduction:
         """Queue a reduce-scatter, and for hybrid sharding an all-reduce, on the reduce lane."""
         allocate = torch.empty if settings.all_reduce_hook is None else torch.zeros
         shards = allocate(self.size, dtype=self.dtype, device=self.device)
@@ -113,7 +113,7 @@ class Reducer:
         self._had = had
         reduction = Reduction(self, shards, had, settings.zeros_for_unused, [gradients, self.partial])
         lane = streams.lane("reduce", self.device)
-        reduction.event = lane.run(f"FSDP::reduce_scatter ({label})", self._run, reduction, gradients, settings)
+        reduction.event = lane.run(f"FSDP::reduce_scatter ({label})", module, self._run, reduction, gradients, settings)
         return reduction
 
     def _run(self, reduction: Reduction, gradients: list[Tensor | None], settings: Settings) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from shardmesh.dtensor import tracing
 from shardmesh.parallel.fsdp import private
 
 
@@ -24,10 +25,14 @@ class Lane:
         self.stream = torch.cuda.Stream(device, priority=-1) if has_streams else None
         self._fork = torch.cuda.Event() if has_streams else None
 
-    def run(self, label: str, work: Callable[..., None], *args: Any) -> torch.cuda.Event | None:
+    def run(
+        self, label: str, module: torch.nn.Module, work: Callable[..., None], *args: Any
+    ) -> torch.cuda.Event | None:
         """Queue `work` behind all that the current stream has been given, and return the event of its end."""
-        if private.is_profiling():
-            work = torch.profiler.record_function(label)(work)
+        if tracing.tracers or private.is_profiling():
+            work = tracing.on_behalf_of(module)(work)
+            if private.is_profiling():
+                work = torch.profiler.record_function(label)(work)
         with torch.no_grad():
             if self.stream is None or self._fork is None:
                 work(*args)

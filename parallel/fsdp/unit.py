@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.parallel.fsdp import private, streams
@@ -41,8 +41,9 @@ class Shown(enum.Enum):
 class Unit:
     """Gathers, frees and reduces when told to. Every rank must tell it the same, in the same order."""
 
-    def __init__(self, name: str, slots: dict[str, Slot], mesh: DeviceMesh, settings: Settings) -> None:
-        self.name, self.slots, self.mesh, self.settings = name, slots, mesh, settings
+    def __init__(self, modules: list[nn.Module], slots: dict[str, Slot], mesh: DeviceMesh, settings: Settings) -> None:
+        self.name = ", ".join(type(module).__name__ for module in modules)
+        self.module, self.slots, self.mesh, self.settings = modules[0], slots, mesh, settings
         self.prefetches: dict[str, list[Unit]] = {}
         self._reset()
         for slot in slots.values():
@@ -75,7 +76,7 @@ class Unit:
         self.orders: dict[str, list[Unit]] = {}  # as a root: the order in which they last ran, by phase
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("name", "slots", "mesh", "settings", "prefetches")}
+        return {name: vars(self)[name] for name in ("name", "module", "slots", "mesh", "settings", "prefetches")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -142,7 +143,7 @@ class Unit:
         for gatherer in self.gatherers:
             gatherer.allocate()
         self.is_gathered = True
-        self._arrival = self._lane.run(f"FSDP::all_gather ({self.name})", self._fill)
+        self._arrival = self._lane.run(f"FSDP::all_gather ({self.name})", self.module, self._fill)
 
     def _fill(self) -> None:
         for gatherer in self.gatherers:
@@ -229,7 +230,7 @@ class Unit:
         gradients, reductions = take_gradients(self.trainable), []
         for reducer in self.reducers:
             mine, gradients = gradients[: len(reducer.entries)], gradients[len(reducer.entries) :]
-            reductions.append(reducer.start(mine, self.settings, self.name))
+            reductions.append(reducer.start(mine, self.settings, self.name, self.module))
         self.owes_reduction = False
         return reductions
 

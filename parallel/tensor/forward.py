@@ -13,7 +13,8 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, LayoutError
 from shardmesh.dtensor.mixing import check_replicated
-from shardmesh.parallel.tensor.private import pytree
+from shardmesh.dtensor.profiling import noting_nodes
+from shardmesh.parallel.tensor.private import profiler, pytree
 from shardmesh.parallel.tensor.step import Step
 
 
@@ -34,8 +35,12 @@ def replace_forward(module: nn.Module, style: Any, mesh: DeviceMesh, forward: Ca
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling() and module._replicas_to_check is not None:
-        _check_first_input(module, next(iter((*args, *kwargs.values())), None))
+    if not torch.compiler.is_dynamo_compiling():
+        if module._replicas_to_check is not None:
+            _check_first_input(module, next(iter((*args, *kwargs.values())), None))
+        if profiler._is_profiler_enabled:
+            with noting_nodes():
+                return module._parallel_forward(*args, **kwargs)
     return module._parallel_forward(*args, **kwargs)
 
 

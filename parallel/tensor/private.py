@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import OpOverload
+from torch.autograd import profiler  # Its `_is_profiler_enabled` costs less to read than any call.
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "TorchDispatchMode", "pytree"]
+__all__ = ["OpOverload", "TorchDispatchMode", "profiler", "pytree"]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
