@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import Op, hook_first, in_backward, is_fake, untraced
 
 _checked: set[tuple[Any, ...]] = set()
+_all_are_fake = False
 
 
 @torch.utils.hooks.unserializable_hook
@@ -28,9 +31,20 @@ def keep_gradient_plain(tensor: Tensor) -> None:
         hook_first(tensor, _whole_gradient)
 
 
+@contextmanager
+def without_values() -> Iterator[None]:
+    """Skip the checks that read values, because a dispatch mode is skipping the kernels that would write them."""
+    global _all_are_fake
+    before, _all_are_fake = _all_are_fake, True
+    try:
+        yield
+    finally:
+        _all_are_fake = before
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether the host may read `tensor` now."""
-    if tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)):
+    if _all_are_fake or tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardmesh.dtensor.mixing import has_values
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.fsdp import private, streams
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 from shardmesh.parallel.fsdp.gather import call_custom
-from shardmesh.parallel.fsdp.policies import Settings
+from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, Settings
 
 # Gradients that must be cast or padded go through at most this much scratch space a launch, unless one is larger.
 STAGING_BYTES = 256 << 20
@@ -136,8 +137,9 @@ class Reducer:
         if settings.all_reduce_hook is not None:
             _run_hook(shards[: self.offsets[-1]], settings)
         first = self.entries[0]
-        if first.device.type != self.device.type:
-            host = torch.empty(self.size, dtype=self.dtype, device="cpu", pin_memory=first.sharding.is_pinned)
+        if isinstance(first.sharding.offload, CPUOffloadPolicy):
+            shard, pinned = first.sharded._local_tensor, first.sharding.is_pinned
+            host = shard.new_empty(self.size, dtype=self.dtype, pin_memory=pinned)
             reduction.held.append(shards)
             reduction.shards = host.copy_(shards, non_blocking=True)
 
@@ -198,7 +200,7 @@ class Reducer:
         if all(had):
             return had
         if not streams.is_capturing(self.device):
-            self._used = shards[self.offsets[-1] :].ne(0).tolist()
+            self._used = shards[self.offsets[-1] :].ne(0).tolist() if has_values(shards) else list(had)
         return self._used
 
 
