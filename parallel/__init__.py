@@ -1,6 +1,7 @@
 """Tensor, sequence and fully sharded parallelism for ordinary modules."""
 
 from shardmesh.parallel.auto.planner import auto_plan
+from shardmesh.parallel.estimation.api import estimate
 from shardmesh.parallel.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -35,6 +36,7 @@ __all__ = [
     "SequenceParallel",
     "auto_plan",
     "capture",
+    "estimate",
     "fully_shard",
     "loss_parallel",
     "parallelize_module",

@@ -1,0 +1,1 @@
+"""What a training step would cost one rank of a GPU job, found on one CPU."""

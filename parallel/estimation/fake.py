@@ -1,0 +1,247 @@
+"""Running a program on fake tensors, with the CPU standing for the GPU.
+
+They are plain CPU tensors whose kernels are skipped. Torch's `FakeTensor` would not do: libraries take it for a sign
+of tracing and choose other code, as transformers does by building a mask that eager attention never has.
+
+Small tensors that do not depend on a fake one are really computed, since models branch on masks and positions and
+optimizers read their step counts. The rest have no values, and asking for one raises.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shardmesh.dtensor.call_site import call_site
+from shardmesh.dtensor.torch_private import DispatchMode, decompose, is_composite
+from shardmesh.parallel.estimation import costs, private
+from shardmesh.parallel.estimation.ledger import Block, Ledger
+from shardmesh.parallel.estimation.private import Op
+from shardmesh.parallel.estimation.shapes import Given, Outcome, Shapes, Spec, replace, tensors_in
+
+aten = torch.ops.aten
+
+USE_MESH_DEVICE = 'in an estimate the CPU stands for the GPU, so write mesh.device in place of "cuda"'
+
+# The largest results that are computed. Token ids and masks get more room than floats, of which there are many.
+_MOST_FLOAT_BYTES = 64 << 10
+_MOST_OTHER_BYTES = 16 << 20
+
+_BLANK = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
+_READS_NO_VALUES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_OVERWRITES = {"copy_", "fill_", "zero_", "random_"}
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
+
+
+class Traits(NamedTuple):
+    name: str
+    is_view: bool
+    names: tuple[str, ...]
+    written: frozenset[str]
+    only_writes: bool  # In place, with no new tensor and no `out=` to resize.
+    reads_values: bool  # To find its result's shape, or to return a number.
+
+
+@functools.cache
+def _traits(op: Op) -> Traits:
+    name, arguments = op.overloadpacket.__name__, private.arguments(op)
+    written = frozenset(name for name, writes, _ in arguments if writes)
+    resizes = name in ("resize_", "resize_as_") or any(is_out for _, _, is_out in arguments)
+    return Traits(
+        name,
+        (op.is_view or torch.Tag.inplace_view in op.tags or name in _UNMARKED_VIEWS) and not resizes,
+        tuple(name for name, _, _ in arguments),
+        written,
+        bool(written) and not resizes and not private.returns_new(op),
+        not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(op.tags),
+    )
+
+
+def _is_small(spec: Spec) -> bool:
+    return spec.nbytes <= (_MOST_FLOAT_BYTES if spec.dtype.is_floating_point else _MOST_OTHER_BYTES)
+
+
+def _needs_values(what: object) -> RuntimeError:
+    return RuntimeError(
+        f"{what} at {call_site()} needs the values of a tensor, and an estimate has none for what is large or comes "
+        "from the weights. Leave out logging and checks, such as loss.item(), and give a fixed size to whatever has "
+        "a shape that depends on the data, such as an expert's share of the tokens"
+    )
+
+
+class FakeDevice(DispatchMode):
+    """Enters each storage in the ledger, and counts FLOPs."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger, self.flops = ledger, 0
+        self._shapes = Shapes()
+        self._workspaces: set[bool] = set()
+
+    def block_of(self, tensor: Tensor) -> Block:
+        storage = tensor.untyped_storage()
+        if (block := self.ledger.find(storage)) is None:
+            # A number that torch wrapped in a tensor, or an optimizer's step count, is not on the device.
+            nbytes = storage.nbytes() if tensor.ndim else 0
+            block = self.ledger.follow(storage, Block("other", has_values=True, is_foreign=True), nbytes)
+        return block
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enter the mode, and take over the methods that reach memory without passing it."""
+        real_resize = UntypedStorage.resize_
+
+        def resize(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
+            if (block := self.ledger.find(storage)) is not None:
+                block.kind = "fsdp buffers"
+                self.ledger.resize(block, nbytes)
+            return real_resize(storage, nbytes) if storage.resizable() or nbytes > storage.nbytes() else storage
+
+        def guarded(name: str) -> Any:
+            real = getattr(Tensor, name)
+
+            def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+                if tensor.is_cpu and tensor.numel() and not self.block_of(tensor).has_values:
+                    raise _needs_values(f"{name}()")
+                return real(tensor, *args, **kwargs)
+
+            return mock.patch.object(Tensor, name, read)
+
+        with mock.patch.object(UntypedStorage, "resize_", resize), guarded("tolist"), guarded("numpy"), self:
+            yield
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types and any(kind is not Tensor for kind in types):
+            return NotImplemented  # A DTensor goes first, and its local ops come back here.
+        if op.namespace == "shardmesh":
+            with self:
+                return private.run_own_kernel(op, args, kwargs)
+        if torch.is_inference_mode_enabled() and is_composite(op):
+            with self:
+                return decompose(op)(*args, **kwargs)
+        traits = _traits(op)
+        if traits.is_view:
+            return op(*args, **kwargs)
+        tensors = tensors_in((*args, *kwargs.values()))
+        device = kwargs.get("device")
+        if not tensors and device is None:
+            return op(*args, **kwargs)
+        if device.type == "meta" if device is not None else any(x.is_meta for x in tensors):
+            return self._on_meta(op, traits, args, kwargs, tensors)
+        if traits.name not in _BLANK and traits.name not in _READS_NO_VALUES:
+            if any(x.is_meta for x in tensors):
+                return op(*args, **kwargs)
+        elif tensors and tensors[0].is_meta:
+            tensors = []
+        _check_supported(op, tensors, device)
+        return self._run(op, traits, args, kwargs, tensors)
+
+    def _on_meta(self, op: Op, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """`auto_plan` runs the whole model on meta several times, which the kept answers make quick."""
+        if traits.written or not tensors or not all(x.is_meta for x in tensors):
+            return op(*args, **kwargs)
+        return replace(self._shapes.infer(op, args, kwargs).result, Spec, Spec.on_meta)
+
+    def _run(self, op: Op, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        blocks = [self.block_of(x) for x in tensors]
+        named = dict(zip(traits.names, args, strict=False)) | kwargs
+        written = tensors_in(named.get(name) for name in traits.written)
+        if traits.name in _OVERWRITES and _fills_its_storage(args[0]) and _is_small(Spec.of(args[0])):
+            blocks[0].has_values = True
+        known = traits.name in _READS_NO_VALUES or all(block.has_values for block in blocks)
+        # The shards that FSDP offloads are marked as the host's, and so is whatever is computed from them alone.
+        sized = [block for block, x in zip(blocks, tensors, strict=True) if x.ndim] or blocks
+        on_host = bool(kwargs.get("pin_memory") or (sized and all(block.on_host for block in sized)))
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+
+        outcome = None if traits.only_writes else self._infer(op, traits, args, kwargs, known)
+        computes = known and traits.name not in _BLANK and (outcome is None or all(map(_is_small, outcome.new)))
+        if outcome is not None:
+            replace(outcome.result, Given, lambda given: self._fit(tensors[given.place], given.spec))
+        if computes:
+            result = op(*args, **kwargs)
+        elif outcome is None:
+            result = args[0] if private.returns_any(op) else None
+        else:
+            result = replace(outcome.result, (Spec, Given), lambda x: x.fake() if type(x) is Spec else tensors[x.place])
+        for x in written:
+            self.block_of(x).has_values = computes
+
+        # Without a mode, autograd adds a gradient to the one before in place.
+        may_peak = not (op is aten.add.Tensor and self._kind() == "temporary" and self.ledger.phase == "backward")
+        for x in tensors_in(result if isinstance(result, list | tuple) else [result]):
+            if self.ledger.find(storage := x.untyped_storage()) is None:
+                self.ledger.follow(storage, Block(self._kind(), on_host, computes), storage.nbytes(), may_peak)
+        if not on_host:
+            self._charge(op, traits.name, args, named, result)
+        return result
+
+    def _infer(self, op: Op, traits: Traits, args: Any, kwargs: Any, known: bool) -> Outcome | None:
+        """None if only running the op can tell what it returns."""
+        if op is aten.index.Tensor:
+            args = args[0], [part for index in args[1] for part in self._as_positions(index)]
+        try:
+            return self._shapes.infer(op, args, kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            if known:
+                return None
+            if traits.reads_values:
+                raise _needs_values(op) from None
+            if isinstance(error, NotImplementedError):
+                raise NotImplementedError(
+                    f"{op} at {call_site()} cannot be estimated, since torch cannot tell the shape of its result; "
+                    "give it a kernel for that with torch.library.register_fake"
+                ) from error
+            raise
+
+    def _as_positions(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
+        if index is not None and index.dtype == torch.bool and index.ndim and self.block_of(index).has_values:
+            return index.nonzero(as_tuple=True)
+        return (index,)
+
+    def _fit(self, tensor: Tensor, spec: Spec) -> None:
+        """Resize a tensor as the op that writes to it would."""
+        if tensor.shape == spec.shape:
+            return
+        block = self.block_of(tensor)
+        if tensor.storage_offset() * tensor.itemsize + spec.nbytes <= tensor.untyped_storage().nbytes():
+            tensor.as_strided_(spec.shape, spec.stride)
+            return
+        storage = spec.fake().untyped_storage()
+        self.ledger.follow(storage, Block(self._kind(), block.on_host), spec.nbytes)
+        tensor.set_(storage, 0, spec.shape, spec.stride)
+
+    def _kind(self) -> str:
+        phase = self.ledger.phase
+        if phase == "forward" or (phase == "backward" and torch.is_grad_enabled()):
+            return "activations"
+        return "other" if phase == "setup" else "temporary"
+
+    def _charge(self, op: Op, name: str, args: Any, named: dict[str, Any], result: Any) -> None:
+        self.flops += costs.flops(op, args, named, result)
+        if name in costs.MATMULS and self.ledger.phase != "setup":
+            # Autograd has a thread of its own for a GPU, and cuBLAS a workspace for each thread.
+            if (in_backward := self.ledger.phase == "backward") not in self._workspaces:
+                self._workspaces.add(in_backward)
+                self.ledger.resize(Block("workspace"), costs.CUBLAS_WORKSPACE)
+        if nbytes := costs.scratch(name, named):
+            self.ledger.borrow(nbytes)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _check_supported(op: Op, tensors: list[Tensor], device: torch.device | None) -> None:
+    if (device is not None and device.type != "cpu") or not all(x.is_cpu for x in tensors):
+        raise RuntimeError(f"{op} at {call_site()} uses a real accelerator; {USE_MESH_DEVICE}")
+    if any(x.layout is not torch.strided for x in tensors) or "sparse" in op.name():
+        raise NotImplementedError(f"{op} at {call_site()} uses a sparse tensor, whose size an estimate cannot know")

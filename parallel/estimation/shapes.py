@@ -1,0 +1,111 @@
+"""What an op would return, without running it. Meta kernels are slow and models repeat, so answers are kept."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardmesh.parallel.estimation import private
+from shardmesh.parallel.estimation.private import Op
+
+# Lets a mapping exceed the machine's memory. Python has a name for Linux's flag only from 3.13.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class Spec(NamedTuple):
+    """A new tensor, with the size of its storage."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Spec:
+        return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
+
+    def on_meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+
+    def fake(self) -> Tensor:
+        """A plain CPU tensor on pages that are never touched, and so take no memory. A stray read sees zeros."""
+        tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+        if not self.nbytes:
+            return tensor.as_strided_(self.shape, self.stride)
+        pages = mmap.mmap(-1, self.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        return tensor.set_(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, self.shape, self.stride)
+
+
+class Given(NamedTuple):
+    """One of the op's own tensors, by its place among them, and what the op makes of its shape."""
+
+    place: int
+    spec: Spec
+
+
+class Outcome(NamedTuple):
+    result: Any  # With a `Spec` or a `Given` for each tensor.
+    new: list[Spec]
+
+
+def replace(tree: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists and tuples, with `change` applied to the instances of `kinds`."""
+    if isinstance(tree, kinds):
+        return change(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([replace(item, kinds, change) for item in tree])
+    return tree
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return type(value), value
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self._known: dict[Any, Outcome] = {}
+
+    def infer(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+        """Raises as the meta kernel does, also if the answer depends on values."""
+        key = op, _key(args), tuple(kwargs), _key(list(kwargs.values())), torch.get_default_dtype()
+        if (outcome := self._known.get(key)) is None:
+            outcome = self._known[key] = _run_on_meta(op, args, kwargs)
+        return outcome
+
+
+def _run_on_meta(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    args, values = replace((args, list(kwargs.values())), Tensor, lambda x: Spec.of(x).on_meta())
+    overrides = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
+    result = op(*args, **{name: overrides.get(name, value) for name, value in zip(kwargs, values, strict=True)})
+    inputs = tensors_in((*args, *values)) if any(writes for _, writes, _ in private.arguments(op)) else []
+    places = {id(x): place for place, x in enumerate(inputs)}
+    new: list[Spec] = []
+
+    def describe(out: Tensor) -> Spec | Given:
+        # A meta kernel may return a slice where the real one allocates exactly.
+        spec = Spec.of(Spec.of(out).on_meta())
+        if id(out) in places:
+            return Given(places[id(out)], spec)
+        new.append(spec)
+        return spec
+
+    return Outcome(replace(result, Tensor, describe), new)

@@ -1,0 +1,101 @@
+"""Following a program's steps: which phase it is in, and which blocks are parameters, gradients or state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardmesh.dtensor import DTensor
+from shardmesh.parallel.estimation.fake import FakeDevice
+from shardmesh.parallel.estimation.ledger import Block
+from shardmesh.parallel.estimation.like_cuda import default_to_foreach
+from shardmesh.parallel.estimation.shapes import tensors_in
+from shardmesh.parallel.fsdp import CPUOffloadPolicy
+from shardmesh.parallel.fsdp.slots import slots_of
+
+
+class Steps:
+    """Attributes:
+    before_backward: The ledger's moments at which the backward passes of the last step began.
+    after_backward: Those at which they ended.
+    """
+
+    def __init__(self, model: nn.Module, device: FakeDevice) -> None:
+        self.model, self.device, self.ledger = model, device, device.ledger
+        self.before_backward: list[int] = []
+        self.after_backward: list[int] = []
+        self._check_model()
+        for block in self._mark((*model.parameters(), *model.buffers()), "parameters"):
+            block.is_foreign = False
+        for block in self._blocks(model.parameters()):
+            block.has_values = False
+        slots = [slot for module in model.modules() for slot in slots_of(module).values()]
+        for block in self._blocks(s.sharded() for s in slots if isinstance(s.sharding.offload, CPUOffloadPolicy)):
+            block.on_host = True
+
+    def _check_model(self) -> None:
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            if tensor.is_meta:
+                raise ValueError(
+                    f"{name!r} is still on meta: end the setup with model.to_empty(device=mesh.device), before making "
+                    "the optimizer, as the real job would. In an estimate that takes no memory"
+                )
+
+    def _blocks(self, values: Iterable[Any]) -> list[Block]:
+        return [self.device.block_of(x._local_tensor if isinstance(x, DTensor) else x) for x in tensors_in(values)]
+
+    def _mark(self, values: Iterable[Any], kind: str) -> list[Block]:
+        blocks = self._blocks(values)
+        for block in blocks:
+            block.kind = kind
+        return blocks
+
+    def run(self, step: Callable[[], object]) -> None:
+        self.before_backward, self.after_backward, self.device.flops = [], [], 0
+        self.ledger.enter("forward")
+        with self._watching():
+            step()
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        real_backward = torch.autograd.backward
+
+        def backward(*args: Any, **kwargs: Any) -> None:
+            if self.ledger.phase == "backward":  # Reentrant checkpointing runs one pass inside another.
+                return real_backward(*args, **kwargs)
+            self.before_backward.append(self.ledger.now)
+            self.ledger.enter("backward")
+            real_backward(*args, **kwargs)
+            self._mark((parameter.grad for parameter in self.model.parameters()), "gradients")
+            self.after_backward.append(self.ledger.now)
+            self.ledger.phase = "forward"
+
+        with (
+            mock.patch.object(torch.autograd, "backward", backward),
+            register_optimizer_step_pre_hook(self._before_optimizer),
+            register_optimizer_step_post_hook(self._after_optimizer),
+        ):
+            yield
+
+    def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.ledger.phase != "backward":  # A gradient hook may run an optimizer.
+            self.ledger.enter("optimizer")
+        for group in optimizer.param_groups:
+            if not any(block.on_host for block in self._blocks(group["params"])):
+                default_to_foreach(group)
+
+    def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, Tensor):
+                (home,) = self._blocks([parameter])
+                for block in self._mark(state.values(), "optimizer"):
+                    block.on_host |= home.on_host
+        if self.ledger.phase == "optimizer":
+            self.ledger.phase = "forward"
