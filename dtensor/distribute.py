@@ -41,6 +41,8 @@ def distribute_tensor(
                 "use its redistribute(), or distribute its full_tensor()"
             )
         return tensor
+    if tensor.layout != torch.strided:
+        raise LayoutError(f"a DTensor cannot be {tensor.layout}; distribute the tensor's to_dense()")
     if not tensor.is_leaf:
         raise LayoutError(
             "distribute_tensor would cut this tensor off from its graph; use DTensor.from_local, or detach it"

@@ -124,11 +124,15 @@ class Layout:
         return tuple(held_ranges(size, cuts, self.mesh.shape, coordinate) for size, cuts in dims)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout.of, (self.mesh, self.placements, self.shape, self.dtype, self.stride)
+        return _rebuild, (self.mesh, self.placements, self.shape, self.dtype, self.stride)
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{dtype}{list(self.shape)}|{''.join(map(str, self.placements))}"
+
+
+def _rebuild(*fields: Any) -> Layout:
+    return Layout.of(*fields)
 
 
 class SymbolicLayout(Layout):

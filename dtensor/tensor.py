@@ -11,8 +11,10 @@ from torch import Tensor
 
 from shardmesh.dtensor import boundary
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.layout import _rebuild as rebuild_layout
 from shardmesh.dtensor.mesh import DeviceMesh
-from shardmesh.dtensor.placements import Placement
+from shardmesh.dtensor.mesh import _rebuild as rebuild_mesh
+from shardmesh.dtensor.placements import Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.torch_private import (
     allow_foreach,
     copy_metadata,
@@ -223,3 +225,5 @@ def _rebuild(local: Tensor, layout: Layout, requires_grad: bool, extras: dict[st
 
 
 allow_foreach(DTensor)
+# What a pickled DTensor names, so that `torch.load` reads it with its default of `weights_only=True`.
+torch.serialization.add_safe_globals([_rebuild, rebuild_layout, rebuild_mesh, Shard, Replicate, Partial])

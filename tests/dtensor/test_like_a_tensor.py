@@ -148,7 +148,7 @@ def test_copies_and_pickles(mesh):
     twins = [
         copy.deepcopy(weight),
         pickle.loads(pickle.dumps(weight)),
-        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+        torch.load(io.BytesIO(file.getvalue())),
     ]
     weight.data.zero_()
     for twin in twins:
@@ -252,6 +252,8 @@ def test_ops_on_storage_are_refused(mesh):
             call()
     with pytest.raises(TypeError, match="distribute_tensor"):
         DTensor(seeded(2))
+    with pytest.raises(LayoutError, match="to_dense"):
+        place(seeded(4).to_sparse(), mesh, Shard(0))
 
 
 @on_mesh(tp=4)
