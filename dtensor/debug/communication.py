@@ -30,6 +30,16 @@ class Sent(NamedTuple):
     cause: str
 
 
+class _Counts(Counter[str]):
+    """Also answers for PyTorch's keys, such as `torch.ops.c10d_functional.all_reduce`, which would else count 0."""
+
+    def __missing__(self, key: Any) -> int:
+        name = "" if isinstance(key, str) else str(key).replace("_", "")
+        # The longer names come first, since they hold the shorter.
+        kinds = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "scatter", "gather")
+        return next((self[kind] for kind in kinds if kind.replace("_", "") in name), 0)
+
+
 class _Causes(tracing.Tracer, threading.local):
     """The outermost op that is running: one inside it is only a step of its rewrite."""
 
@@ -87,8 +97,8 @@ class CommDebugMode:
         return len(self.records)
 
     def get_comm_counts(self) -> dict[str, int]:
-        """How many there were of each kind, such as `{"all_gather": 2}`."""
-        return Counter(record.kind for record in self.records)
+        """How many there were of each kind, such as `{"all_gather": 2}`. PyTorch's ops can be looked up too."""
+        return _Counts(record.kind for record in self.records)
 
     def get_parameter_info(self) -> dict[str, dict[str, Any]]:
         """For each module that ran, its own parameters."""

@@ -15,6 +15,9 @@ from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import DispatchMode, Op, around_inductor_graphs, is_fake, never_compile
 
+# These are True by default in PyTorch, so asking for them asks for nothing more.
+_ON_IN_PYTORCH = ("record_output", "record_profiler_context", "record_localtensor")
+
 
 def _shown(value: Any) -> str:
     if isinstance(value, DTensor):
@@ -66,7 +69,8 @@ class DebugMode(DispatchMode):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        if given := [name for name, value in options.items() if bool(value) != (name == "record_realtensor")]:
+        given = [name for name, value in options.items() if bool(value) != (name == "record_realtensor")]
+        if given := [name for name in given if name not in _ON_IN_PYTORCH]:
             raise TypeError(f"DebugMode does not support {', '.join(given)}; CommDebugMode shows modules and lines")
         self._tree, self._exits = _Tree(), contextlib.ExitStack()
 
@@ -93,7 +97,10 @@ class DebugMode(DispatchMode):
             self._tree.add(f"{op}({', '.join(map(_shown, values))})")
         return op(*args, **(kwargs or {}))
 
-    def debug_string(self) -> str:
+    def debug_string(self, show_stack_trace: bool | None = None) -> str:
+        """The tree, with a line for each op, redistribution and collective. `show_stack_trace=True` raises."""
+        if show_stack_trace:
+            raise TypeError("DebugMode does not support show_stack_trace; CommDebugMode shows modules and lines")
         return "\n".join(self._tree.lines)
 
     def __str__(self) -> str:

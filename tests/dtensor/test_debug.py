@@ -34,6 +34,8 @@ def test_collectives_are_counted_by_module_and_pass(mesh, tmp_path):
         ("Sequential.1.2", "forward", "all_reduce", 48),
         ("Sequential.1.0", "backward", "all_reduce", 48),
     ]
+    counts, theirs = sent.get_comm_counts(), torch.ops.c10d
+    assert (counts["all_reduce"], counts[theirs.allreduce_], counts[theirs.allgather_]) == (2, 2, 0)
     assert sent.get_sharding_info()["Sequential.1.2.weight"] == (Shard(1),)
     assert str(sent).splitlines()[1].split() == ["Sequential.1.2", "forward", "all_reduce", "1", "48"]
     sent.generate_json_dump(file := tmp_path / f"{mesh.get_rank()}.json", noise_level=0)
@@ -69,7 +71,9 @@ def test_the_tree_shows_global_ops_redistributions_and_local_ops(mesh):
     assert "    all_reduce of 32 bytes over ranks [0, 1]" in lines
     assert lines[-1] == "  aten.relu.default(float32[4, 2])"
     with pytest.raises(TypeError, match="record_ids"):
-        DebugMode(record_ids=True)
+        DebugMode(record_ids=True, record_output=True)
+    with pytest.raises(TypeError, match="show_stack_trace"):
+        DebugMode(record_output=True).debug_string(show_stack_trace=True)
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
