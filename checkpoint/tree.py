@@ -20,9 +20,11 @@ Leaves = dict[str, tuple[Path, torch.Tensor | bytes]]
 class Stateful(Protocol):
     """An object that `save` and `load` handle through these methods, as modules, optimizers and schedulers are."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """What to save. A load calls this too, and fills what it returns."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> Any: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> Any:
+        """Take the state that was loaded."""
 
 
 class ParameterState(dict[str, Any]):

@@ -230,6 +230,7 @@ class DeviceMesh(metaclass=ConstantMeta):
         return self.group(self._axis(mesh_dim)).process_group
 
     def get_all_groups(self) -> list[dist.ProcessGroup]:
+        """The process group along each axis."""
         return [self.get_group(axis) for axis in range(self.ndim)]
 
     def __enter__(self) -> DeviceMesh:

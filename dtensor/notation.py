@@ -27,7 +27,7 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Meta:
-    """What a rule is told about a tensor. `parts` is the number of shards along each dim."""
+    """What a rule is told about a tensor: its global `shape`, its `dtype`, and in `parts` each dim's shard count."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -37,9 +37,11 @@ class Meta:
 
     @property
     def ndim(self) -> int:
+        """The number of dims."""
         return len(self.shape)
 
     def numel(self) -> int:
+        """The number of elements in the whole tensor."""
         return math.prod(self.shape)
 
     def dim(self, dim: int) -> int:

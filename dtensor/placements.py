@@ -17,12 +17,15 @@ class Placement(metaclass=ConstantMeta):
     """The base of `Shard`, `Replicate` and `Partial`."""
 
     def is_shard(self, dim: int | None = None) -> bool:
+        """Whether this is a `Shard`, of `dim` if that is given."""
         return False
 
     def is_replicate(self) -> bool:
+        """Whether this is `Replicate`."""
         return False
 
     def is_partial(self, reduce_op: str | None = None) -> bool:
+        """Whether this is a `Partial`, of `reduce_op` if that is given."""
         return False
 
 
@@ -42,7 +45,11 @@ class Replicate(Placement):
 
 @dataclass(frozen=True, repr=False)
 class Partial(Placement):
-    """The value is the reduction, not yet made, of what the ranks along the axis hold."""
+    """The value is the reduction, not yet made, of what the ranks along the axis hold.
+
+    Args:
+        reduce_op: "sum", "avg", "min", "max" or "product".
+    """
 
     ALL_REDUCE_OPS: ClassVar[tuple[str, ...]] = ("sum", "avg", "min", "max", "product")
     LINEAR_REDUCE_OPS: ClassVar[tuple[str, ...]] = ("sum", "avg")

@@ -52,6 +52,7 @@ class DTensor(Tensor):
 
     @property
     def device_mesh(self) -> DeviceMesh:
+        """The mesh whose ranks hold the tensor."""
         return self._layout.mesh
 
     @property

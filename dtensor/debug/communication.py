@@ -94,6 +94,7 @@ class CommDebugMode:
         )
 
     def get_total_counts(self) -> int:
+        """How many collectives there were."""
         return len(self.records)
 
     def get_comm_counts(self) -> dict[str, int]:
@@ -140,9 +141,11 @@ class CommDebugMode:
         return "\n".join(lines)
 
     def log_comm_debug_tracing_table_to_file(self, file_name: str = "comm_mode_log.txt", noise_level: int = 3) -> None:
+        """Write the table as text."""
         Path(file_name).write_text(self.generate_comm_debug_tracing_table(noise_level) + "\n")
 
     def generate_json_dump(self, file_name: str = "comm_mode_log.json", noise_level: int = 3) -> None:
+        """Write the table's rows as JSON."""
         Path(file_name).write_text(json.dumps(self._rows(noise_level), indent=1))
 
     def __str__(self) -> str:
