@@ -28,6 +28,7 @@ class Work:
     @classmethod
     def all_of(cls, works: Sequence["Work"]) -> "Work":
         """One `Work` that waits for each of these."""
+
         def finish() -> None:
             for work in works:
                 work.wait()
