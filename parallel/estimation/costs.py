@@ -59,6 +59,8 @@ def scratch(name: str, named: dict[str, Any]) -> int:
     if name in MATMULS:
         matrices = [x for key, x in named.items() if isinstance(x, Tensor) and x.ndim > 1 and key != "out"]
         return sum(x.nbytes for x in matrices[-2:] if not _suits_blas(x))
+    if name == "embedding_dense_backward":
+        return _embedding_scratch(named["indices"].numel(), named["num_weights"], named["grad_output"].shape[-1])
     if name in _NEED_CONTIGUOUS:
         return sum(x.nbytes for x in named.values() if isinstance(x, Tensor) and not x.is_contiguous())
     return 0
@@ -70,6 +72,11 @@ def _attention_scratch(query: Tensor, key: Tensor, value: Tensor) -> int:
     rows = math.prod(query.shape[:-1])
     sums = rows * (query.shape[-1] + 1) * torch.float32.itemsize
     return sums + (sharing * (key.nbytes + value.nbytes) if sharing > 1 else 0)
+
+
+def _embedding_scratch(lookups: int, rows: int, width: int) -> int:
+    """Many lookups are sorted, and summed in float32 in runs of up to ten that read the same row."""
+    return (lookups // 10 + min(lookups, rows)) * width * torch.float32.itemsize if lookups > 3072 else 0
 
 
 def _suits_blas(x: Tensor) -> bool:

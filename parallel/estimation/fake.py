@@ -82,14 +82,15 @@ class FakeDevice(DispatchMode):
         super().__init__()
         self.ledger, self.flops = ledger, 0
         self._shapes = Shapes()
-        self._workspaces: set[bool] = set()
+        self._workspaces = Block("workspace"), Block("workspace")
 
     def block_of(self, tensor: Tensor) -> Block:
         storage = tensor.untyped_storage()
         if (block := self.ledger.find(storage)) is None:
-            # A number that torch wrapped in a tensor, or an optimizer's step count, is not on the device.
-            nbytes = storage.nbytes() if tensor.ndim else 0
-            block = self.ledger.follow(storage, Block("other", has_values=True, is_foreign=True), nbytes)
+            # It came from outside. A wrapped number or a step count would stay on the host, as would the rest of
+            # a data set that this is a batch of.
+            nbytes = min(tensor.nbytes, storage.nbytes()) if tensor.ndim else 0
+            block = self.ledger.follow(storage, Block("other", has_values=True), nbytes)
         return block
 
     @contextmanager
@@ -118,7 +119,7 @@ class FakeDevice(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types and any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor goes first, and its local ops come back here.
         if op.namespace == "shardmesh":
             with self:
@@ -227,11 +228,9 @@ class FakeDevice(DispatchMode):
 
     def _charge(self, op: Op, name: str, args: Any, named: dict[str, Any], result: Any) -> None:
         self.flops += costs.flops(op, args, named, result)
-        if name in costs.MATMULS and self.ledger.phase != "setup":
+        if name in costs.MATMULS:
             # Autograd has a thread of its own for a GPU, and cuBLAS a workspace for each thread.
-            if (in_backward := self.ledger.phase == "backward") not in self._workspaces:
-                self._workspaces.add(in_backward)
-                self.ledger.resize(Block("workspace"), costs.CUBLAS_WORKSPACE)
+            self.ledger.resize(self._workspaces[self.ledger.phase == "backward"], costs.CUBLAS_WORKSPACE)
         if nbytes := costs.scratch(name, named):
             self.ledger.borrow(nbytes)
 

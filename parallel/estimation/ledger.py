@@ -23,7 +23,6 @@ class Block:
     kind: str
     on_host: bool = False
     has_values: bool = False
-    is_foreign: bool = False  # It was made before the estimate began.
     nbytes: int = 0
 
 

@@ -45,8 +45,10 @@ def like_cuda() -> Iterator[None]:
         yield
 
 
-def default_to_foreach(group: dict[str, Any]) -> None:
+def default_to_foreach(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
     """Make the choice that an optimizer makes for parameters on a GPU. Its temporaries then cover all at once."""
+    if isinstance(optimizer, torch.optim.Adafactor):  # It is chosen to save memory, and so loops on any device.
+        return
     has_choice = group.get("foreach", False) is None and not (group.get("fused") or group.get("differentiable"))
     if has_choice and (group.get("capturable") or not isinstance(group.get("lr"), Tensor)):
         group["foreach"] = True

@@ -22,9 +22,11 @@ from shardmesh.parallel.fsdp.slots import slots_of
 
 
 class Steps:
-    """Attributes:
-    before_backward: The ledger's moments at which the backward passes of the last step began.
-    after_backward: Those at which they ended.
+    """The steps of one model.
+
+    Attributes:
+        before_backward: The ledger's moments at which the backward passes of the last step began.
+        after_backward: Those at which they ended.
     """
 
     def __init__(self, model: nn.Module, device: FakeDevice) -> None:
@@ -32,8 +34,7 @@ class Steps:
         self.before_backward: list[int] = []
         self.after_backward: list[int] = []
         self._check_model()
-        for block in self._mark((*model.parameters(), *model.buffers()), "parameters"):
-            block.is_foreign = False
+        self._mark((*model.parameters(), *model.buffers()), "parameters")
         for block in self._blocks(model.parameters()):
             block.has_values = False
         slots = [slot for module in model.modules() for slot in slots_of(module).values()]
@@ -89,7 +90,7 @@ class Steps:
             self.ledger.enter("optimizer")
         for group in optimizer.param_groups:
             if not any(block.on_host for block in self._blocks(group["params"])):
-                default_to_foreach(group)
+                default_to_foreach(optimizer, group)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         for parameter, state in optimizer.state.items():
