@@ -117,6 +117,9 @@ class Match:
         if key in self._index.entries and self._below(key):
             # Some ranks had nothing here, and saved an empty container.
             self._used.add(key)
+        elif key in self._index.entries and all(isinstance(child, ParameterState) for _, child in children):
+            # An optimizer that had no tensors, such as plain SGD, saved its whole state as one value.
+            return self._bind_open(node, path, in_place)
         finishes = [(step, child, self._bind(child, (*path, step), in_place)) for step, child in children]
         return lambda: _updated(node, [(step, old, finish()) for step, old, finish in finishes], in_place)
 

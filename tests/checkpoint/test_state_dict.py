@@ -190,6 +190,20 @@ def test_optimizers_take_their_own_parameters_in_any_order_and_grouping():
         get_optimizer_state_dict(second, saved)
 
 
+@pytest.mark.parametrize("kind", ["plain-sgd", "never-stepped", "only-numbers"])
+def test_an_optimizer_without_tensors_loads(tmp_path, kind):
+    first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    make = torch.optim.Adam if kind == "never-stepped" else torch.optim.SGD
+    saved, used = make(first.parameters(), lr=0.5), make(second.parameters())
+    if kind == "only-numbers":
+        saved.state[first.bias]["calls"] = 3
+    second(torch.ones(2)).sum().backward()
+    used.step()
+    save({"optim": saved}, checkpoint_id=tmp_path)
+    load({"optim": used}, checkpoint_id=tmp_path)
+    assert used.state_dict() == saved.state_dict()
+
+
 def test_state_of_another_shape_does_not_load_into_a_fresh_optimizer(tmp_path):
     first, second = mlp(), mlp(hidden=7)
     optimizer, fresh = optimizer_of("Adam", first), optimizer_of("Adam", second)
