@@ -93,7 +93,10 @@ def _targets(root: nn.Module, plan: Mapping[str, ParallelStyle]) -> list[_Target
     splitters: dict[int, tuple[str, ParallelStyle]] = {}
     for key, style in plan.items():
         if not isinstance(key, str) or not isinstance(style, ParallelStyle):
-            raise TypeError(f"a plan maps module names to styles such as ColwiseParallel(), not {key!r} to {style!r}")
+            raise TypeError(
+                "a plan maps module names to styles such as ColwiseParallel() of shardmesh.parallel, "
+                f"not {key!r} to {style!r} of {type(style).__module__}"
+            )
         for path, module in _matches(root, key):
             if (id(module), id(style)) in seen:
                 continue
