@@ -12,11 +12,15 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any
 
+import torch
 from torch import fx, nn
 
 from shardmesh.collectives.observe import Ranges
 from shardmesh.dtensor import tracing
+from shardmesh.dtensor.dispatch import dispatch
+from shardmesh.dtensor.schema import leaves
 from shardmesh.dtensor.torch_private import in_custom_forward, never_compile, next_node_number, running_node_number
 
 MOST_NODES = 1 << 16
@@ -46,17 +50,29 @@ def _name(module: nn.Module) -> str:
     return _names[module]
 
 
-@never_compile
-def _running_module() -> str:
-    modules = []
+def _running(function: Any, argument: str) -> list[Any]:
+    """An argument of each call of `function` on this thread's stack, the outermost first."""
+    found = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is nn.Module.__call__.__code__:
-            modules.append(frame.f_locals["self"])
+        if frame.f_code is function.__code__:
+            found.append(frame.f_locals[argument])
         frame = frame.f_back
+    return found[::-1]
+
+
+@never_compile
+def _running_module() -> str:
     # A compiler's graphs are modules too, but not the user's.
-    names = [_name(module) for module in reversed(modules) if not isinstance(module, fx.GraphModule)]
+    names = [_name(module) for module in _running(nn.Module.__call__, "self") if not isinstance(module, fx.GraphModule)]
     return names[-1] if names else ""
+
+
+def _has_just_made_a_node() -> bool:
+    """Whether an op that autograd records is running, or a custom function, as which a compiled graph counts."""
+    if not torch.is_grad_enabled():
+        return in_custom_forward()
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves(_running(dispatch, "args")[:1]))
 
 
 @never_compile
@@ -64,7 +80,7 @@ def _module_of_collective() -> str:
     if tracing.acting_for.module is not None:
         return _name(tracing.acting_for.module)
     if name := _running_module():
-        if in_custom_forward():  # Its node, or the compiled graph's, was made just before.
+        if _has_just_made_a_node():
             _note([next_node_number() - 1], name)
         return name
     node = running_node_number()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.profiler import ExecutionTraceObserver, profile
 from torch.utils.checkpoint import checkpoint
 
-from shardmesh.dtensor import profiling
+from shardmesh.dtensor import Shard, distribute_tensor, profiling
 from shardmesh.dtensor.debug import CommDebugMode
 from shardmesh.parallel import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
 from tests.harness import on_mesh, on_ranks, seeded
@@ -158,6 +158,13 @@ def test_a_recomputed_layer_keeps_its_name(mesh, tmp_path):
     x = seeded(3, 4).requires_grad_()
     events = trace_of(lambda: checkpoint(model, x, use_reentrant=False).sum().backward(), tmp_path, mesh.get_rank())
     assert [module for *_, module in collectives_in(events)] == [f"Sequential.1.{i}" for i in (2, 2, 0)]
+
+
+@on_mesh(tp=2)
+def test_an_op_that_communicates_gives_its_module_to_its_backward(mesh, tmp_path):
+    model, x = nn.Sequential(nn.Tanh(), nn.Softmax(0)), distribute_tensor(seeded(4).requires_grad_(), mesh, [Shard(0)])
+    events = trace_of(lambda: model(x).backward(x.detach()), tmp_path, mesh.get_rank())
+    assert [module for *_, module in collectives_in(events)] == ["Sequential.1"] * 3
 
 
 @on_mesh(dp=2, tp=2)
