@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: conformance setup run bench test lint
+.PHONY: conformance reference setup run bench test lint
 
 setup: $(VENV)/.installed
 
@@ -30,6 +30,9 @@ test: setup
 conformance: setup
 	$(BIN)/python -m tests.conformance --stacks shardmesh torch
 	$(BIN)/python -m tests.conformance --form rules --samples 4
+
+reference: setup
+	$(BIN)/python docs/reference.py
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read the packages through links.
 build/namespace:
