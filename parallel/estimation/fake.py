@@ -27,7 +27,7 @@ from shardmesh.parallel.estimation.shapes import Given, Outcome, Shapes, Spec, r
 
 aten = torch.ops.aten
 
-USE_MESH_DEVICE = 'in an estimate the CPU stands for the GPU, so write mesh.device in place of "cuda"'
+USE_MESH_DEVICE = 'in an estimate the CPU stands for the GPU: write mesh.device for "cuda", and leave out torch.cuda'
 
 # The largest results that are computed. Token ids and masks get more room than floats, of which there are many.
 _MOST_FLOAT_BYTES = 64 << 10
@@ -78,6 +78,8 @@ def _needs_values(what: object) -> RuntimeError:
 class FakeDevice(DispatchMode):
     """Enters each storage in the ledger, and counts FLOPs."""
 
+    supports_higher_order_operators = True  # To refuse them in our own words.
+
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
         self.ledger, self.flops = ledger, 0
@@ -119,6 +121,11 @@ class FakeDevice(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(op, Op):
+            raise NotImplementedError(
+                f"{op} at {call_site()} needs the compiler, and an estimate describes an eager run; for attention, "
+                "estimate with scaled_dot_product_attention"
+            )
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor goes first, and its local ops come back here.
         if op.namespace == "shardmesh":

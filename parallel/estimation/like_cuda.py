@@ -37,12 +37,18 @@ def like_cuda() -> Iterator[None]:
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
         real_autocast(self, device_type, dtype, *args, **kwargs)
 
-    with (
-        private.replaced_kernels(_kernels()),
-        mock.patch.object(torch.autocast, "__init__", autocast),
-        mock.patch.object(philox, "fill", _draws_only_the_shard),
-    ):
-        yield
+    # oneDNN would run a recurrent layer as one op, which shows neither its products nor what it keeps.
+    had_onednn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        with (
+            private.replaced_kernels(_kernels()),
+            mock.patch.object(torch.autocast, "__init__", autocast),
+            mock.patch.object(Tensor, "pin_memory", lambda tensor, device=None: tensor),
+            mock.patch.object(philox, "fill", _draws_only_the_shard),
+        ):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = had_onednn
 
 
 def default_to_foreach(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:

@@ -162,3 +162,19 @@ def test_dropout_on_a_dtensor_draws_only_its_shard():
 def test_flops_of_convolutions_and_batched_products():
     assert of_function(F.conv2d, (2, 3, 34, 34), (5, 3, 3, 3)).flops == 3 * 2 * (2 * 5 * 32 * 32) * (3 * 3 * 3)
     assert of_function(torch.baddbmm, (7,), (2, 3, 5), (2, 5, 7)).flops == 3 * 2 * (2 * 3 * 5 * 7)
+
+
+def test_flops_of_experts_do_not_depend_on_the_routing():
+    def experts(tokens, weights):
+        ends = tokens[:, 0].cumsum(0)[:4].int()
+        return F.grouped_mm(tokens, weights, offs=ends).exp()
+
+    assert of_function(experts, (64, 16), (4, 16, 32)).flops == 3 * 2 * 64 * 16 * 32
+
+
+def test_flops_of_a_recurrent_layer():
+    def setup(mesh):
+        model = nn.LSTM(16, 32)
+        return model, lambda: model(torch.ones(5, 3, 16).pin_memory())
+
+    assert estimate(setup, {"dp": 1})[0].flops == 2 * 5 * 3 * (16 + 32) * 4 * 32

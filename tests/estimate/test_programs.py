@@ -102,6 +102,10 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
+def branching(x):
+    return torch.ops.higher_order.cond(torch.tensor(True), torch.sin, torch.cos, (x.detach(),))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
@@ -116,6 +120,7 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
         (lambda: estimate(lambda mesh: (mlps(1, 2, 2), print), {"dp": 2}), ValueError, "'0.0.weight' is still on meta"),
         (lambda: of_function(lambda x: x.to("cuda"), (4,)), Exception, "write mesh.device"),
         (lambda: of_function(opaque, (4,)), Exception, "register_fake"),
+        (lambda: of_function(branching, (4,)), NotImplementedError, "needs the compiler"),
         (lambda: of_function(torch.mm, (4, 3), (4, 3)), RuntimeError, "same reduction dim"),
         (lambda: of_function(lambda x: x.to_sparse(), (4,)), NotImplementedError, "sparse tensor"),
     ],
