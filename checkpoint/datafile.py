@@ -104,7 +104,8 @@ def encode_header(pieces: Sequence[Piece], codes: dict[torch.dtype, str], metada
         header[piece.name] = {"dtype": codes[piece.dtype], "shape": piece.shape, "data_offsets": (offset, stop)}
         offset = stop
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    # The kernel copies faster when a tensor starts on a cache line both in the file and in memory.
+    text += b" " * (-(8 + len(text)) % 64)
     if len(text) > MAX_HEADER_BYTES:
         raise CheckpointError(f"{len(pieces)} tensors need a header of {len(text)} bytes, over safetensors' limit")
     return len(text).to_bytes(8, "little") + text

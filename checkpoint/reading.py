@@ -19,6 +19,7 @@ from shardmesh.checkpoint.errors import DamagedCheckpointError, explained
 from shardmesh.checkpoint.storage import Folder, ReadInto
 
 _MAX_THREADS = 8
+_MAX_RUN_BYTES = 256 << 20
 
 
 class Read(NamedTuple):
@@ -38,7 +39,7 @@ class Read(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """Neighbouring reads of one file, which an object store serves with one request."""
+    """Neighbouring reads of one file, for one thread. An object store serves them with one request."""
 
     extent: range
     reads: list[Read]
@@ -64,14 +65,14 @@ def _cut(read: Read) -> Iterator[Read]:
         yield Read(key, stored, slab, target[slices(within(slab, box))])
 
 
-def _batches(reads: Iterable[Read], gap: int) -> Iterator[_Batch]:
+def _batches(reads: Iterable[Read], gap: int, limit: int) -> Iterator[_Batch]:
     batch = None
     for read in sorted(reads, key=lambda read: (read.stored.file, read.stored.offset)):
         for part in _cut(read) if volume(read.box) else ():
             extent = part.extent()
             if batch and batch.reads[0].stored.file == part.stored.file:
                 joint = range(min(batch.extent.start, extent.start), max(batch.extent.stop, extent.stop))
-                if len(joint) <= min(SLAB_BYTES, len(batch.extent) + len(extent) + gap):
+                if len(joint) <= min(limit, len(batch.extent) + len(extent) + gap):
                     batch.reads.append(part)
                     batch = _Batch(joint, batch.reads)
                     continue
@@ -94,7 +95,7 @@ def _read_checked(read_into: ReadInto, stored: Stored, start: int, out: memoryvi
         direct = not skip and len(out) >= min(block, left)
         if direct:
             # A few blocks at a time, so that they are still in the processor's cache when they are checked.
-            blocks = out[: min(8 * block, left if len(out) == left else len(out) // block * block)]
+            blocks = out[: min(4 * block, left if len(out) == left else len(out) // block * block)]
         else:
             blocks = memoryview(bytearray(min(block, left)))
         read_into(stored.offset + first * block, blocks)
@@ -162,7 +163,10 @@ def perform(folder: Folder, reads: Sequence[Read]) -> None:
     devices = {read.target.device for read in reads if read.target.is_cuda}
     for device in devices:
         torch.cuda.synchronize(device)
-    _run_all(folder, _batches(reads, folder.gap_bytes))
+    # An object store's batch is held in memory. A disk's is not, and the kernel reads ahead better the longer it is.
+    share = sum(read.target.nbytes for read in reads) // (2 * thread_count(folder))
+    limit = SLAB_BYTES if folder.remote else min(max(SLAB_BYTES, share), _MAX_RUN_BYTES)
+    _run_all(folder, _batches(reads, folder.gap_bytes, limit))
     for device in devices:
         torch.cuda.synchronize(device)
 

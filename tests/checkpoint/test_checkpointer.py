@@ -13,8 +13,15 @@ from torch.testing import assert_close
 from shardmesh.checkpoint import Checkpointer, CheckpointError, DamagedCheckpointError, load, save, storage
 from shardmesh.checkpoint.index import INDEX_NAME
 from shardmesh.dtensor import Replicate, Shard
-from shardmesh.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, fully_shard, parallelize_module
-from tests.checkpoint.common import assert_same, contents, data_files, flip_data, whole
+from shardmesh.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    capture,
+    fully_shard,
+    parallelize_module,
+)
+from tests.checkpoint.common import assert_same, contents, data_files, flip_data, mlp, whole
 from tests.harness import on_mesh, on_ranks, seeded
 
 
@@ -69,6 +76,31 @@ def test_a_resumed_run_is_bit_equal_on_its_mesh_and_close_on_another(mesh, tmp_p
         run(mesh, tmp_path / name, 5)
     assert_same(run(mesh, tmp_path / "same", 7), unbroken)
     assert_close(run(None, tmp_path / "other", 7), unbroken, rtol=1e-5, atol=1e-5)
+
+
+@on_mesh(dp=2, backends=("nccl",))
+def test_a_captured_step_is_saved_while_it_runs_and_goes_back_to_a_checkpoint(mesh, tmp_path):
+    model, batches = fully_shard(mlp(), mesh=mesh), seeded(10, 4, 6)
+    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01), fused=True, capturable=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+    @capture
+    def step(batch):
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def losses_from(start):
+        for number in range(start, 10):
+            yield step(batches[number]).item()
+            schedule.step()
+            keeper.step(number + 1)
+
+    with Checkpointer(tmp_path, {"model": model, "optim": optimizer, "schedule": schedule}, every=6) as keeper:
+        first = list(losses_from(0))
+        assert list(losses_from(keeper.resume())) == first[6:]
 
 
 def count_to(folder, steps, **options):
