@@ -115,7 +115,8 @@ class Rendezvous:
         store = PrefixStore(f"shardmesh/{self.meetings * self.static}", met.store)
         host, port, listener = met.bootstrap_store_info.master_addr, met.bootstrap_store_info.master_port, None
         if met.rank == 0 and not (self.static and self.meetings == 0):
-            listener = _listen(host, 0)
+            # With the static rendezvous, each node may know node 0 by another address.
+            listener = _listen("" if self.static else host, 0)
             port = listener.getsockname()[1]
         self.meetings += 1
         if store.add(f"claims/{met.rank}", 1) > 1:

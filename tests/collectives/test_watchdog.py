@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardmesh.collectives import local_device
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.collectives.journal import KEPT
 from tests.harness import on_ranks
@@ -156,6 +157,29 @@ def test_the_job_ends_with_one_report(tmp_path, program, timeout, pattern):
     assert re.search(f"^shardmesh: rank {pattern}", output, re.MULTILINE | re.DOTALL)
     # With the store gone, the ranks cannot agree on who reports.
     assert output.count("shardmesh: rank") == 1 or program is store_host_freezes
+
+
+def is_killed_under_a_stuck_stream(world):
+    x = torch.ones(4, device=local_device("cuda"))
+    for _ in range(3):
+        world.all_reduce(x)
+        x.tolist()
+        world.barrier()
+    if world.rank == 1:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    world.all_reduce(x)
+    x.tolist()
+    print("survived")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_asynchronous_nccl_error_ends_the_job(tmp_path):
+    codes, output = run_forked(tmp_path, is_killed_under_a_stuck_stream, 2, SHARDMESH_SHARE_GPU="1")
+    assert codes == [1, -signal.SIGKILL]
+    assert "shardmesh: rank 1 is frozen or lost" in output
+    assert "NCCL failed on group [0,1]" in output
+    assert "survived\n" not in output
 
 
 def slow_but_alive(world):
