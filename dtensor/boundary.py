@@ -68,6 +68,7 @@ class _FromLocal(torch.autograd.Function):
         return wrapper.wrap_view(local.detach(), layout)
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         grad = _lifted(grad, ctx.layout.mesh)
         # Each rank's second-order term is its own, so where the value was pending, they are pending too.
@@ -94,6 +95,7 @@ class _ToLocal(torch.autograd.Function):
         return local.clone() if own else local.view_as(local)
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
         if (n := _averaged_over(ctx.layout)) > 1:
             grad = grad * n
@@ -111,6 +113,7 @@ class _Redistribute(torch.autograd.Function):
         return moved(x if x.dtype == layout.dtype else x.to(layout.dtype), layout)  # type: ignore[arg-type]
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         layout = ctx.source.settled().with_dtype(ctx.backward_dtype or grad.dtype)
         return _Redistribute.apply(_lifted(grad, layout.mesh), layout, None).to(ctx.source.dtype), None, None

@@ -14,6 +14,7 @@ import torch
 
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
+from shardmesh.dtensor.torch_private import anchor_sizes
 
 # The splits of one dim, outermost first, each with its mesh axis.
 Cuts = tuple[tuple[int, Shard], ...]
@@ -58,6 +59,7 @@ class Layout:
         try:
             return _interned[mesh, tuple(placements), shape, dtype, stride]
         except (KeyError, TypeError):
+            anchor_sizes(shape)
             placements = _plainest(mesh, checked_placements(mesh, placements, len(shape)), shape)
         if len(stride) != len(shape):
             raise LayoutError(f"the strides {stride} do not fit the shape {tuple(shape)}")

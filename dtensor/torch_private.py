@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-import torch._decomp
 import torch._dynamo.types
 import torch._library.opaque_object as opaque
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
@@ -17,6 +16,7 @@ from torch._opaque_base import OpaqueBaseMeta as ConstantMeta
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch.fx.experimental import proxy_tensor
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
@@ -43,6 +43,18 @@ _aten = torch.library.Library("aten", "IMPL")
 def size_hint(size: Any) -> int:
     """A size's value in the example being compiled, without making the compiled code depend on it."""
     return size if isinstance(size, int) else size.node.hint or 1
+
+
+def anchor_sizes(sizes: Iterable[Any]) -> None:
+    """Tie symbolic sizes to the graph being traced, before any arithmetic is done on them.
+
+    The tracer finds a size that it did not see made by its expression, lazily. If a sum of that size's parts has
+    come to the same expression by then, it defines each by the other and recurses for ever.
+    """
+    if (mode := proxy_tensor.get_proxy_mode()) is not None:
+        for size in sizes:
+            if isinstance(size, torch.SymInt) and (slot := proxy_tensor.get_proxy_slot(size, mode.tracer, None)):
+                proxy_tensor.set_proxy_slot(size, mode.tracer, slot)
 
 
 def in_backward() -> bool:
@@ -80,6 +92,13 @@ def around_inductor_graphs(context: Callable[[str], contextlib.AbstractContextMa
         yield
 
 
+@contextlib.contextmanager
+def before_every_module(hook: Callable[..., None]) -> Iterator[None]:
+    """A global forward pre-hook. Its key is the same each time, since Dynamo compiles anew for each key."""
+    with mock.patch.dict(torch.nn.modules.module._global_forward_pre_hooks, {-1: hook}):
+        yield
+
+
 def is_composite(op: Op) -> bool:
     """Whether torch defines `op` only in terms of other ops. Outside inference mode, autograd takes those apart."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -89,10 +108,6 @@ def is_composite(op: Op) -> bool:
 
 def decompose(op: Op) -> Callable[..., Any]:
     return lambda *args, **kwargs: op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def decomposition_of(op: Op) -> Callable[..., Any] | None:
-    return torch._decomp.decomposition_table.get(op)
 
 
 @contextlib.contextmanager

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from shardmesh.dtensor import tracing
-from shardmesh.dtensor.torch_private import never_compile, next_node_number, running_node_number
+from shardmesh.dtensor.torch_private import before_every_module, never_compile, next_node_number, running_node_number
 
 OUTSIDE = "(no module)"
 
@@ -31,11 +30,13 @@ class ModuleWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        _watches.append(self)
         try:
-            with register_module_forward_pre_hook(self._enter), warnings.catch_warnings():
+            with before_every_module(_enter_module), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
                 yield
         finally:
+            _watches.remove(self)
             for handle in self._exits.values():
                 handle.remove()
 
@@ -54,15 +55,13 @@ class ModuleWatch:
             self.names = inside | self.names
         return self.names[module]
 
-    @never_compile
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            if module not in self._exits:
-                # A global forward hook would run before the module's own, which may still communicate.
-                self._exits[module] = module.register_forward_hook(self._leave, always_call=True)
-            self._name(module)
-            self._stack.append(module)
-            self._note()
+    def enter(self, module: nn.Module) -> None:
+        if module not in self._exits:
+            # A global forward hook would run before the module's own, which may still communicate.
+            self._exits[module] = module.register_forward_hook(self._leave, always_call=True)
+        self._name(module)
+        self._stack.append(module)
+        self._note()
 
     @never_compile
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -76,3 +75,13 @@ class ModuleWatch:
         if running_node_number() is None:  # Modules that a backward pass runs again make no node that it runs.
             self._starts.append(next_node_number())
             self._owners.append(self._stack[-1] if self._stack else None)
+
+
+_watches: list[ModuleWatch] = []
+
+
+@never_compile
+def _enter_module(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for watch in _watches:
+            watch.enter(module)
