@@ -57,9 +57,15 @@ def _describe(value: Any, key: list[Any], ignores_numbers: bool) -> Any:
         key.append(kind if ignores_numbers else (kind, value))
     elif kind is list or isinstance(value, list | tuple):
         key.append(len(value))
-        if all(type(item) is DTensor and item._mirror is None for item in value):
-            key += [item._layout for item in value]
+        # The long lists of an optimizer's ops.
+        layouts = [item._layout for item in value if type(item) is DTensor and item._mirror is None]
+        if len(layouts) == len(value):
+            key += layouts
             return [item._local_tensor for item in value]
+        dtypes = [item.dtype for item in value if type(item) is Tensor and not item.ndim]
+        if len(dtypes) == len(value):
+            key += dtypes
+            return list(value)
         return [_describe(item, key, ignores_numbers) for item in value]
     elif isinstance(value, DTensor):
         key.append(value._layout)

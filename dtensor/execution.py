@@ -102,6 +102,9 @@ class LocalPlan:
         self._is_bare = not (self.moves or self.plain or self.local or self.gathers or schema.draws)
         self._returns_first = schema.returned == schema.names[:1] and len(self.writes) == 1 and not schema.outs
         self._returns_new = len(schema.returned) == 1 and not (self.writes or schema.is_view or self.then)
+        # An optimizer's ops write whole lists, and return nothing.
+        writes_lists = schema.is_foreach and not schema.returned
+        self._written_lists = {slot.position for slot in self.writes if slot.item is not None and writes_lists}
 
     def run(self, given: Sequence[Any], local: list[Any]) -> Any:
         if not self._is_bare:
@@ -112,6 +115,10 @@ class LocalPlan:
         if self._returns_first:
             written(given[0])
             return given[0]
+        if self._written_lists:
+            for tensor in [x for at in self._written_lists for x in given[at] if getattr(x, "_clock", None)]:
+                written(tensor)
+            return None
         return self._finish(given, local, result)
 
     def _run_fully(self, given: Sequence[Any], local: list[Any]) -> Any:

@@ -98,7 +98,8 @@ class _Like:
 
 def _with_dense_gradients(plan: Plan, gradients: list[Slot], moves: list[Move]) -> Plan:
     """Fused kernels walk a parameter's memory and its gradient's side by side, whatever their strides."""
-    unmoved = [slot for slot in gradients if slot not in {move.slot for move in moves}]
+    moved = {move.slot for move in moves}
+    unmoved = [slot for slot in gradients if slot not in moved]
 
     def run(given: Sequence[Any], local: list[Any]) -> Any:
         for slot in unmoved:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardmesh.collectives import functional
+from shardmesh.collectives.prepared import Prepared
 from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.local_layout import even_shape
@@ -66,12 +66,13 @@ class Move:
         held, wanted = self.held, self.wanted
         if held == wanted:
             return None
+        buffer = self.group, self.source.local_shape, self.source.dtype
         if isinstance(held, Shard) and self.gathers and _is_simple(self.source):
-            return partial(functional.all_gather, group=self.group, dim=held.dim)
+            return Prepared("all_gather", *buffer, held.dim)
         if self.sums_evenly and isinstance(wanted, Shard):
-            return partial(functional.reduce_scatter, group=self.group, dim=wanted.dim)
+            return Prepared("reduce_scatter", *buffer, wanted.dim)
         if self.sums_evenly:
-            return partial(functional.all_reduce, group=self.group)
+            return Prepared("all_reduce", *buffer)
         return partial(move, source=self.source, target=self.target)
 
     def _between(self, held: Placement, wanted: Placement) -> Move:
@@ -86,6 +87,12 @@ class Move:
     def back_summing(self) -> Move:
         """For the gradient of a whole result that each rank used differently."""
         return self._between(PENDING, _of_gradient(self.held))
+
+    @cached_property
+    def can_overlap_back(self) -> bool:
+        """Whether that reduction is one collective, which may be started early."""
+        back = self.back_summing
+        return back.sums_evenly and self.target.dtype.is_floating_point and 0 not in self.target.shape
 
     @cached_property
     def back_pending(self) -> Move:

@@ -36,6 +36,7 @@ class Terms:
         self.way = way
 
     def add(self, term: torch.Tensor) -> None:
+        """`term` is a new, contiguous tensor with a row for each position."""
         if self._pass != (now := private.backward_pass()):
             self.take()  # An earlier pass may have stopped short of the input.
             self._pass = now
@@ -45,14 +46,16 @@ class Terms:
             self._reduction = self._start_reduction(self._total)
 
     def _start_reduction(self, total: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        group, placement = self.way.group, self.way.wanted
+        placement, shape = self.way.wanted, self.way.target.local_shape
+        send: Any = self.way.send
         if not isinstance(placement, Shard):
-            return total, group.all_reduce(total, async_op=True)
-        shape = self.way.target.local_shape
-        if (outer := shape[: placement.dim].numel()) > 1:
-            self._total = total = total.view(outer, group.size, -1).transpose(0, 1).contiguous()
+            result = total.view(shape)
+            return result, send.start(result, result, True)
+        if not send.is_direct:
+            outer = shape[: placement.dim].numel()
+            self._total = total = total.view(outer, self.way.group.size, -1).transpose(0, 1).contiguous()
         result = total.new_empty(shape)
-        return result, group.reduce_scatter(result, total, async_op=True)
+        return result, send.start(result, total, True)
 
     def take(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """The reduced gradient if every layer gave its term, or else the pending sum of those that did."""
@@ -62,6 +65,8 @@ class Terms:
         if self._reduction is not None:
             (reduced, handle), pending = self._reduction, None
             handle.wait()
+        elif pending is not None:
+            pending = pending.view(self.way.source.shape)
         current = self._pass == private.backward_pass()
         self._pass, self._arrived, self._total, self._reduction = None, 0, None, None
         return (reduced, pending) if current else (None, None)
@@ -82,7 +87,8 @@ class _Enter(torch.autograd.Function):
         way, result = ctx.way, None
         if ctx.terms is not None:
             result, unreduced = ctx.terms.take()
-            pending = _plus(pending, unreduced)
+            if unreduced is not None:
+                pending = _plus(pending, unreduced)
         if pending is not None:
             result = _plus(result, way.back_summing(pending, True))
         if whole is not None:
@@ -124,8 +130,7 @@ def _enter(x: torch.Tensor, way: Move) -> tuple[torch.Tensor, torch.Tensor, Term
         return whole, whole.detach(), None
     # A tracer's tensors are of other types, and the compiler does its own overlapping.
     is_real = type(x._local_tensor if isinstance(x, DTensor) else x) is torch.Tensor
-    overlap = is_real and way.back_summing.sums_evenly and 0 not in way.target.shape
-    terms = Terms(way.back_summing) if overlap else None
+    terms = Terms(way.back_summing) if is_real and way.can_overlap_back else None
     whole, twin = _apply_enter(x, way, terms)
     return whole, twin, terms
 

@@ -35,6 +35,17 @@ class _Matmul(Step):
         way = move_of(tensor, self.mesh, WHOLE, placement)
         return tensor if way.send is None and isinstance(tensor, DTensor) else way(tensor, False)
 
+    def weight(self, tensor: Any, placement: Placement) -> Any:
+        """`parameter`, which remembers the layouts that need no move."""
+        found = self.parameter(tensor, placement)
+        if found is tensor:
+            self.weight_layouts.add(tensor._layout)
+        return found
+
+    @cached_property
+    def weight_layouts(self) -> set[Layout]:
+        return set()
+
 
 @dataclass(frozen=True)
 class Columns(_Matmul):
@@ -51,7 +62,8 @@ class Columns(_Matmul):
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
         """`layer` tells this layer from the others that read `x`. Compiled code, which like blocks share, has none."""
         x, terms = twin_of(x, self.mesh, self.given, layer or id(weight))
-        weight = self.parameter(weight, self.placements[0])
+        if getattr(weight, "_layout", None) not in self.weight_layouts:
+            weight = self.weight(weight, self.placements[0])
         y = _linear(x, weight, None if bias is None else self.parameter(bias, self.placements[1]), self, terms)
         if self.stays:
             return y
@@ -71,7 +83,8 @@ class Rows(_Matmul):
         return self.given == self.features
 
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
-        weight = self.parameter(weight, self.placement)
+        if getattr(weight, "_layout", None) not in self.weight_layouts:
+            weight = self.weight(weight, self.placement)
         if isinstance(x, DTensor) or not self.takes_features:
             x = move_of(x, self.mesh, self.given, self.features)(x, True)
         width = weight._local_tensor.shape[1 - self.out_dim]
@@ -125,19 +138,19 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():  # This pass is to be differentiated in its turn.
             grad = grad if back is None else back.stay(grad, True, pending=True)
             matrix, terms, owner = move_of(weight, weight.device_mesh, WHOLE, None)(weight, True), None, None
-        elif torch.compiler.is_dynamo_compiling():  # Compiled autograd must see every gradient.
+        elif private.is_compiled_autograd():
             terms = owner = None
+        if dtype is not matrix.dtype or dtype.is_complex or (x is not None and dtype is not x.dtype):
+            x, matrix = None if x is None else _cast(x, dtype), _cast(matrix, dtype)
         flat = grad.reshape(rows, grad.shape[-1])
         if wants_x:
-            grad_x = torch.mm(flat, _cast(matrix.t() if out_dim else matrix, dtype)).view(shape)
-            if terms is not None:
-                terms.add(grad_x)
-                grad_x = None
+            grad_x = torch.mm(flat, matrix.t() if out_dim else matrix)
+            grad_x = grad_x.view(shape) if terms is None else terms.add(grad_x)
         if wants_weight:
-            x = _cast(x, dtype).reshape(rows, shape[-1])
+            x = x.reshape(rows, shape[-1])
             grad_weight = _wrapped(torch.mm(x.t(), flat) if out_dim else torch.mm(flat.t(), x), weight._layout)
             # Autograd would store a detached copy, which for a DTensor costs a dispatch.
-            if owner is not None and private.would_only_store_gradient(owner):
+            if owner is not None and not private.is_watched(owner) and private.would_store_gradient(owner):
                 owner.grad, grad_weight = grad_weight, None
         return grad_x, grad_weight, grad_bias, None, None
 

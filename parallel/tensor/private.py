@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch._ops import OpOverload
 from torch.autograd import profiler  # Its `_is_profiler_enabled` costs less to read than any call.
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardmesh.dtensor.torch_private import never_compile
 
 __all__ = ["OpOverload", "TorchDispatchMode", "profiler", "pytree"]
 
@@ -21,9 +24,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_pass() -> int:
-    """A number for the backward pass now running, or -1."""
-    return torch._C._current_graph_task_id()
+foreach_copy = torch._foreach_copy_
+# A number for the backward pass now running, or -1.
+backward_pass = torch._C._current_graph_task_id
+# False under `autograd.grad` and `backward(inputs=...)`.
+_fills_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+
+
+def is_compiled_autograd() -> bool:
+    """Whether the backward pass now running is a compiled one, which must be handed every gradient."""
+    return compiled_autograd.in_compiled_autograd_region
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -79,15 +89,18 @@ def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> 
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which only serves `torch.func` and doubles the host time."""
+    """`function.apply` without torch's Python wrappers, which only serve `torch.func` and double the host time."""
+    # Compiled autograd cannot trace a backward that makes DTensors, and so runs it between two graphs.
+    function._backward_cls.apply = never_compile(function.backward)  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def would_only_store_gradient(parameter: torch.Tensor) -> bool:
-    """Whether all that the backward pass now running would do with a gradient for `parameter` is set `.grad`."""
-    return (
-        parameter.is_leaf
-        and parameter.grad is None
-        and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
-        and torch.autograd._is_checkpoint_valid()  # Not `autograd.grad`, nor `backward(inputs=...)`.
-    )
+def only_hook(tensor: torch.Tensor) -> type | None:
+    """The type of the tensor's gradient hook, if it has exactly one."""
+    hooks = tensor._backward_hooks
+    return type(next(iter(hooks.values()))) if hooks and len(hooks) == 1 else None
+
+
+def would_store_gradient(leaf: torch.Tensor) -> bool:
+    """Whether the backward pass now running would, after its gradient hooks, only set `leaf.grad` to a gradient."""
+    return leaf.grad is None and not leaf._post_accumulate_grad_hooks and _fills_every_gradient()

@@ -18,7 +18,8 @@ from shardmesh.parallel.tensor.entry import hand_over
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, replace_forward
 from shardmesh.parallel.tensor.layers import works_on_shards
-from shardmesh.parallel.tensor.parameters import distribute, sum_gradients_together
+from shardmesh.parallel.tensor.parameters import distribute
+from shardmesh.parallel.tensor.replicas import local_replica, sum_gradients_together
 from shardmesh.parallel.tensor.step import Step
 from shardmesh.parallel.tensor.styles import (
     ParallelStyle,
@@ -107,7 +108,7 @@ class _Positions(Step):
         if split.dim >= x.ndim - features:
             way.confirm_even(x)
             return self.leave(function(way(x, False), *parameters))
-        local = [p if p is None else move_of(p, self.mesh, WHOLE, WHOLE)(p, True, pending=True) for p in parameters]
+        local = [p if p is None else local_replica(p, self.mesh) for p in parameters]
         if self.stays_plain and not isinstance(x, DTensor):
             return function(x, *local)
         way.confirm_even(x)

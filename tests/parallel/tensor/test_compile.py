@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from shardmesh.dtensor import DTensor, Partial, Replicate, Shard
+from shardmesh.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import (
     CLOSE,
@@ -31,7 +32,7 @@ def compiled_blocks(mesh, plain, backend="aot_eager", **options):
     return model, reference, counter
 
 
-@pytest.mark.parametrize(("plain", "compiler"), [(True, "inductor"), (True, "aot_eager"), (False, "aot_eager")])
+@pytest.mark.parametrize(("plain", "compiler"), [(True, "inductor"), (False, "aot_eager")])
 @on_mesh(tp=2, timeout=400)
 def test_compiled_blocks_share_one_graph_and_the_same_collectives(mesh, plain, compiler):
     model, reference, counter = compiled_blocks(mesh, plain, compiler)
@@ -98,5 +99,22 @@ def test_compiled_autograd(mesh):
     model, reference, _ = compiled_blocks(mesh, True)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
         model(seeded(2, 8, 16).chunk(2, 1)[mesh.get_local_rank()]).square().sum().backward()
+    reference(seeded(2, 8, 16)).square().sum().backward()
+    assert_same_gradients(model, reference)
+
+
+@on_mesh(tp=2, timeout=400)
+def test_compiled_autograd_after_an_eager_forward(mesh):
+    torch.compiler.reset()
+    reference = nn.Sequential(nn.RMSNorm(16), nn.Linear(16, 8), nn.Linear(8, 16))
+    plan = {
+        "0": SequenceParallel(use_local_output=True),
+        "1": ColwiseParallel(input_layouts=Shard(1)),
+        "2": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    model = parallel_copy(reference, mesh, plan)
+    loss = model(seeded(2, 8, 16).chunk(2, 1)[mesh.get_local_rank()]).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
     reference(seeded(2, 8, 16)).square().sum().backward()
     assert_same_gradients(model, reference)

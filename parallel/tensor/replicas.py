@@ -1,0 +1,153 @@
+"""Replicated parameters that each rank uses on its own positions: one all-reduce sums all their gradients."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+
+from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.tensor import wrap
+from shardmesh.parallel.tensor import private
+from shardmesh.parallel.tensor.carry import PENDING, WHOLE, move_of
+
+
+def sum_gradients_together(module: nn.Module) -> None:
+    """Reduce the pending gradients of the module's parameters, with all others like them, when backward ends.
+
+    This only saves collectives: a gradient that it misses stays a pending sum, which is right too. Parameters that
+    `fully_shard` puts in the module later have no hook, and it reduces their gradients itself.
+    """
+    for owner in module.modules():
+        if next(owner.parameters(recurse=False), None) is not None:
+            _hook_parameters(owner)
+            # Both of these can make new parameters, or swap the old ones' contents and lose their hooks.
+            private.wrap_conversions(owner, partial(_convert_and_hook, owner))
+            owner.register_load_state_dict_post_hook(_hook_parameters)
+
+
+def _convert_and_hook(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    private.convert(module, *args, **kwargs)
+    _hook_parameters(module)
+    return module
+
+
+def _hook_parameters(module: nn.Module, _: object = None) -> None:
+    for name, parameter in module.named_parameters(recurse=False):
+        if not (isinstance(parameter, DTensor) and parameter.placements == (WHOLE,) and parameter.is_floating_point()):
+            continue
+        trains = parameter.requires_grad
+        parameter.requires_grad_(True)  # A frozen parameter takes no hook, but may be thawed later.
+        private.replace_hook(parameter, _Notice(weakref.ref(module), name))
+        parameter.requires_grad_(trains)
+
+
+class _Notice:
+    """The hook that runs before a gradient is added to a parameter's."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, module: weakref.ref[nn.Module], name: str) -> None:
+        # A weak reference to the parameter itself would forbid swapping it.
+        self.module, self.name = module, name
+
+    def __call__(self, grad: torch.Tensor | None) -> None:
+        if grad is None or torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or not _is_pending(grad):
+            return
+        parameter = getattr(self.module(), self.name, None)
+        if parameter is None:
+            return
+        earlier = parameter.grad
+        if isinstance(earlier, DTensor) and earlier.placements == (WHOLE,):
+            # As one term of a sum, the gradient so far takes the new terms without a collective.
+            if earlier.device_mesh.get_local_rank():
+                earlier._local_tensor.zero_()
+            parameter.grad = wrap(earlier._local_tensor, move_of(earlier, earlier.device_mesh, WHOLE, PENDING).target)
+        _unsummed().add(parameter, None)
+
+
+def _is_pending(grad: torch.Tensor | None) -> TypeGuard[DTensor]:
+    return isinstance(grad, DTensor) and grad._layout.placements == (PENDING,)
+
+
+def local_replica(parameter: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """The parameter as a plain tensor, whose gradient is this rank's term of a sum."""
+    if type(parameter) is DTensor and private.only_hook(parameter) is _Notice and torch.is_grad_enabled():
+        return _apply_replica(parameter)
+    return move_of(parameter, mesh, WHOLE, WHOLE)(parameter, True, pending=True)
+
+
+class _Replica(torch.autograd.Function):
+    """Where autograd would only store the term, it goes straight to the all-reduce, with no DTensor made for it."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> torch.Tensor:
+        ctx.parameter = parameter
+        return parameter._local_tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, term: torch.Tensor) -> torch.Tensor | None:
+        parameter = ctx.parameter
+        is_traced = private.is_compiled_autograd() or torch.is_grad_enabled() or type(term) is not torch.Tensor
+        if not is_traced and private.only_hook(parameter) is _Notice and private.would_store_gradient(parameter):
+            _unsummed().add(parameter, term)
+            return None
+        # A copy, since autograd cannot see through a new wrapper that others hold the term.
+        term = term.clone(memory_format=torch.contiguous_format)
+        return move_of(parameter, parameter.device_mesh, WHOLE, WHOLE).back_pending.of_gradient(term, False)
+
+
+_apply_replica = private.direct_apply(_Replica)
+
+
+class _Unsummed:
+    """The parameters whose gradients one backward pass leaves pending, with any terms that `grad` does not hold."""
+
+    def __init__(self) -> None:
+        self.terms: dict[int, tuple[Any, torch.Tensor | None]] = {}
+
+    def add(self, parameter: torch.Tensor, term: torch.Tensor | None) -> None:
+        _, earlier = self.terms.get(id(parameter), (None, None))
+        self.terms[id(parameter)] = parameter, earlier if term is None else term if earlier is None else earlier + term
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        """One all-reduce for each mesh and dtype. A gradient that exists keeps its memory, as a CUDA graph needs."""
+        buckets: dict[tuple[DeviceMesh, torch.dtype], list[tuple[Any, torch.Tensor, torch.Tensor]]] = {}
+        for parameter, term in self.terms.values():
+            layout, grad = parameter._layout, parameter.grad
+            if grad is None and term is not None:
+                out = term.new_empty_strided(layout.shape, layout.stride)
+            else:
+                if term is not None:
+                    grad = parameter.grad = grad + wrap(term, layout.with_placements((PENDING,)))
+                if not _is_pending(grad):
+                    continue
+                out = term = grad._local_tensor
+            buckets.setdefault((layout.mesh, term.dtype), []).append((parameter, term, out))
+        self.terms.clear()
+        for (mesh, _), members in buckets.items():
+            flat = torch.cat([term.flatten() for _, term, _ in members])
+            mesh.group(0).all_reduce(flat)
+            totals = flat.split_with_sizes([term.numel() for _, term, _ in members])
+            outs = [out for _, _, out in members]
+            shaped = [x if out.ndim == 1 else x.view(out.shape) for x, out in zip(totals, outs, strict=True)]
+            private.foreach_copy(outs, shaped)
+            for parameter, _, out in members:
+                layout = parameter._layout if parameter.grad is None else parameter.grad._layout.replicated()
+                parameter.grad = wrap(out, layout)
+
+
+# The engine holds each one until its pass ends, well or badly.
+_by_pass: weakref.WeakValueDictionary[int, _Unsummed] = weakref.WeakValueDictionary()
+
+
+def _unsummed() -> _Unsummed:
+    now = private.backward_pass()
+    if (found := _by_pass.get(now)) is None:
+        found = _by_pass[now] = _Unsummed()
+        private.after_backward(found)
+    return found
