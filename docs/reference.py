@@ -11,7 +11,15 @@ from typing import Any
 
 PACKAGES = ("dtensor", "dtensor.debug", "parallel", "checkpoint", "collectives", "collectives.functional")
 PAGE = Path(__file__).with_suffix(".md")
-HEAD = "# Reference\n\nEvery public name. `make reference` writes this page from the docstrings, so edit those."
+HEAD = (
+    "# Reference\n\nEvery public name. Later releases keep these, and may change anything that is not here.\n"
+    "`make reference` writes this page from the docstrings, so edit those."
+)
+# Members that the packages share among themselves.
+INTERNAL = {
+    "Shard": {"blocks", "is_contiguous", "local_size", "ranges", "simplest", "span", "unit"},
+    "Work": {"all_of"},
+}
 
 
 def exported(package: str) -> Iterator[tuple[str, Any]]:
@@ -26,7 +34,8 @@ def members(cls: Any) -> Iterator[tuple[str, Any]]:
     for name, value in vars(cls).items() if inspect.isclass(cls) else ():
         value = getattr(value, "__func__", value)
         is_new = not any(hasattr(base, name) for base in cls.__bases__)
-        if name[0] != "_" and (isinstance(value, property) or inspect.isfunction(value)) and (is_new or value.__doc__):
+        is_public = name[0] != "_" and name not in INTERNAL.get(cls.__name__, ())
+        if is_public and (isinstance(value, property) or inspect.isfunction(value)) and (is_new or value.__doc__):
             yield name, value
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.redistribute import move
+from shardmesh.dtensor.torch_private import version_of
 
 if TYPE_CHECKING:
     from shardmesh.dtensor.tensor import DTensor
@@ -21,12 +22,20 @@ if TYPE_CHECKING:
 class Clock:
     """Counts the writes to one tensor and to all its views."""
 
-    writes = 0
+    def __init__(self, version: int) -> None:
+        self.writes = 0
+        # Autograd's count of the same writes, as far as dispatch has seen them. Compiled code adds to that one alone.
+        self.version = version
+
+    def notice(self, tensor: DTensor) -> None:
+        """Count what compiled code wrote."""
+        if (version := version_of(tensor)) > self.version:
+            self.writes, self.version = self.writes + 1, version
 
 
 def clock_of(tensor: DTensor) -> Clock:
     if tensor._clock is None:
-        tensor._clock = Clock()
+        tensor._clock = Clock(version_of(tensor))
     return tensor._clock
 
 
@@ -53,9 +62,30 @@ class Mirror:
             self.parent.write_back()
 
 
+class Severed(Mirror):
+    """In place of the mirror of a view that has crossed the edge of compiled code, where its base is out of reach."""
+
+    def __init__(self) -> None:
+        pass
+
+    def refresh(self) -> None:
+        pass
+
+    def write_back(self) -> None:
+        raise RuntimeError(
+            "this view of a DTensor needed communication, and was made on the other side of torch.compile, so a "
+            "write to it cannot reach its base; make the view where you write it, or write to a clone"
+        )
+
+
+def sever(tensor: DTensor) -> None:
+    tensor._clock, tensor._mirror = Clock(0), Severed()
+
+
 def written(tensor: DTensor) -> None:
     """Call after each write to a tensor's local part."""
     if tensor._clock is not None:
         tensor._clock.writes += 1
+        tensor._clock.version = version_of(tensor) + 1  # Autograd counts a write when dispatch has returned.
         if tensor._mirror is not None:
             tensor._mirror.write_back()

@@ -104,7 +104,9 @@ class LocalPlan:
         self._returns_new = len(schema.returned) == 1 and not (self.writes or schema.is_view or self.then)
         # An optimizer's ops write whole lists, and return nothing.
         writes_lists = schema.is_foreach and not schema.returned
-        self._written_lists = {slot.position for slot in self.writes if slot.item is not None and writes_lists}
+        self._written_lists: set[Any] = {
+            slot.position for slot in self.writes if slot.item is not None and writes_lists
+        }
 
     def run(self, given: Sequence[Any], local: list[Any]) -> Any:
         if not self._is_bare:

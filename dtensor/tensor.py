@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardmesh.dtensor import boundary
+from shardmesh.dtensor.aliasing import Clock, Mirror, clock_of, sever
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.layout import _rebuild as rebuild_layout
 from shardmesh.dtensor.mesh import DeviceMesh
@@ -24,9 +25,6 @@ from shardmesh.dtensor.torch_private import (
     set_conj,
     set_neg,
 )
-
-if TYPE_CHECKING:
-    from shardmesh.dtensor.aliasing import Clock, Mirror
 
 Placements = Sequence[Placement]
 
@@ -147,6 +145,7 @@ class DTensor(Tensor):
     def _current(self) -> Tensor:
         """The local tensor, after any writes to the base of a view that needed communication have reached it."""
         if self._mirror is not None:
+            clock_of(self).notice(self)
             self._mirror.refresh()
         return self._local_tensor
 
@@ -166,30 +165,37 @@ class DTensor(Tensor):
         """Pickles this rank's part."""
         return _rebuild, (self._current(), self._layout, self.requires_grad, self._extras())
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[DeviceMesh, tuple[Placement, ...]]]:
-        if self._mirror is not None and not is_fake(self._local_tensor):
-            self._mirror.refresh()
-        return ["_local_tensor"], (self._layout.mesh, self._layout.placements)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[DeviceMesh, tuple[Placement, ...], bool]]:
+        if not (self._mirror is None or is_fake(self._local_tensor)):
+            self._current()
+        return ["_local_tensor"], (self._layout.mesh, self._layout.placements, self._mirror is not None)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> DTensor:
-        local = inner["_local_tensor"]
-        return wrap(local, Layout.of(context[0], context[1], size, local.dtype, stride))
+        local, (mesh, placements, is_mirrored) = inner["_local_tensor"], context
+        tensor = wrap(local, Layout.of(mesh, placements, size, local.dtype, stride))
+        if is_mirrored:
+            sever(tensor)
+        return tensor
 
     def __coerce_tangent_metadata__(self) -> DTensor:
         """The layout that the compiler assumes for this output's gradient."""
-        return boundary.moved(self, self._layout.settled())
+        return boundary.moved(self._unmirrored(), self._layout.settled())
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected_type: type | None = None) -> Tensor | None:
         """A real gradient, in the layout that the compiler assumed."""
         if expected_type not in (None, DTensor):
             return self.full_tensor() if expected_type is Tensor else None
-        return boundary.moved(self, self._layout.with_placements(context[1]))
+        return boundary.moved(self._unmirrored(), self._layout.with_placements(context[1]))
+
+    def _unmirrored(self) -> DTensor:
+        return self if self._mirror is None else wrap_view(self._current(), self._layout)
 
     def _stable_hash_for_caching(self) -> str:
-        return f"{self._layout!r} {self._layout.stride} {self._layout.mesh._key} {self._layout.mesh.get_rank()}"
+        layout = self._layout
+        return f"{layout!r} {layout.stride} {layout.mesh._key} {layout.mesh.get_rank()} {self._mirror is not None}"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 and (spec or self._layout.is_whole) else repr(self)

@@ -57,6 +57,11 @@ def anchor_sizes(sizes: Iterable[Any]) -> None:
                 proxy_tensor.set_proxy_slot(size, mode.tracer, slot)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor and its views were changed in place; 0 where torch keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

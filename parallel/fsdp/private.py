@@ -41,7 +41,7 @@ def versions(tensors: list[Tensor]) -> list[int]:
 
 
 def set_versions(tensors: list[Tensor], values: list[int]) -> None:
-    torch._C._autograd._unsafe_set_version_counter(tensors, values)
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(values))
 
 
 def as_parameter(tensor: Tensor, requires_grad: bool) -> Any:

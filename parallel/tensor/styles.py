@@ -19,6 +19,7 @@ from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, is_styled, replace_forward
 from shardmesh.parallel.tensor.layers import Projection, projection
 from shardmesh.parallel.tensor.linear import Columns, Rows
+from shardmesh.parallel.tensor.lookup import Lookup, look_up, only_looks_up
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.step import Step
 
@@ -149,6 +150,8 @@ class _SplitLayer(ParallelStyle):
             is_split = not by_columns and not isinstance(module, nn.Embedding)
             enter = Convert(device_mesh, given, features if is_split else WHOLE, False)
             forward = partial(forward_between, module.forward, enter, Convert(device_mesh, WHOLE, wanted, plain))
+            if not by_columns and only_looks_up(module) and features == Shard(-1):
+                forward = partial(look_up, module, Lookup(device_mesh, given, wanted, plain), forward)
         source = self.src_data_rank
         distribute(module, layer.weight, device_mesh, replace(features, dim=self._split_dim(layer)), source)
         if layer.bias:

@@ -109,3 +109,41 @@ def test_compiled_autograd(mesh):
             loss.backward()
         sides.append(whole([x.grad, w.grad]))
     assert_close(*sides)
+
+
+@on_mesh(tp=2)
+def test_a_gathered_view_at_the_edge_of_compiled_code(mesh):
+    def compiled(function):
+        return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+    torch.compiler.reset()
+    x, want = place(seeded(6, 4), mesh, Shard(0)), seeded(6, 4)
+    view = x[1:4]
+    compiled(lambda x: x.mul_(2).sum())(x)
+    assert_close(whole(compiled(lambda view: view + 1)(view)), 2 * want[1:4] + 1)
+    assert_close(whole(view), 2 * want[1:4])
+    with pytest.raises(RuntimeError, match="cannot reach its base"):
+        compiled(lambda view: view.add_(1))(view)
+    assert_close(whole(x), 2 * want)
+
+    base, returned = compiled(lambda x: ((y := x + 1), y[1:4]))(x)
+    assert_close(whole(returned), 2 * want[1:4] + 1)
+    try:
+        returned.zero_()
+    except RuntimeError as error:
+        assert "cannot reach its base" in str(error)
+    else:
+        assert not whole(base)[1:4].any()
+
+
+@on_mesh(tp=2)
+def test_gradients_pass_gathered_views_at_both_edges(mesh):
+    def around(function):
+        return lambda x, w: torch.cat([function(x[1:5], w), x]).sin()
+
+    def function(x, w):
+        return (x.redistribute(mesh, [Shard(0)]) * w).exp()[1:]
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_close(results(around(compiled), *operands(mesh)), results(around(function), *operands(mesh)))

@@ -140,6 +140,22 @@ def test_embeddings_with_a_padding_row(mesh, rows):
             assert_matches(parallel_copy(reference, mesh, style), reference, torch.arange(24).view(2, 12) % rows)
 
 
+@on_mesh(tp=2, backends=("gloo",))
+def test_a_split_vocabulary_has_a_split_gradient_and_refuses_other_indices(mesh):
+    reference = nn.Embedding(7, 3, padding_idx=5)
+    model = parallel_copy(reference, mesh, RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)))
+    indices = torch.arange(10).view(2, 5) % 7
+    torch.compiler.reset()
+    for forward in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        forward(indices).full_tensor().square().sum().backward()
+        reference(indices).square().sum().backward()
+        assert_same_gradients(model, reference)
+        assert model.weight.grad.placements == (Shard(0),)
+    for index in (-1, 7):
+        with pytest.raises(IndexError):
+            model(torch.tensor([[0, index]]))
+
+
 class Centred(OwnNorm):
     def forward(self, x):
         return self.gain * (x - x.mean(1, keepdim=True))
