@@ -22,10 +22,15 @@ if TYPE_CHECKING:
 class Clock:
     """Counts the writes to one tensor and to all its views."""
 
-    def __init__(self, version: int) -> None:
-        self.writes = 0
-        # Autograd's count of the same writes, as far as dispatch has seen them. Compiled code adds to that one alone.
-        self.version = version
+    # It runs from when the first mirror is made.
+    is_running = False
+    writes = 0
+    # Autograd's count of the same writes, as far as dispatch has seen them. Compiled code adds to that one alone.
+    version = 0
+
+    def start(self, tensor: DTensor) -> None:
+        if not self.is_running:
+            self.is_running, self.version = True, version_of(tensor)
 
     def notice(self, tensor: DTensor) -> None:
         """Count what compiled code wrote."""
@@ -35,7 +40,7 @@ class Clock:
 
 def clock_of(tensor: DTensor) -> Clock:
     if tensor._clock is None:
-        tensor._clock = Clock(version_of(tensor))
+        tensor._clock = Clock()
     return tensor._clock
 
 
@@ -46,6 +51,7 @@ class Mirror:
         self.local, self.layout = local, layout
         self.base_local, self.base_layout, self.parent = base._local_tensor, base._layout, base._mirror
         self.clock = clock_of(base)
+        self.clock.start(base)
         self.seen = self.clock.writes
 
     def refresh(self) -> None:
@@ -79,12 +85,13 @@ class Severed(Mirror):
 
 
 def sever(tensor: DTensor) -> None:
-    tensor._clock, tensor._mirror = Clock(0), Severed()
+    tensor._mirror = Severed()
+    clock_of(tensor).start(tensor)
 
 
 def written(tensor: DTensor) -> None:
     """Call after each write to a tensor's local part."""
-    if tensor._clock is not None:
+    if tensor._clock is not None and tensor._clock.is_running:
         tensor._clock.writes += 1
         tensor._clock.version = version_of(tensor) + 1  # Autograd counts a write when dispatch has returned.
         if tensor._mirror is not None:

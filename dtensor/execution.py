@@ -118,8 +118,10 @@ class LocalPlan:
             written(given[0])
             return given[0]
         if self._written_lists:
-            for tensor in [x for at in self._written_lists for x in given[at] if getattr(x, "_clock", None)]:
-                written(tensor)
+            for position in self._written_lists:
+                for tensor in given[position]:
+                    if type(tensor) is DTensor and (clock := tensor._clock) and clock.is_running:
+                        written(tensor)
             return None
         return self._finish(given, local, result)
 

@@ -16,9 +16,9 @@ from shardmesh.parallel.auto.survey import Survey
 from shardmesh.parallel.state import Example, checksum
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.plan import parallelize_module
-from shardmesh.parallel.tensor.private import pytree
 from shardmesh.parallel.tensor.styles import ParallelStyle
 from shardmesh.parallel.tensor.trace import stand_in
+from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.compare import compare
 
 

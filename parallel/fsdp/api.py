@@ -12,7 +12,8 @@ from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard, init_device_mesh
 from shardmesh.dtensor.mesh import resolve_mesh
 from shardmesh.dtensor.placements import LayoutError
-from shardmesh.parallel.fsdp import private, state_dict
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp import state_dict
 from shardmesh.parallel.fsdp.module import FSDPModule, sharded_class
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, Settings
 from shardmesh.parallel.fsdp.slots import Sharding, Slot, slots_of

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardmesh.collectives import Group
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.fsdp import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy
 from shardmesh.parallel.fsdp.slots import Slot
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardmesh.collectives import Group
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.fsdp import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 
 # Added to a freed parameter's version, so that autograd raises if it is about to read a saved view of it.

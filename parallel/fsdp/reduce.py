@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from shardmesh.dtensor.mixing import has_values
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.fsdp import private, streams
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 from shardmesh.parallel.fsdp.gather import call_custom
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, Settings

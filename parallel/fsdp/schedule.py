@@ -22,7 +22,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardmesh.parallel.fsdp import private, streams
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.nested import map_tensors
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
@@ -84,7 +85,7 @@ class Backward:
     """One run of the autograd engine. Reentrant checkpointing nests runs; the outermost finishes the job."""
 
     def __init__(self, order: Order, finish: Callable[[Backward], None]) -> None:
-        self.id, self.order = private.backward_id(), order
+        self.id, self.order = private.backward_pass(), order
         self.roots: dict[Unit, None] = {}
         self.opened: set[Call] = set()
         self.running: list[Call] = []
@@ -109,10 +110,10 @@ class Schedule:
         self.hears_optimizers = False
         self.is_finishing = False
 
-    @private.never_compiled
+    @torch.compiler.disable
     def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Any, Any]:
         """Before a unit's forward. `more_follow` says that another module of the unit should be called next."""
-        if private.backward_id() != -1:
+        if private.backward_pass() != -1:
             order = self._backward(unit).order
         else:
             if not self.running:
@@ -169,7 +170,7 @@ class Schedule:
                 each.gather()
         return again
 
-    @private.never_compiled
+    @torch.compiler.disable
     def leave(self, call: Call, output: Any, failed: bool = False) -> Any:
         """After a unit's forward. Returns the output to pass on."""
         unit = call.unit
@@ -182,7 +183,7 @@ class Schedule:
             self.running.pop()
             call.end = next(_clock)
             unit.users -= 1
-            if private.backward_id() != -1:
+            if private.backward_pass() != -1:
                 # A recomputation: this unit's backward is running, or probably comes next.
                 self._set_aside(unit)
             else:
@@ -247,13 +248,13 @@ class Schedule:
         """The run of the engine that this thread is in."""
         if self.backwards and self.backwards[0].callback() is None:
             self.reset()
-        if not self.backwards or self.backwards[-1].id != private.backward_id():
+        if not self.backwards or self.backwards[-1].id != private.backward_pass():
             order = self.backwards[0].order if self.backwards else Order(root, "backward")
             self.backwards.append(Backward(order, self._finish_backward))
         self.backwards[0].roots[root] = None
         return self.backwards[-1]
 
-    @private.never_compiled
+    @torch.compiler.disable
     def open(self, call: Call) -> None:
         """Before the backward of a call."""
         backward, unit = self._backward(call.root), call.unit
@@ -309,7 +310,7 @@ class Schedule:
             for reduction in self.in_flight.popleft():
                 reduction.deliver()
 
-    @private.never_compiled
+    @torch.compiler.disable
     def _finish_backward(self, backward: Backward) -> None:
         self.is_finishing = True
         try:
@@ -334,7 +335,7 @@ class Schedule:
 
     def recover(self) -> None:
         """Clean up after a backward that raised, which ran none of our code on its way out."""
-        if self.backwards and not self.is_finishing and private.backward_id() == -1:
+        if self.backwards and not self.is_finishing and private.backward_pass() == -1:
             self.reset()
 
     def reset(self, *units: Unit) -> None:
@@ -357,7 +358,7 @@ class Schedule:
             self.hears_optimizers = True
             register_optimizer_step_post_hook(self._after_optimizer_step)
 
-    @private.never_compiled
+    @torch.compiler.disable
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if pinned := [unit for unit in self.pinned if unit.is_pinned]:
             stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -367,7 +368,7 @@ class Schedule:
 
     def unshard(self, unit: Unit) -> None:
         """Start gathering `unit` at the user's request."""
-        if not unit.users and private.backward_id() == -1:
+        if not unit.users and private.backward_pass() == -1:
             if not self.running:
                 unit.gathered_in = -1
             self._refresh(unit)

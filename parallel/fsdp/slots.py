@@ -17,7 +17,7 @@ from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.placements import Placement
 from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.fsdp import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, OffloadPolicy
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor import tracing
-from shardmesh.parallel.fsdp import private
+from shardmesh.parallel import torch_private as private
 
 
 class Lane:
@@ -29,9 +29,9 @@ class Lane:
         self, label: str, module: torch.nn.Module, work: Callable[..., None], *args: Any
     ) -> torch.cuda.Event | None:
         """Queue `work` behind all that the current stream has been given, and return the event of its end."""
-        if tracing.tracers or private.is_profiling():
+        if tracing.tracers or private.profiler._is_profiler_enabled:
             work = tracing.on_behalf_of(module)(work)
-            if private.is_profiling():
+            if private.profiler._is_profiler_enabled:
                 work = torch.profiler.record_function(label)(work)
         with torch.no_grad():
             if self.stream is None or self._fork is None:

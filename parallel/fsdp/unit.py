@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
-from shardmesh.parallel.fsdp import private, streams
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.entry import Entry
 from shardmesh.parallel.fsdp.gather import Gatherer
 from shardmesh.parallel.fsdp.gradients import take_gradients

@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils import _pytree as pytree
 
 from shardmesh.collectives import Group
 from shardmesh.collectives.observe import observe
-from shardmesh.parallel.fsdp.private import never_compiled
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.graphs.conditions import (
     CaptureError,
@@ -26,6 +24,7 @@ from shardmesh.parallel.graphs.conditions import (
     host_state_of,
     parameters_of,
 )
+from shardmesh.parallel.torch_private import pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -113,7 +112,7 @@ class _CapturedStep:
         """Run the step's Python code, and check that it updates what it did before, and nothing on the host."""
         updates: list[tuple[Optimizer, list[bool]]] = []
 
-        @never_compiled
+        @torch.compiler.disable
         def before_update(optimizer: Optimizer, *_: Any) -> None:
             check_optimizer(optimizer)
             updates.append((optimizer, [parameter.grad is not None for parameter in parameters_of([optimizer])]))

@@ -18,7 +18,7 @@ from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.local_layout import even_shape
 from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.tensor import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.errors import PlanError
 
 WHOLE = Replicate()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
-from shardmesh.parallel.tensor import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.step import Step
 

@@ -14,8 +14,8 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh, DTensor, LayoutError
 from shardmesh.dtensor.mixing import check_replicated
 from shardmesh.dtensor.profiling import noting_nodes
-from shardmesh.parallel.tensor.private import profiler, pytree
 from shardmesh.parallel.tensor.step import Step
+from shardmesh.parallel.torch_private import profiler, pytree
 
 
 def is_styled(module: nn.Module) -> bool:

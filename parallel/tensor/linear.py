@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from shardmesh.dtensor import DTensor, Placement, Shard
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.tensor import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.carry import PENDING, WHOLE, Move, move_of
 from shardmesh.parallel.tensor.entry import Terms, hand_over, twin_of
 from shardmesh.parallel.tensor.errors import PlanError
@@ -138,8 +138,8 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():  # This pass is to be differentiated in its turn.
             grad = grad if back is None else back.stay(grad, True, pending=True)
             matrix, terms, owner = move_of(weight, weight.device_mesh, WHOLE, None)(weight, True), None, None
-        elif private.is_compiled_autograd():
-            terms = owner = None
+        elif terms is not None and private.is_compiled_autograd():
+            terms = None
         if dtype is not matrix.dtype or dtype.is_complex or (x is not None and dtype is not x.dtype):
             x, matrix = None if x is None else _cast(x, dtype), _cast(matrix, dtype)
         flat = grad.reshape(rows, grad.shape[-1])
@@ -150,7 +150,7 @@ class _Linear(torch.autograd.Function):
             x = x.reshape(rows, shape[-1])
             grad_weight = _wrapped(torch.mm(x.t(), flat) if out_dim else torch.mm(flat.t(), x), weight._layout)
             # Autograd would store a detached copy, which for a DTensor costs a dispatch.
-            if owner is not None and not private.is_watched(owner) and private.would_store_gradient(owner):
+            if owner is not None and private.would_only_store_gradient(owner):
                 owner.grad, grad_weight = grad_weight, None
         return grad_x, grad_weight, grad_bias, None, None
 

@@ -13,7 +13,6 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.mesh import resolve_mesh
-from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import is_styled
 from shardmesh.parallel.tensor.parameters import retie, ties
@@ -129,7 +128,7 @@ def _matches(root: nn.Module, key: str) -> list[tuple[tuple[str, ...], nn.Module
 
 
 def _children(module: nn.Module, pattern: str) -> list[tuple[str, nn.Module | None]]:
-    table = private.own_modules(module)
+    table = module._modules
     if pattern in table:  # No scan, so that a plan with a key for every layer takes linear time.
         return [(pattern, table[pattern])]
     return [(name, child) for name, child in table.items() if fnmatchcase(name, pattern)]

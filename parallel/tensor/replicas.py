@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.redistribute import arrange
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel.tensor import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.carry import PENDING, WHOLE, move_of
 
 
@@ -91,8 +92,8 @@ class _Replica(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, term: torch.Tensor) -> torch.Tensor | None:
         parameter = ctx.parameter
-        is_traced = private.is_compiled_autograd() or torch.is_grad_enabled() or type(term) is not torch.Tensor
-        if not is_traced and private.only_hook(parameter) is _Notice and private.would_store_gradient(parameter):
+        is_final = type(term) is torch.Tensor and not torch.is_grad_enabled()
+        if is_final and private.would_only_store_gradient(parameter, hooks=1):
             _unsummed().add(parameter, term)
             return None
         # A copy, since autograd cannot see through a new wrapper that others hold the term.
@@ -113,32 +114,35 @@ class _Unsummed:
         _, earlier = self.terms.get(id(parameter), (None, None))
         self.terms[id(parameter)] = parameter, earlier if term is None else term if earlier is None else earlier + term
 
-    @torch.no_grad()
     def __call__(self) -> None:
-        """One all-reduce for each mesh and dtype. A gradient that exists keeps its memory, as a CUDA graph needs."""
-        buckets: dict[tuple[DeviceMesh, torch.dtype], list[tuple[Any, torch.Tensor, torch.Tensor]]] = {}
-        for parameter, term in self.terms.values():
-            layout, grad = parameter._layout, parameter.grad
-            if grad is None and term is not None:
-                out = term.new_empty_strided(layout.shape, layout.stride)
-            else:
+        """One all-reduce for each mesh and dtype."""
+        buckets: dict[tuple[DeviceMesh, torch.dtype], list[tuple[Any, torch.Tensor]]] = {}
+        with torch.no_grad():
+            for parameter, term in self.terms.values():
+                layout, grad = parameter._layout, parameter.grad
+                if grad is not None:
+                    if term is not None:
+                        grad = parameter.grad = grad + wrap(term, layout.with_placements((PENDING,)))
+                    term = grad._local_tensor if _is_pending(grad) else None
                 if term is not None:
-                    grad = parameter.grad = grad + wrap(term, layout.with_placements((PENDING,)))
-                if not _is_pending(grad):
-                    continue
-                out = term = grad._local_tensor
-            buckets.setdefault((layout.mesh, term.dtype), []).append((parameter, term, out))
-        self.terms.clear()
-        for (mesh, _), members in buckets.items():
-            flat = torch.cat([term.flatten() for _, term, _ in members])
-            mesh.group(0).all_reduce(flat)
-            totals = flat.split_with_sizes([term.numel() for _, term, _ in members])
-            outs = [out for _, _, out in members]
-            shaped = [x if out.ndim == 1 else x.view(out.shape) for x, out in zip(totals, outs, strict=True)]
-            private.foreach_copy(outs, shaped)
-            for parameter, _, out in members:
-                layout = parameter._layout if parameter.grad is None else parameter.grad._layout.replicated()
-                parameter.grad = wrap(out, layout)
+                    buckets.setdefault((layout.mesh, term.dtype), []).append((parameter, term))
+            self.terms.clear()
+            for (mesh, _), members in buckets.items():
+                _sum(members, mesh)
+
+
+def _sum(members: list[tuple[Any, torch.Tensor]], mesh: DeviceMesh) -> None:
+    """New gradients are views of the bucket. One that exists keeps its memory, as a CUDA graph needs."""
+    flat = torch.cat([term if term.ndim == 1 else term.flatten() for _, term in members])
+    mesh.group(0).all_reduce(flat)
+    totals = flat.unsafe_split_with_sizes([term.numel() for _, term in members])
+    for (parameter, term), total in zip(members, totals, strict=True):
+        layout = parameter._layout
+        if term.ndim != 1:
+            total = arrange(total.view(term.shape), layout)
+        if parameter.grad is not None:
+            total, layout = term.copy_(total), parameter.grad._layout.replicated()
+        parameter.grad = wrap(total, layout)
 
 
 # The engine holds each one until its pass ends, well or badly.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
-from shardmesh.parallel.tensor import private
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.entry import hand_over
 from shardmesh.parallel.tensor.errors import PlanError
@@ -103,15 +103,16 @@ class _Positions(Step):
         self, x: torch.Tensor, features: int, function: Callable[..., torch.Tensor], parameters: Iterable[Any]
     ) -> torch.Tensor:
         """`function(shard, *whole parameters)` on plain tensors, if it combines only `features` last dims."""
-        way = self.way_in(x)
-        split: Any = way.wanted
-        if split.dim >= x.ndim - features:
-            way.confirm_even(x)
-            return self.leave(function(way(x, False), *parameters))
-        local = [p if p is None else local_replica(p, self.mesh) for p in parameters]
-        if self.stays_plain and not isinstance(x, DTensor):
+        dim, ndim = self.split.dim, x.ndim
+        is_by_position = 0 <= (dim if dim >= 0 else dim + ndim) < ndim - features
+        local = [p if p is None else local_replica(p, self.mesh) for p in parameters] if is_by_position else []
+        if is_by_position and self.stays_plain and not isinstance(x, DTensor):
             return function(x, *local)
+        way = self.way_in(x)
         way.confirm_even(x)
+        if not is_by_position:
+            return self.leave(function(way(x, False), *parameters))
+        split: Any = way.wanted
         y = function(way(x, True), *local)
         wanted = None if self.wanted == self.split else self.wanted
         return hand_over(y, move_of(y, self.mesh, split, wanted, way.target.shape[split.dim]), self.plain)
@@ -152,8 +153,9 @@ def _own_norm(
     """The module's forward on plain tensors, which saves dispatching each of its ops. The compiler saves that too."""
     if torch.compiler.is_compiling() or kwargs or len(args) != 1:
         return on_dtensors(*args, **kwargs)
-    table = private.own_parameters(module)
-    sharded = dict(table)
+    names = [name for name, parameter in module._parameters.items() if parameter is not None]
+    table = private.table_of(module, names[0])
+    sharded = {name: table[name] for name in names}
 
     def forward(x: torch.Tensor, *parameters: Any) -> torch.Tensor:
         table.update(zip(sharded, parameters, strict=True))

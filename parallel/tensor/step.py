@@ -24,8 +24,6 @@ class Step:
     mesh: DeviceMesh
 
     def __post_init__(self) -> None:
-        if not _steps:  # Not at import, which would load the compiler into every program.
-            torch.compiler.allow_in_graph(_run_step)
         key = _keys.setdefault(self, f"{type(self).__name__}{len(_keys)}")
         _steps[key] = self
         self.__dict__["key"] = key
@@ -43,5 +41,6 @@ class Step:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
 
+@torch.compiler.allow_in_graph
 def _run_step(key: str, *arguments: Any) -> torch.Tensor:
     return _steps[key].run(*arguments)

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Partial, Placement, Replicate, Shard
-from shardmesh.parallel.tensor import private
 from shardmesh.parallel.tensor.carry import WHOLE, is_even
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
@@ -22,6 +21,7 @@ from shardmesh.parallel.tensor.linear import Columns, Rows
 from shardmesh.parallel.tensor.lookup import Lookup, look_up, only_looks_up
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.step import Step
+from shardmesh.parallel.torch_private import table_of
 
 
 class ParallelStyle(ABC):
@@ -69,9 +69,9 @@ def check_unstyled(module: nn.Module, mesh: DeviceMesh) -> None:
 def _project(module: nn.Module, step: Step, weight: str, bias: str | None, /, *args: Any, **kwargs: Any) -> Any:
     (x,) = args or kwargs.values()
     # Read at each call: `fully_shard` and `load_state_dict` put other parameters in the module.
-    table = private.own_parameters(module)
     if torch.compiler.is_dynamo_compiling():
-        return step(x, table[weight], table[bias] if bias else None, None)
+        return step(x, getattr(module, weight), getattr(module, bias) if bias else None, None)
+    table = table_of(module, weight)
     return step.run(x, table[weight], table[bias] if bias else None, id(module))
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardmesh.parallel.tensor import private
-from shardmesh.parallel.tensor.private import OpOverload, TorchDispatchMode, pytree
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.torch_private import OpOverload, TorchDispatchMode, pytree
 
 aten = torch.ops.aten
 

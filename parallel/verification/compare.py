@@ -15,7 +15,7 @@ from torch import nn
 from shardmesh.collectives import Group, functional, world
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from shardmesh.parallel.state import Example, checksum
-from shardmesh.parallel.tensor.private import pytree
+from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.measure import (
     TOLERANCES,
     coarsest,

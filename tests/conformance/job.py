@@ -1,5 +1,6 @@
 """Four ranks that check the ops they are sent, and that are given up if one fails, hangs or dies."""
 
+import logging
 import multiprocessing
 import os
 import socket
@@ -22,6 +23,7 @@ def serve(rank, port, name, options, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", SHARDMESH_SHARE_GPU="1")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     api, gathered = stack(name, options.device), set()
     fallback.warn_once = lambda op, nbytes: gathered.add(str(op))
     ops = {op.full_name: op for op in database(options)}

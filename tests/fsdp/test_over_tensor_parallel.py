@@ -7,10 +7,18 @@ from torch.testing import assert_close
 
 from shardmesh.collectives.observe import observe
 from shardmesh.dtensor import Replicate, Shard, manual_seed
-from shardmesh.parallel import ColwiseParallel, CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, parallelize_module
+from shardmesh.parallel import (
+    ColwiseParallel,
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    SequenceParallel,
+    fully_shard,
+    parallelize_module,
+)
 from tests.fsdp.models import Model, next_token_loss, split, split_copy, tokens_at
 from tests.fsdp.oracle import assert_same_gradients, assert_same_weights, whole
-from tests.harness import on_mesh
+from tests.harness import on_mesh, seeded
+from tests.parallel.tensor.support import OwnNorm, parallel_copy
 
 OPTIONS = {
     "default": {},
@@ -120,4 +128,23 @@ def test_an_output_that_is_a_dtensor(mesh):
     assert_close(got, want.chunk(2)[mesh.get_local_rank("dp")])
     got.mean().backward()
     want.mean().backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, OwnNorm])
+@on_mesh(dp=2, tp=2)
+def test_styled_layers_of_the_root_may_be_called_after_its_forward(mesh, norm):
+    class Body(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.head = nn.Linear(4, 4), norm(4), nn.Linear(4, 6)
+
+        def forward(self, x):
+            return self.first(x)
+
+    reference, x = Body(), seeded(2, 6, 4)
+    plan = {"norm": SequenceParallel(input_layouts=Replicate()), "head": ColwiseParallel(output_layouts=Replicate())}
+    model = fully_shard(parallel_copy(reference, mesh["tp"], plan), mesh=mesh["dp"])
+    for module in (model, reference):
+        module.head(module.norm(module(x))).square().sum().backward()
     assert_same_gradients(model, reference)

@@ -1,4 +1,4 @@
-"""Every private torch name that tensor parallelism needs."""
+"""The private torch names that styles, plans and FSDP need, apart from `nn.Module`'s own tables and methods."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ from shardmesh.dtensor.torch_private import never_compile
 
 __all__ = ["OpOverload", "TorchDispatchMode", "profiler", "pytree"]
 
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call `callback` when the backward pass now running has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 foreach_copy = torch._foreach_copy_
+foreach_add = torch._foreach_add_
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # A number for the backward pass now running, or -1.
 backward_pass = torch._C._current_graph_task_id
 # False under `autograd.grad` and `backward(inputs=...)`.
 _fills_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the backward pass now running ends well. If it fails, the engine drops the callback."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_compiled_autograd() -> bool:
@@ -38,7 +39,10 @@ def is_compiled_autograd() -> bool:
 
 def version(tensor: torch.Tensor) -> int | None:
     """How often the tensor was changed in place, or None where torch keeps no count."""
-    return None if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
@@ -46,14 +50,11 @@ def is_watched(tensor: torch.Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
-def own_parameters(module: nn.Module) -> dict[str, torch.Tensor | None]:
-    """The module's table of parameters. Unlike `setattr`, it accepts any tensor."""
-    return module._parameters  # type: ignore[return-value]
-
-
-def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
-    """The module's children by name. Unlike `named_children`, it has every name of a shared child."""
-    return module._modules
+def table_of(module: nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which `getattr` would find a parameter, far more slowly. Unlike `setattr`, it takes any tensor."""
+    own = module.__dict__
+    # FSDP shows the gathered parameters of a unit that it kept after forward as plain attributes.
+    return own if name in own else module._parameters
 
 
 def wrap_conversions(module: nn.Module, wrapper: Callable[..., nn.Module]) -> None:
@@ -101,6 +102,45 @@ def only_hook(tensor: torch.Tensor) -> type | None:
     return type(next(iter(hooks.values()))) if hooks and len(hooks) == 1 else None
 
 
-def would_store_gradient(leaf: torch.Tensor) -> bool:
-    """Whether the backward pass now running would, after its gradient hooks, only set `leaf.grad` to a gradient."""
-    return leaf.grad is None and not leaf._post_accumulate_grad_hooks and _fills_every_gradient()
+def would_only_store_gradient(leaf: torch.Tensor, hooks: int = 0) -> bool:
+    """Whether the backward pass now running would just set `leaf.grad`, after this many hooks that the caller knows."""
+    return (
+        leaf.grad is None
+        and len(leaf._backward_hooks or ()) == hooks
+        and not leaf._post_accumulate_grad_hooks
+        and _fills_every_gradient()
+        and not compiled_autograd.in_compiled_autograd_region
+    )
+
+
+def will_run(node: Any) -> bool:
+    """Whether an autograd node is part of the current run of the engine."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    """The counters by which autograd notices that a saved tensor, or a view of it, has changed."""
+    return [tensor._version for tensor in tensors]
+
+
+def set_versions(tensors: list[torch.Tensor], values: list[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(values))
+
+
+def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> Any:
+    """Mark a tensor subclass as a parameter, as `nn.Parameter` does, but without detaching what it wraps."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor.requires_grad_(requires_grad)
+
+
+def gradient_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], torch.Tensor | None]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def accumulation_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def announce_sharding(module: nn.Module) -> None:
+    """Set the marks by which transformers knows that all ranks must go on generating until the last one is done."""
+    vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
