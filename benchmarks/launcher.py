@@ -36,7 +36,10 @@ from shardmesh.collectives.watchdog.timekeeper import Timekeeper
 
 SHARDMESH = [sys.executable, "-m", "shardmesh.launch", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-ONLY_TORCH = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(torch.ones(1))"
+ONLY_TORCH = (
+    "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(torch.ones(1)); "
+    "d.destroy_process_group()"
+)
 OURS = "import torch; from shardmesh import collectives; collectives.init().all_reduce(torch.ones(1))"
 
 

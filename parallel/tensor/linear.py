@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ class _Matmul(Step):
     plain: bool
     features: Shard  # How the split features are cut, as a placement of the activations' last dim.
     out_dim: int  # The weight's dim of output features: 0 in `nn.Linear`, 1 where it is stored transposed.
+    fitting: ClassVar[object] = object()
 
     def parameter(self, tensor: Any, placement: Placement) -> Any:
         """The parameter as this layer needs it. It is so already unless it is tied to one that is split otherwise."""
@@ -36,15 +37,11 @@ class _Matmul(Step):
         return tensor if way.send is None and isinstance(tensor, DTensor) else way(tensor, False)
 
     def weight(self, tensor: Any, placement: Placement) -> Any:
-        """`parameter`, which remembers the layouts that need no move."""
+        """`parameter`, which notes in `fitting` a layout that needs no move."""
         found = self.parameter(tensor, placement)
         if found is tensor:
-            self.weight_layouts.add(tensor._layout)
+            self.__dict__["fitting"] = tensor._layout
         return found
-
-    @cached_property
-    def weight_layouts(self) -> set[Layout]:
-        return set()
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Columns(_Matmul):
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
         """`layer` tells this layer from the others that read `x`. Compiled code, which like blocks share, has none."""
         x, terms = twin_of(x, self.mesh, self.given, layer or id(weight))
-        if getattr(weight, "_layout", None) not in self.weight_layouts:
+        if getattr(weight, "_layout", None) is not self.fitting:
             weight = self.weight(weight, self.placements[0])
         y = _linear(x, weight, None if bias is None else self.parameter(bias, self.placements[1]), self, terms)
         if self.stays:
@@ -83,7 +80,7 @@ class Rows(_Matmul):
         return self.given == self.features
 
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
-        if getattr(weight, "_layout", None) not in self.weight_layouts:
+        if getattr(weight, "_layout", None) is not self.fitting:
             weight = self.weight(weight, self.placement)
         if isinstance(x, DTensor) or not self.takes_features:
             x = move_of(x, self.mesh, self.given, self.features)(x, True)
