@@ -65,8 +65,21 @@ class Call:
             overrides = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
             values = [overrides.get(name, value) for name, value in zip(self.form.names, values, strict=True)]
             keywords = dict(zip(self.form.keywords, values[self.form.count :], strict=True))
-            result = op(*values[: self.form.count], **{k: v for k, v in keywords.items() if k not in without})
+            result = meta_kernel(op)(
+                *values[: self.form.count], **{k: v for k, v in keywords.items() if k not in without}
+            )
         return [leaf if isinstance(leaf, Tensor) else None for leaf in leaves(result)]
+
+
+def meta_kernel(op: Op) -> Any:
+    """What gives the op's outputs for meta tensors."""
+    return _grouped_mm if op is torch.ops.aten._grouped_mm.default else op
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offsets: Any = None, bias: Any = None, dtype: Any = None) -> Tensor:
+    """Torch's meta kernel takes only bfloat16, though the real ones take more."""
+    groups = () if a.ndim != b.ndim else (len(a if offsets is None else offsets),)
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=dtype)
 
 
 def _has_symbols(values: Sequence[Any]) -> bool:

@@ -25,4 +25,9 @@ def new(x: Meta, size: Sequence[int], *, stride: Sequence[int] | None = None) ->
         )
 
     # One of the same shape is most likely a gradient or a buffer for `x`.
-    return factors("*d -> *d", unread=[0], local=local) if tuple(size) == x.shape else factors("? -> ?", unread=[0])
+    if tuple(size) == x.shape:
+        return factors("*d -> *d", unread=[0], local=local)
+    # So is one for the same heads and positions, with another number of features.
+    if x.ndim > 3 and tuple(size[:-1]) == x.shape[:-1]:
+        return factors("*d _ -> *d _", unread=[0], local=local)
+    return factors("? -> ?", unread=[0])

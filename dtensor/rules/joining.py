@@ -57,6 +57,9 @@ def slice_(x: Meta, dim: int, start: int | None, end: int | None, step: int, *, 
     if step == 1 and length == x.shape[dim]:
         return rearranged("*d -> *d")
     first = max(start + x.shape[dim], 0) if start is not None and start < 0 else start or 0
+    if step > 1 and first < step and length * step == x.shape[dim]:  # One of each `step`, as of interleaved features.
+        text = terms([_along(x, dim, "(n step)")], [_along(x, dim, "n")])
+        return rearranged(text, sizes={"step": step}, whole="step", local=lambda p, x: p.call(start=first, end=None))
     run = (first, first + length if step == 1 else first)
     return _runs(x, dim, [run], lambda piece, x, local: piece.call(start=local(run[0]), end=local(run[1])))
 

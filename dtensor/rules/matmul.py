@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.piece import Piece
 from shardmesh.dtensor.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten
 
@@ -64,6 +65,35 @@ def scaled_mm(a: Meta, b: Meta, *, scale_a: Any, scale_b: Any, results: list[tor
         nonempty="rows inner cols",
         addends=[4],
     )
+
+
+@rule(aten._grouped_mm)
+def grouped_mm(a: Meta, b: Meta, *, bias: Meta | None = None) -> Answer:
+    # The offsets count along a dim that holds all the groups, so that dim stays whole.
+    text = {
+        (2, 3): "_ inner, _ inner cols, ?, ? -> _ cols",
+        (3, 2): "_ rows inner, inner _, ?, ? -> rows _",
+        (2, 2): "rows _, _ cols, ?, ? -> _ rows cols",
+        (3, 3): "groups rows inner, groups inner cols, ?, ? -> groups rows cols",
+    }.get((a.ndim, b.ndim))
+    if text is None or bias is not None:
+        return None
+
+    def local(piece: Piece, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return piece.call(_aligned(a), _aligned(b))
+
+    return factors(text, summed="inner", nonempty="groups rows inner cols", local=local)
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """`x` with its rows or columns a multiple of 16 bytes apart, as the grouped kernels need and a shard may lack."""
+    multiple = 16 // x.itemsize
+    for dense, other in ((-1, -2), (-2, -1)):
+        if x.stride(dense) == 1 and x.stride(other) >= x.shape[dense]:
+            if x.stride(other) % multiple == 0:
+                return x
+            break
+    return x.new_zeros(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % multiple)[..., : x.shape[-1]].copy_(x)
 
 
 @rule(aten.trace)

@@ -165,6 +165,10 @@ def select_backward(grad: Meta, sizes: Sequence[int], dim: int) -> Rule:
 def slice_backward(grad: Meta, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Rule:
     if grad.shape == tuple(sizes):
         return factors("*d -> *d", linear=[0], local=lambda piece, grad: grad.clone())
+    if step > 1 and 0 <= start < step and end >= sizes[dim] == grad.shape[dim] * step:
+        names = grad.names()
+        spread = [f"({name} step)" if other == grad.dim(dim) else name for other, name in enumerate(names)]
+        return factors(terms([names], [spread]), sizes={"step": step}, whole="step", local=_in_local_sizes)
     return factors("*pre n *post -> *pre _ *post", at={"n": dim}, local=_in_local_sizes)
 
 

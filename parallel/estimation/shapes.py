@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardmesh.dtensor.call import meta_kernel
 from shardmesh.parallel.estimation import private
 from shardmesh.parallel.estimation.private import Op
 
@@ -92,16 +93,10 @@ class Shapes:
         return outcome
 
 
-def _grouped_mm(a: Tensor, b: Tensor, offsets: Any = None, bias: Any = None, dtype: Any = None) -> Tensor:
-    """Torch's meta kernel takes only bfloat16, though the real ones take more."""
-    groups = () if a.ndim != b.ndim else (len(a if offsets is None else offsets),)
-    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=dtype)
-
-
 def _run_on_meta(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     args, values = replace((args, list(kwargs.values())), Tensor, lambda x: Spec.of(x).on_meta())
     overrides = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
-    kernel: Any = _grouped_mm if op is torch.ops.aten._grouped_mm.default else op
+    kernel = meta_kernel(op)
     result = kernel(*args, **{name: overrides.get(name, value) for name, value in zip(kwargs, values, strict=True)})
     inputs = tensors_in((*args, *values)) if any(writes for _, writes, _ in private.arguments(op)) else []
     places = {id(x): place for place, x in enumerate(inputs)}
