@@ -9,6 +9,7 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Replicate
 from shardmesh.parallel.auto.check import first_difference, require_equal_ranks
+from shardmesh.parallel.auto.experts import find_experts
 from shardmesh.parallel.auto.plain import kind_of, mark_regions_that_read_sizes
 from shardmesh.parallel.auto.regions import Region, find_regions
 from shardmesh.parallel.auto.stream import Stream
@@ -20,6 +21,7 @@ from shardmesh.parallel.tensor.prepare import PrepareModuleOutput
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, check_mesh
 from shardmesh.parallel.tensor.trace import Value, values_in
+from shardmesh.parallel.tensor.weights import _SplitWeights
 
 # A table or an output layer with less than this share of the weights is not worth a collective.
 _WORTH_SPLITTING = 0.01
@@ -94,11 +96,13 @@ class _Planner:
         mark_regions_that_read_sizes(survey, self.regions, mesh.size())
         self.reasons = reasons | survey.whole
         self.vocabulary = self._vocabulary_layers()
+        self.experts = find_experts(survey)
         # What is kept or given up together when a check fails.
         kinds: dict[frozenset[str], set[str]] = {}
         for region in self.regions:
             kinds.setdefault(kind_of(region), set()).update(region.cuts)
-        self.parts = [names for names in (*kinds.values(), survey.attentions, self.vocabulary) if names]
+        parts = (*kinds.values(), survey.attentions, set(self.experts), self.vocabulary)
+        self.parts = [names for names in parts if names]
 
     def _vocabulary_layers(self) -> set[str]:
         """The large tables, and the large linear layers that no other follows."""
@@ -175,6 +179,8 @@ class _Planner:
                 styles[name] = SequenceParallel(sequence_dim=dim, use_local_output=plain)
         for name in names & survey.attentions:
             styles[name] = MultiheadAttentionParallel(**output(name))
+        for name in names & self.experts.keys():
+            styles[name] = _SplitWeights(placements=self.experts[name])
         for name in names & self.vocabulary:
             if name in survey.lookups:
                 styles[name] = RowwiseParallel(input_layouts=Replicate(), **output(name))

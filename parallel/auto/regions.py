@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,8 +119,15 @@ class _Flow:
             region.problems.append(f"{op.name} in {place} needs all the features")
             return
         if op.written is not None and op.written not in self.labels:
-            region.problems.append(f"{place} writes the features into a whole tensor")
-            return
+            buffer = self._own_buffer(op.written)
+            if buffer is None or not outputs or outputs[0] is None:
+                region.problems.append(f"{place} writes the features into a whole tensor")
+                return
+            region = self._merged([region, self.region[buffer.maker.inputs[0]]])  # type: ignore[union-attr]
+            region.needs_dtensors.append(f"{place} writes the features into a buffer")
+            self.learned.add(buffer)
+            sliced = [dim for dim, size in enumerate(buffer.shape) if size != op.written.shape[dim]]
+            self._label(buffer, self.classes.join_along(outputs[0], sliced), region)
         for value, labels in zip(op.outputs, outputs, strict=False):
             if labels is not None:
                 self._label(value, labels, region)
@@ -133,6 +141,13 @@ class _Flow:
             region.needs_dtensors.append(f"{place} draws random numbers")
         elif not in_norm and any(self._is_learned_whole(x) for x in op.inputs):
             region.needs_dtensors.append(f"{place} uses a whole tensor whose gradient must be summed")
+
+    def _own_buffer(self, view: Value) -> Value | None:
+        """The tensor behind a slice, if `new_empty` or its like made it from features. It is a DTensor if they are."""
+        while view.maker is not None and view.maker.name == "slice":
+            view = view.maker.inputs[0]
+        op = view.maker
+        return view if op is not None and op.name.startswith("new_") and op.inputs[0] in self.labels else None
 
     def _is_learned_whole(self, x: Value) -> bool:
         return x not in self.labels and 0 not in x.shape and bool(x in self.learned or x.parameter or x.requires_grad)
@@ -155,21 +170,13 @@ class _Flow:
             return ["its features reach the next layer mixed with other dims or with whole tensors"]
         sides = [(name, labels[0]) for name, labels in entering]
         sides += [(name, self.classes.find(labels)) for name, labels in region.columns.items()]
-        classes, first = np.unique(sides[0][1], return_index=True)
-        if len(classes) < 2:
-            return ["each of its features is combined with all the others"]
-        position = np.argsort(np.argsort(first))
-        if any(not np.isin(labels, classes).all() for _, labels in sides):
-            return ["not all of its features reach the same layers"]
-        for units in (n for n in range(len(classes), 1, -1) if len(classes) % n == 0):
-            unit = position // (len(classes) // units)
-            cuts = [(name, _as_shard(unit[np.searchsorted(classes, labels)], units)) for name, labels in sides]
-            if all(cut is not None for _, cut in cuts) and len(set(cuts)) == len(dict(cuts)):
-                region.units, region.cuts = units, dict(cuts)  # type: ignore[arg-type]
-                self._place_values(region, classes, unit)
-                self._note_escapes(region)
-                return []
-        return ["its features are interleaved in a way that no Shard describes"]
+        found = common_cuts(sides)
+        if isinstance(found, str):
+            return [found]
+        region.units, region.cuts = found.units, found.cuts
+        self._place_values(region, found.classes, found.unit)
+        self._note_escapes(region)
+        return []
 
     def _note_escapes(self, region: Region) -> None:
         """Whoever gets a value from inside, such as attention weights, could not tell that it is one rank's part."""
@@ -197,6 +204,29 @@ class _Flow:
 
 def _is_inexact(x: Value) -> bool:
     return x.dtype.is_floating_point or x.dtype.is_complex
+
+
+class Cuts(NamedTuple):
+    cuts: dict[Any, Shard]
+    units: int
+    classes: Labels
+    unit: Labels  # Of each class.
+
+
+def common_cuts(sides: list[tuple[Any, Labels]]) -> Cuts | str:
+    """The finest cuts that keep each class of features on one rank, in the first side's order, or why none do."""
+    classes, first = np.unique(sides[0][1], return_index=True)
+    if len(classes) < 2:
+        return "each of its features is combined with all the others"
+    position = np.argsort(np.argsort(first))
+    if any(not np.isin(labels, classes).all() for _, labels in sides):
+        return "not all of its features reach the same layers"
+    for units in (n for n in range(len(classes), 1, -1) if len(classes) % n == 0):
+        unit = position // (len(classes) // units)
+        cuts = [(name, _as_shard(unit[np.searchsorted(classes, labels)], units)) for name, labels in sides]
+        if all(cut is not None for _, cut in cuts) and len(set(cuts)) == len(dict(cuts)):
+            return Cuts(dict(cuts), units, classes, unit)  # type: ignore[arg-type]
+    return "its features are interleaved in a way that no Shard describes"
 
 
 def _as_shard(unit_of_feature: Labels, units: int) -> Shard | None:
@@ -227,9 +257,10 @@ def find_regions(survey: Survey) -> tuple[list[Region], dict[str, str]]:
         left_out |= narrow
     chosen: list[Region] = []
     taken: set[str] = set()
-    # Of two overlapping pairs in a chain of layers, the one with the wider middle sends less.
+    # Of two overlapping pairs in a chain of layers, the one with the wider middle sends less. Attention comes
+    # first, though: the last layer of a small network that computes its position bias is in both.
     candidates = [region for region in regions if not region.problems]
-    for region in sorted(candidates, key=lambda region: (region.pooled, -len(region.rows[0][1].T))):
+    for region in sorted(candidates, key=lambda r: (r.pooled, len(r.columns) < 3, -len(r.rows[0][1].T))):
         names = {*region.columns, *region.row_names}
         if not names.isdisjoint(taken):
             reasons |= dict.fromkeys(region.columns, "the layers next to it are already split with others")

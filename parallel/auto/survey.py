@@ -12,8 +12,10 @@ from torch import nn
 from shardmesh.parallel.state import Example, seeded_generators
 from shardmesh.parallel.tensor.attention import why_not_by_heads
 from shardmesh.parallel.tensor.errors import PlanError
-from shardmesh.parallel.tensor.layers import Projection, is_positionwise, projection
+from shardmesh.parallel.tensor.layers import RESHAPES, Projection, is_pointwise, is_positionwise, projection
 from shardmesh.parallel.tensor.trace import Call, Trace, Value, stand_in, values_in
+
+_OF_A_MATMUL = RESHAPES | {"t", "transpose", "permute", "mm", "addmm"}
 
 
 class Survey:
@@ -31,6 +33,8 @@ class Survey:
             except Exception as error:
                 if training == model.training:
                     failure = f"could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
+                    if any(parameter.is_meta for parameter in model.parameters()):
+                        failure += ". If its code reads values, plan it with real weights and not on meta"
                     raise PlanError(f"auto_plan {failure}") from error
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for trace in self.traces:
@@ -67,7 +71,7 @@ class Survey:
                 continue
             if isinstance(module, nn.MultiheadAttention):
                 self._note(name, why_not_by_heads(module), self.attentions.add)
-            elif next(module.children(), None) is not None or not all(isinstance(c.result, Value) for c in calls):
+            elif _has_layers(module) or not all(isinstance(c.result, Value) for c in calls):
                 continue
             elif isinstance(module, nn.Embedding):
                 self._note(name, _why_no_lookup(module, calls), self.lookups.add)
@@ -75,6 +79,8 @@ class Survey:
                 self.norms.add(name)
             elif (found := projection(module)) is not None:
                 self.linears[name] = found
+            elif isinstance(module, nn.Linear) and all(map(_is_adapted_linear, calls)):
+                self.linears[name] = Projection("weight", None if module.bias is None else "bias", 0)
         self._exclude_read_elsewhere()
 
     def _note(self, name: str, refusal: str | None, accept: Callable[[str], None]) -> None:
@@ -99,6 +105,24 @@ class Survey:
                 self.linears.pop(name, None)
                 for kind in (self.lookups, self.attentions, self.norms):
                     kind.discard(name)
+
+
+def _has_layers(module: nn.Module) -> bool:
+    """A dropout inside a linear layer, as an adapter has, is a part of it."""
+    children = list(module.children())
+    return any(list(child.parameters()) for child in children) if isinstance(module, nn.Linear) else bool(children)
+
+
+def _is_adapted_linear(call: Call) -> bool:
+    """Whether a subclass of `nn.Linear` adds only matmuls and pointwise ops. Its own forward runs on DTensors."""
+    inputs, weight = values_in(call.arguments), dict(call.module.named_parameters()).get("weight")
+    if weight is None or len(inputs) != 1 or not call.ops or call.ops[-1].call is not call:
+        return False
+    fits = (call.result.shape[-1:] + inputs[0].shape[-1:], call.result.shape[:-1]) == (
+        weight.shape,
+        inputs[0].shape[:-1],
+    )
+    return fits and all(is_pointwise(op) or op.name in _OF_A_MATMUL for op in call.ops)
 
 
 def _is_norm(call: Call) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardmesh.dtensor.call import meta_kernel
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.torch_private import OpOverload, TorchDispatchMode, pytree
 
@@ -175,9 +176,11 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
         kwargs = {**kwargs, "device": torch.device("meta") if is_meta else real}
     if not is_meta:
         return func(*args, **kwargs)
+    if func is aten.nonzero.default:  # A mask selects everything, so that a router calls all its experts.
+        return torch.ones_like(args[0], device=real).nonzero()
     meta_args, meta_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
     try:
-        result = func(*meta_args, **meta_kwargs)
+        result = meta_kernel(func)(*meta_args, **meta_kwargs)
     except (RuntimeError, NotImplementedError):
         if real.type == "meta":
             raise

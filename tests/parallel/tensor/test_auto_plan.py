@@ -38,11 +38,20 @@ def fused_grouped(_, x):
     return attend(*x.split([x.shape[-1] // 2, x.shape[-1] // 4, x.shape[-1] // 4], -1))
 
 
+def through_a_buffer(_, x):
+    a, b = (part.unflatten(-1, (-1, 2)) for part in x.chunk(2, -1))
+    buffer = a.new_empty(*a.shape[:-1], 4)
+    buffer[..., :2], buffer[..., 2:] = a, b
+    return buffer.softmax(-1)[..., 1:3].flatten(2)
+
+
 # The code, the two widths, how the first layer must be cut, and whether plain shards are safe.
 SPLITTABLE = {
     "pointwise": (lambda m, x: F.gelu(x), 16, 16, Shard(-1), True),
     "gate-and-up": (lambda m, x: torch.mul(*x.chunk(2, -1)), 16, 8, Shard(-1, groups=2), True),
     "interleaved-gate": (lambda m, x: x[..., ::2] * x[..., 1::2], 16, 8, Shard(-1, block=2), True),
+    "uneven-interleaved": (lambda m, x: x[..., ::2] * x[..., 1::2], 14, 7, Shard(-1, block=2), False),
+    "buffer-for-heads": (through_a_buffer, 24, 12, Shard(-1, block=2, groups=2), False),
     "fused-qkv": (lambda m, x: attend(*x.chunk(3, -1)), 24, 8, Shard(-1, block=2, groups=3), True),
     "fused-grouped-qkv": (fused_grouped, 32, 16, Shard(-1, block=(4, 2, 2)), True),
     "uneven-heads": (lambda m, x: attend(*x.chunk(3, -1)), 36, 12, Shard(-1, block=2, groups=3), False),
@@ -126,6 +135,46 @@ def test_lora_adapters(mesh, sequence_parallel):
     kinds = {name: type(plan.get(f"1.attn.{name}")) for name in ("q.base", "q.up", "o.base", "o.down")}
     assert list(kinds.values()) == [ColwiseParallel, ColwiseParallel, RowwiseParallel, RowwiseParallel]
     assert "failed the check" not in repr(plan)
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
+class AdaptedLinear(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.down, self.up = nn.Parameter(torch.randn(inputs, 2)), nn.Parameter(torch.randn(2, outputs))
+        self.drop = nn.Dropout()
+
+    def forward(self, x):
+        return super().forward(x) + self.drop(x) @ self.down @ self.up
+
+
+@on_mesh(tp=4)
+def test_adapters_that_are_parameters_of_a_linear_layer(mesh):
+    reference, x = nn.Sequential(AdaptedLinear(6, 8), nn.Tanh(), AdaptedLinear(8, 6)), seeded(2, 5, 6)
+    plan = auto_plan(copy.deepcopy(reference).to("meta"), mesh, args=(x,))
+    assert list(map(type, plan.values())) == [ColwiseParallel, RowwiseParallel]
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
+class Biased(nn.Module):
+    """Attention whose bias for each head comes from a wide network of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(8, 8) for _ in range(4))
+        self.bias = mlp(1, 64, 4)
+
+    def forward(self, x):
+        q, k, v = (layer(x).unflatten(-1, (4, 2)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        bias = self.bias(torch.arange(x.shape[1], dtype=x.dtype, device=x.device)[:, None]).t()[:, None]
+        return self.o(((q @ k.mT + bias).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+@on_mesh(tp=4)
+def test_attention_is_split_before_the_network_that_makes_its_bias(mesh):
+    reference, x = Biased(), seeded(2, 5, 8)
+    plan = auto_plan(reference, mesh, args=(x,))
+    assert list(plan) == ["q", "k", "v", "o", "bias.2"]
     assert_matches(parallel_copy(reference, mesh, plan), reference, x)
 
 
