@@ -31,6 +31,10 @@ def mark_regions_that_read_sizes(survey: Survey, regions: list[Region], ranks: i
         if region.units % ranks:
             region.needs_dtensors.append(f"its {region.units} heads or features do not divide among {ranks} ranks")
     for training, whole in zip(survey.modes, survey.traces, strict=True):
+        called = {call.name for call in whole.calls}
+        for region in regions:
+            if training and not called >= region.cuts.keys():  # As under LayerDrop, which would hide a dropout.
+                region.needs_dtensors.append("the example skipped it in train mode")
         while plain := [region for region in regions if not region.needs_dtensors]:
             failure = _first_failure(survey, whole, training, plain, ranks)
             if failure is None:

@@ -115,6 +115,22 @@ def test_the_check_catches_what_the_trace_cannot_see(mesh):
     assert_matches(parallel_copy(reference, mesh, plan), reference, x)
 
 
+class Skipping(Between):
+    chance = 1.0
+
+    def forward(self, x):
+        return x if self.training and torch.rand(()) < self.chance else super().forward(x)
+
+
+@on_mesh(tp=2)
+def test_a_layer_that_the_example_happens_to_skip_keeps_one_devices_dropout(mesh):
+    reference, x = Skipping(SPLITTABLE["dropout"][0]), seeded(2, 5, 6)
+    plan = auto_plan(reference, mesh, args=(x,))
+    assert list(plan) == ["b", "a"]
+    reference.chance = 0.0
+    assert_matches(parallel_copy(reference, mesh, plan), reference, x)
+
+
 class Adapted(nn.Module):
     def __init__(self, base):
         super().__init__()
