@@ -199,8 +199,12 @@ def stand_in(module: nn.Module, data: Callable[[str, torch.Tensor], torch.Tensor
     # Results that a module kept from an earlier pass refuse to be copied.
     kept = _tensors([list(vars(part).values()) for part in module.modules()])
     replaced = {id(x): x.detach() for x in kept if not x.is_leaf}
+    # A `train` of its own may write to a layer's weights, as one that merges an adapter does.
+    written = {id(p) for m in module.modules() if type(m).train is not nn.Module.train for p in m.parameters(False)}
     for name, parameter in module.named_parameters():
-        replaced[id(parameter)] = nn.Parameter(data(name, parameter), parameter.requires_grad)
+        held = data(name, parameter)
+        held = held.clone() if id(parameter) in written else held
+        replaced[id(parameter)] = nn.Parameter(held, parameter.requires_grad)
     return copy.deepcopy(module, replaced)
 
 

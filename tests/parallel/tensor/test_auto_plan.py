@@ -172,6 +172,28 @@ def test_adapters_that_are_parameters_of_a_linear_layer(mesh):
     assert_matches(parallel_copy(reference, mesh, plan), reference, x)
 
 
+class Merging(AdaptedLinear):
+    """In eval mode, the adapter is folded into the weight."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += (-1 if mode else 1) * (self.down @ self.up).t().detach()
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) if self.training else F.linear(x, self.weight, self.bias)
+
+
+@on_mesh(tp=2)
+def test_a_layer_that_rewrites_its_weight_for_eval_mode_is_left_as_it_was(mesh):
+    reference, x = nn.Sequential(Merging(6, 8), nn.Tanh(), Merging(8, 6)), seeded(2, 5, 6)
+    before = copy.deepcopy(reference.state_dict())
+    plan = auto_plan(reference, mesh, args=(x,))
+    assert_close(reference.state_dict(), before, rtol=0, atol=0)
+    assert list(plan) == ["0", "2"]
+    assert_matches(parallel_copy(reference, mesh, plan).eval(), reference.eval(), x)
+
+
 class Biased(nn.Module):
     """Attention whose bias for each head comes from a wide network of its own."""
 
