@@ -18,6 +18,7 @@ from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.tensor.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
+from shardmesh.parallel.tensor.weights import ParameterParallel
 from shardmesh.parallel.verification.compare import verify
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "MultiheadAttentionParallel",
     "OffloadPolicy",
     "ParallelStyle",
+    "ParameterParallel",
     "PlanError",
     "PrepareModuleInput",
     "PrepareModuleInputOutput",

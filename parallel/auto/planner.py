@@ -21,7 +21,7 @@ from shardmesh.parallel.tensor.prepare import PrepareModuleOutput
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, check_mesh
 from shardmesh.parallel.tensor.trace import Value, values_in
-from shardmesh.parallel.tensor.weights import _SplitWeights
+from shardmesh.parallel.tensor.weights import ParameterParallel
 
 # A table or an output layer with less than this share of the weights is not worth a collective.
 _WORTH_SPLITTING = 0.01
@@ -180,7 +180,7 @@ class _Planner:
         for name in names & survey.attentions:
             styles[name] = MultiheadAttentionParallel(**output(name))
         for name in names & self.experts.keys():
-            styles[name] = _SplitWeights(placements=self.experts[name])
+            styles[name] = ParameterParallel(placements=self.experts[name])
         for name in names & self.vocabulary:
             if name in survey.lookups:
                 styles[name] = RowwiseParallel(input_layouts=Replicate(), **output(name))

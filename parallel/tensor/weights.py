@@ -9,25 +9,38 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh, Replicate, Shard
 from shardmesh.parallel.tensor.carry import WHOLE
 from shardmesh.parallel.tensor.entry import Convert
+from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, replace_forward
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.styles import ParallelStyle, check_unstyled
 
 
-class _SplitWeights(ParallelStyle):
-    """Cut the named parameters, and run the module's own forward on DTensors. It takes and returns whole tensors.
+class ParameterParallel(ParallelStyle):
+    """Split the named parameters, and run the module's own forward on DTensors. It takes and returns whole tensors.
 
-    Any cut is right. Where it follows the hidden features, there is one all-reduce in each direction.
+    Any split is right. Where it follows the hidden features of an MLP, there is one all-reduce in each direction.
+
+    Args:
+        placements: A `Shard` for each parameter to split, by its name in the module.
     """
 
     _replaces_forward = True
     input_layouts = (Replicate(),)
 
     def __init__(self, *, placements: dict[str, Shard]) -> None:
-        self.placements = placements
+        if not isinstance(placements, dict) or not all(isinstance(each, Shard) for each in placements.values()):
+            raise TypeError(f"placements takes a dict from parameters' names to Shards; got {placements!r}")
+        self.placements = dict(placements)
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         check_unstyled(module, device_mesh)
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        for name, placement in self.placements.items():
+            if name not in own:
+                raise PlanError(f"{type(module).__name__} has no parameter {name!r} of its own, only {list(own)}")
+            shape = tuple(own[name].shape)
+            if not -len(shape) <= placement.dim < len(shape) or shape[placement.dim] % placement.unit:
+                raise PlanError(f"{placement!r} does not fit {type(module).__name__}.{name}, of shape {shape}")
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardmesh.dtensor import Shard
+from shardmesh.dtensor import DTensor, Replicate, Shard
 from shardmesh.dtensor.debug import CommDebugMode
-from shardmesh.parallel import auto_plan
+from shardmesh.parallel import ParameterParallel, PlanError, auto_plan, parallelize_module, verify
 from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import assert_matches, mlp, parallel_copy
 
@@ -59,16 +59,49 @@ def planned_on_meta(reference, mesh, x):
         (picked, interleaved, 7, Shard(1, block=2)),
     ],
 )
-@on_mesh(tp=4, backends=("gloo",))
+@on_mesh(tp=4)
 def test_stacked_experts_are_split_by_their_hidden_features(mesh, product, gate, hidden, cut):
     reference = Stacked(product, gate, hidden)
     plan = planned_on_meta(reference, mesh, seeded(6, 8))
-    assert plan[""].placements == {"up": cut, "down": Shard(1)}
+    assert repr(plan[""]) == f"ParameterParallel(placements={ {'down': Shard(1), 'up': cut} })"
     model = parallel_copy(reference, mesh, plan)
     assert_matches(model, reference, seeded(9, 8))
     with CommDebugMode() as sent:
         model(seeded(9, 8).requires_grad_()).sum().backward()
     assert dict(sent.get_comm_counts()) == {"all_reduce": 2}
+
+
+@pytest.mark.parametrize("hidden", [32, 24], ids=["aligned", "unaligned"])
+@on_mesh(tp=4)
+def test_grouped_kernels_in_bfloat16(mesh, hidden):
+    reference, x = Stacked(grouped, halves, hidden).bfloat16(), seeded(16, 8, dtype=torch.bfloat16)
+    style = ParameterParallel(placements={"up": Shard(1, groups=2), "down": Shard(1)})
+    report = verify(reference, parallel_copy(reference, mesh, style), args=(x,))
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("placements", [{"up": Shard(0), "down": Shard(-1)}, {"up": Shard(2)}, {"down": Shard(0)}])
+@on_mesh(tp=4)
+def test_any_split_of_the_parameters_is_right(mesh, placements):
+    reference = Stacked(looped, halves, 5)
+    assert_matches(parallel_copy(reference, mesh, ParameterParallel(placements=placements)), reference, seeded(9, 8))
+
+
+@pytest.mark.parametrize(
+    ("placements", "error", "message"),
+    [
+        ({"gate": Shard(0)}, PlanError, r"no parameter 'gate' of its own, only \['up', 'down'\]"),
+        ({"down": Shard(3)}, PlanError, r"does not fit Stacked.down, of shape \(3, 5, 8\)"),
+        ({"down": Shard(1, groups=2)}, PlanError, "does not fit Stacked.down"),
+        ({"down": Replicate()}, TypeError, "names to Shards"),
+    ],
+)
+@on_mesh(tp=4)
+def test_placements_that_do_not_fit_change_nothing(mesh, placements, error, message):
+    model = Stacked(looped, halves, 5)
+    with pytest.raises(error, match=message):
+        parallelize_module(model, mesh, ParameterParallel(placements={"up": Shard(1), **placements}))
+    assert not isinstance(model.up, DTensor)
 
 
 @on_mesh(tp=4)
