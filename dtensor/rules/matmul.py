@@ -69,31 +69,35 @@ def scaled_mm(a: Meta, b: Meta, *, scale_a: Any, scale_b: Any, results: list[tor
 
 @rule(aten._grouped_mm)
 def grouped_mm(a: Meta, b: Meta, *, bias: Meta | None = None) -> Answer:
-    # The offsets count along a dim that holds all the groups, so that dim stays whole.
-    text = {
-        (2, 3): "_ inner, _ inner cols, ?, ? -> _ cols",
-        (3, 2): "_ rows inner, inner _, ?, ? -> rows _",
-        (2, 2): "rows _, _ cols, ?, ? -> _ rows cols",
-        (3, 3): "groups rows inner, groups inner cols, ?, ? -> groups rows cols",
-    }.get((a.ndim, b.ndim))
-    if text is None or bias is not None:
+    # The offsets count along a dim that holds all the groups, so that dim stays whole. After each text come the
+    # dims of `a` and `b` that may be dense in memory: CUDA's kernel takes groups of any size only along a strided one.
+    forms = {
+        (2, 3): ("_ inner, _ inner cols, ?, ? -> _ cols", [1], [2, 1]),
+        (3, 2): ("_ rows inner, inner _, ?, ? -> rows _", [2, 1], [0]),
+        (2, 2): ("rows _, _ cols, ?, ? -> _ rows cols", [0], [1]),
+        (3, 3): ("groups rows inner, groups inner cols, ?, ? -> groups rows cols", [2, 1], [2, 1]),
+    }
+    if (a.ndim, b.ndim) not in forms or bias is not None:
         return None
+    text, dense_a, dense_b = forms[a.ndim, b.ndim]
 
     def local(piece: Piece, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return piece.call(_aligned(a), _aligned(b))
+        return piece.call(_aligned(a, dense_a), _aligned(b, dense_b))
 
     return factors(text, summed="inner", nonempty="groups rows inner cols", local=local)
 
 
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` with its rows or columns a multiple of 16 bytes apart, as the grouped kernels need and a shard may lack."""
+def _aligned(x: torch.Tensor, dense: list[int]) -> torch.Tensor:
+    """`x`, dense along one of these dims and with every line on a 16-byte boundary, which a shard may lack."""
     multiple = 16 // x.itemsize
-    for dense, other in ((-1, -2), (-2, -1)):
-        if x.stride(dense) == 1 and x.stride(other) >= x.shape[dense]:
-            if x.stride(other) % multiple == 0:
-                return x
-            break
-    return x.new_zeros(*x.shape[:-1], x.shape[-1] + -x.shape[-1] % multiple)[..., : x.shape[-1]].copy_(x)
+    for dim in dense:
+        steps = [step for other, step in enumerate(x.stride()) if other != dim]
+        on_boundaries = all(step % multiple == 0 for step in (x.storage_offset(), *steps))
+        if x.stride(dim) == 1 and min(steps) >= x.shape[dim] and on_boundaries:
+            return x
+    lines = x.transpose(dense[0], -1)
+    padded = x.new_zeros(*lines.shape[:-1], lines.shape[-1] + -lines.shape[-1] % multiple)
+    return padded[..., : lines.shape[-1]].copy_(lines).transpose(dense[0], -1)
 
 
 @rule(aten.trace)

@@ -1,6 +1,7 @@
 """The kernels behind common layers, which differ between CPU and CUDA: right, and without needless communication."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 from shardmesh.dtensor import Partial, Replicate, Shard, distribute_module, strict
 from shardmesh.dtensor.debug import CommDebugMode
+from shardmesh.dtensor.piece import Piece
 from tests.dtensor.oracle import assert_matches_one_device, collectives, place, whole
 from tests.harness import on_mesh, seeded
 
@@ -173,3 +175,35 @@ def test_fused_kernels_stay_fused(mesh):
     assert "aten::silu_backward" in names
     assert "aten::sigmoid" not in names
     assert mesh.device_type == "cpu" or ("aten::_fused_rms_norm_backward" in names and "aten::rsqrt" not in names)
+
+
+GROUPED = {
+    "rows": ((16, 24), (3, 24, 40)),
+    "columns": ((3, 40, 24), (24, 16)),
+    "inner": ((24, 16), (16, 40)),
+    "batch": ((3, 16, 24), (3, 24, 40)),
+}
+
+
+@pytest.mark.parametrize("form", GROUPED)
+@on_mesh(tp=4, backends=("gloo",))
+def test_shards_reach_a_grouped_matmul_as_cudas_kernel_needs_them(mesh, form, monkeypatch):
+    """The CPU's kernel checks less, so this checks in its place. `test_experts.py` runs the real one."""
+    a, b = (seeded(shape, seed=seed).mul(2).round().bfloat16() for seed, shape in enumerate(GROUPED[form]))
+    offsets = None if form == "batch" else torch.tensor([3, 3, 16], dtype=torch.int32)
+    counted = {"rows": (0, None), "columns": (None, 1), "inner": (1, 0), "batch": (None, None)}[form]
+    call, calls = Piece.call, []
+
+    def checked(piece, *operands):
+        for x, dim in zip(operands, counted, strict=True):
+            assert x.data_ptr() % 16 == 0 and sorted(step % 8 for step in x.stride()) == [*[0] * (x.ndim - 1), 1]
+            assert dim is None or x.stride(dim) != 1
+        calls.append(piece)
+        return call(piece, *operands)
+
+    monkeypatch.setattr(Piece, "call", checked)
+    want = F.grouped_mm(a.float(), b.float(), offs=offsets)
+    for dim_a, dim_b in itertools.product(range(a.ndim), range(b.ndim)):
+        got = F.grouped_mm(place(a, mesh, Shard(dim_a)), place(b, mesh, Shard(dim_b)), offs=offsets)
+        assert_close(whole(got).float(), want, rtol=0, atol=0)  # Small integers, which bf16 holds exactly.
+    assert calls
