@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import gc
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def _frozen(value: Any) -> Any:
 
 def _settings(optimizer: Optimizer) -> Iterable[tuple[str, Any]]:
     for index, group in enumerate(optimizer.param_groups):
-        for key, value in group.items():
+        for key, value in sorted(group.items()):  # Loading a state changes their order.
             yield f"{key} of {type(optimizer).__name__}'s group {index}", len(value) if key == "params" else value
 
 
@@ -91,10 +92,12 @@ def host_state_of(optimizers: Iterable[Optimizer]) -> list[tuple[str, Any]]:
 
 
 def first_change(before: list[tuple[str, Any]], after: list[tuple[str, Any]]) -> str | None:
-    for (name, old), (_, new) in zip(before, after, strict=False):
+    for (name, old), (other, new) in zip_longest(before, after, fillvalue=(None, None)):
+        if name != other:
+            return "the optimizer's groups or state gained or lost an entry"
         if old is not new and (type(old) is not type(new) or old != new):
             return f"{name} changed from {old} to {new}"
-    return None if len(before) == len(after) else "the optimizer's groups or state changed"
+    return None
 
 
 class Training:
@@ -105,6 +108,7 @@ class Training:
         self.gradients = [parameter.grad for parameter in self.parameters]
         self.states = [optimizer.state for optimizer in optimizers]
         self.settings, self.addresses = settings_of(optimizers), self._addresses()
+        self.state_memory = self._state_memory()
         # A step is any function, so the only way to its modules is to look through all that there are.
         trained = set(map(id, self.parameters))
         modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
@@ -118,6 +122,14 @@ class Training:
 
     def _addresses(self) -> list[tuple[int, bool]]:
         return [(local(parameter).data_ptr(), parameter.requires_grad) for parameter in self.parameters]
+
+    def _state_memory(self) -> dict[tuple[int, int, str], Any]:
+        return {
+            (id(optimizer), id(parameter), key): (isinstance(value, Tensor) and local(value).data_ptr(), _frozen(value))
+            for optimizer in self.optimizers
+            for parameter, state in optimizer.state.items()
+            for key, value in state.items()
+        }
 
     def note_captured(self) -> None:
         """The graph starts a gradient that was None afresh, and adds to one that it left in place."""
@@ -133,7 +145,10 @@ class Training:
         if changed := first_change(self.settings, settings_of(self.optimizers)):
             return f"{changed} (a learning rate that is a tensor on the GPU may be changed in place)"
         if any(optimizer.state is not state for optimizer, state in zip(self.optimizers, self.states, strict=True)):
-            return "the optimizer's state was replaced"
+            # Loading a checkpoint makes a new table, but fills the old tensors in place.
+            if self._state_memory() != self.state_memory:
+                return "the optimizer's state was replaced"
+            self.states = [optimizer.state for optimizer in self.optimizers]
         if self._addresses() != self.addresses:
             return "a parameter was moved, converted, frozen or thawed"
         for module, name, parameter, training in self.places:

@@ -1,10 +1,14 @@
 """A captured step trains as the step itself does, or says why it cannot."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+from shardmesh.checkpoint import get_state_dict, load, save, set_state_dict
+from shardmesh.checkpoint.optimizers import load_indexed_state
 from shardmesh.parallel import MixedPrecisionPolicy, capture, fully_shard
 from shardmesh.parallel.fsdp import entry
 from shardmesh.parallel.graphs import conditions
@@ -182,3 +186,27 @@ def test_bad_arguments(monkeypatch):
         capture(print, warmup=0)
     with pytest.raises(RuntimeError, match="need a GPU"):
         capture(print)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@on_mesh(dp=2)
+def test_loading_a_checkpoint_keeps_what_a_graph_refers_to(mesh, tmp_path, by_name):
+    model = fully_shard(stack(), mesh=mesh)
+    step, optimizer = trainer(model, square, capturable=mesh.device_type == "cuda")
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    step(seeded(2, 6), 1)
+    training = conditions.Training([optimizer])
+
+    state = {"model": model, "optim": optimizer, "schedule": schedule}
+    if by_name:
+        state["model"], state["optim"] = get_state_dict(model, optimizer)
+    save(state, checkpoint_id=tmp_path)
+    load(state, checkpoint_id=tmp_path)
+    if by_name:
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+    assert training.change() is None
+
+    load_indexed_state(optimizer, copy.deepcopy(optimizer.state_dict()))
+    assert training.change() == "the optimizer's state was replaced"
+    optimizer.param_groups[0]["added"] = 1
+    assert "gained or lost an entry" in training.change()
