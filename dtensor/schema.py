@@ -13,6 +13,8 @@ from shardmesh.dtensor.torch_private import Op, is_composite
 
 # These update their running statistics without saying so in their schemas.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+# These return views, but hide that from autograd.
+_UNDECLARED_VIEWS = {"unsafe_split", "unsafe_split_with_sizes"}
 
 
 class Slot(NamedTuple):
@@ -51,6 +53,7 @@ class Schema:
         aliases = [result.alias_info for result in returns]
         self.returned = [by_alias.get(frozenset(a.before_set)) if a and a.is_write else None for a in aliases]
         self.is_view = any(alias is not None and not alias.is_write for alias in aliases)
+        self.is_view |= self.name in _UNDECLARED_VIEWS and not self.outs
         self.is_view_in_place = torch.Tag.inplace_view in op.tags
         self.is_foreach = op.namespace == "aten" and "List[Tensor]" in [str(a.type) for a in self.arguments[:1]]
         self.is_foreach &= self.name.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and not self.outs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -142,15 +143,15 @@ def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
         tensor._backward_hooks.update(earlier)  # type: ignore[union-attr]
 
 
-def before_autograd(op: Op, change: Callable[..., tuple[Any, ...]]) -> None:
-    """Change the arguments of a composite op, which is taken apart before dispatch sees it.
+def before_autograd(op: Op, around: Callable[..., Any]) -> None:
+    """Run a composite op, which is taken apart before dispatch sees it, as `around(the op, its arguments)`.
 
     Only calls with a tensor subclass or under a mode pass this dispatch key, so plain tensors pay nothing.
     """
     key = torch._C.DispatchKey.PythonTLSSnapshot
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        return op.redispatch(keys.remove(key), *change(*args))
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(partial(op.redispatch, keys.remove(key)), *args, **kwargs)
 
     _aten.impl(op, kernel, key.name, with_keyset=True)
 

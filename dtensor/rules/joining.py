@@ -74,9 +74,9 @@ def split(x: Meta, *, dim: int, op: Any, results: list[Tensor]) -> Rule:
     return _runs(x, dim, runs, lambda piece, x, local: form(x, [local(length) for length in lengths], dim))
 
 
-def _whole_places(x: Tensor, places: Tensor, *rest: Any) -> tuple[Any, ...]:
+def _whole_places(tensor_split: Any, x: Tensor, places: Tensor, *rest: Any) -> Any:
     """`tensor_split` reads its places straight from memory, which a DTensor does not have."""
-    return x, places.full_tensor() if isinstance(places, DTensor) else places, *rest
+    return tensor_split(x, places.full_tensor() if isinstance(places, DTensor) else places, *rest)
 
 
 before_autograd(aten.tensor_split.tensor_indices_or_sections, _whole_places)

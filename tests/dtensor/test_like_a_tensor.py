@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -204,12 +205,59 @@ def test_out_in_any_layout(mesh):
             assert_close(whole(out), call(x, None))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@on_mesh(tp=4)
+def test_kron_fills_an_out_that_its_view_has_to_move(mesh, mode):
+    a, b = seeded(5, 2), seeded(2, 3, seed=1)
+    with mode():
+        outs = [place(torch.ones(10, 6), mesh, *placements) for placements in layouts(mesh, 2)]
+        outs += [place(torch.ones(10, 6).double(), mesh, Shard(0)), place(torch.empty(0), mesh, Shard(0))]
+        for out in [*outs, torch.empty(0)]:
+            dtype = out.dtype
+            assert torch.kron(place(a, mesh, Shard(0)), place(b, mesh, Shard(1)), out=out) is out
+            assert_close(whole(out), torch.kron(a, b).to(dtype))
+
+
+@on_mesh(tp=4)
+def test_unsafe_splits_share_their_bases_values(mesh):
+    def write_a_part(split, x):
+        split(x := x.clone())[1].add_(1)
+        return x
+
+    def write_the_base(split, x):
+        parts = split(x := x.clone())
+        x.mul_(2)
+        return parts
+
+    for split in (lambda x: x.unsafe_chunk(2, 1), lambda x: x.unsafe_split_with_sizes([2, 3])):
+        for placements in layouts(mesh, 2):
+            x = place(seeded(5, 8), mesh, *placements)
+            for program in (write_a_part, write_the_base):
+                assert_matches_one_device(partial(program, split), x, gradients=False)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+@on_mesh(tp=4)
+def test_a_recurrent_cell_which_writes_to_such_splits(mesh, kind):
+    torch.manual_seed(0)
+    cell = kind(3, 5).to(mesh.device_type)
+
+    def step(x, *weights):
+        return torch.func.functional_call(cell, dict(zip(cell.state_dict(), weights, strict=True)), x)
+
+    for of_input, of_weights in ((Shard(0), Replicate()), (Replicate(), Shard(0))):
+        weights = [place(weight, mesh, of_weights) for weight in cell.parameters()]
+        assert_matches_one_device(step, place(seeded(6, 3), mesh, of_input), *weights)
+
+
 BAD_CALLS = [
     lambda new: torch.add(new(4, 3), 1.5, out=new(4, 3).long()),
     lambda new: torch.mm(new(4, 3), new(3, 2), out=new(4, 2).double()),
     lambda new: torch.sort(new(4, 3), out=(new(4, 3), new(4, 3))),
     lambda new: torch.sin(new(4, 3).requires_grad_(), out=new(4, 3)),
     lambda new: torch.sin(new(4, 3), out=new(1, 3).expand(4, 3)),
+    lambda new: torch.kron(new(3, 2), new(2, 2), out=new(6, 4).long()),
+    lambda new: torch.kron(new(3, 2).requires_grad_(), new(2, 2), out=new(6, 4)),
     lambda new: new(8) + new(7),
     lambda new: new(1, 3).add_(new(4, 3)),
     lambda new: new(4, 3).long().mul_(0.5),
