@@ -9,15 +9,13 @@ import torch
 from shardmesh.dtensor.notation import Meta, Rule, factors, terms
 from shardmesh.dtensor.piece import Piece
 from shardmesh.dtensor.registry import Answer, aten_ops, rule
-from shardmesh.dtensor.rules.blocks import aten
+from shardmesh.dtensor.rules.blocks import aten, wide, widened
 
 _PRODUCTS = {
     "mm": ("rows inner, inner cols", "rows cols"),
     "_int_mm": ("rows inner, inner cols", "rows cols"),
     "bmm": ("batch rows inner, batch inner cols", "batch rows cols"),
     "mv": ("rows inner, inner", "rows"),
-    "dot": ("inner, inner", ""),
-    "vdot": ("inner, inner", ""),
 }
 _WITH_ADDEND = {
     "addmm": _PRODUCTS["mm"],
@@ -31,6 +29,15 @@ _WITH_ADDEND = {
 @rule(*aten_ops(" ".join(_PRODUCTS)))
 def product(*, op: Any) -> Rule:
     return factors(" -> ".join(_PRODUCTS[op.overloadpacket.__name__]), summed="inner", linear=[0, 1])
+
+
+@rule(aten.dot, aten.vdot)
+def dot(a: Meta, b: Meta, *, op: Any) -> Answer:
+    dtype = a.dtype
+    if wide(dtype) != dtype and (a.is_split() or b.is_split()):
+        # A matmul's terms are too large to send wide, but this is one number.
+        return lambda a, b: op(widened(a), widened(b)).to(dtype)
+    return factors("inner, inner -> ", summed="inner", linear=[0, 1])
 
 
 @rule(*aten_ops(" ".join(_WITH_ADDEND)))

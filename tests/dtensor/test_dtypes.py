@@ -12,7 +12,8 @@ from tests.harness import on_mesh, seeded
 def test_a_low_precision_reduction_is_rounded_once(mesh, dtype):
     big = 60_000.0  # Two of these overflow float16, and one swallows the small terms in bfloat16.
     x = torch.tensor([big, big, 3, 1, -big, -big, 2, 1], dtype=dtype)
-    for reduce in (torch.sum, torch.mean, torch.nansum, lambda x: x.cumsum(0)[-1]):
+    dots = lambda x: x.dot(torch.ones_like(x)), lambda x: torch.vdot(torch.ones(8, dtype=x.dtype), x)
+    for reduce in (torch.sum, torch.mean, torch.nansum, lambda x: x.cumsum(0)[-1], *dots):
         assert torch.equal(whole(reduce(place(x, mesh, Shard(0)))), reduce(x.float()).to(dtype))
     x = (seeded(1001, 3) * 40 + 300).to(dtype)
     for reduce in (

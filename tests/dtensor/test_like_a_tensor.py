@@ -262,6 +262,7 @@ BAD_CALLS = [
     lambda new: new(1, 3).add_(new(4, 3)),
     lambda new: new(4, 3).long().mul_(0.5),
     lambda new: new(4, 3) @ new(4, 3),
+    lambda new: new(4).bfloat16().dot(new(4)),
     lambda new: new(4, 3).sum(2),
     lambda new: new(4, 3).T.view(12),
     lambda new: new(4, 3)[4],
