@@ -26,9 +26,12 @@ bench: setup
 test: setup
 	$(BIN)/pytest -n 2
 
-# PyTorch's op database on 4 ranks, beside PyTorch's DTensor, and then each rule by itself.
+# PyTorch's op database on 4 ranks, beside PyTorch's DTensor; then the ops' other forms, and each rule by itself.
 conformance: setup
 	$(BIN)/python -m tests.conformance --stacks shardmesh torch
+	$(BIN)/python -m tests.conformance --form inplace
+	$(BIN)/python -m tests.conformance --form out
+	$(BIN)/python -m tests.conformance --form sharing
 	$(BIN)/python -m tests.conformance --form rules --samples 4
 
 reference: setup

@@ -67,7 +67,7 @@ def main():
     parser.add_argument("--samples", type=int, default=Options.samples, help="at most this many for each op")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--form", choices=["function", "inplace", "out", "rules"], default="function")
+    parser.add_argument("--form", choices=["function", "inplace", "out", "sharing", "rules"], default="function")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="the ranks share one card")
     parser.add_argument("--second-order", action="store_true")
     parser.add_argument("--timeout", type=float, default=90, help="seconds before an op counts as hung")

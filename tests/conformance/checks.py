@@ -64,9 +64,11 @@ def check(api, op, options):
     """Raises if anything differs. Returns how many cases were compared."""
     rng = random.Random(f"{op.full_name} {options.seed}")
     torch.manual_seed(options.seed)
-    differentiable = options.form != "out" and options.dtype in op.supported_backward_dtypes(options.device)
+    differentiable = options.dtype in op.supported_backward_dtypes(options.device)
+    differentiable &= options.form in ("function", "inplace")
     differentiable &= op.supports_inplace_autograd if options.form == "inplace" else op.supports_autograd
     samples = list(op.sample_inputs(options.device, options.dtype, requires_grad=differentiable))
+    samples = [sample for sample in samples if not (options.form == "inplace" and sample.broadcasts_input)]
     compared, wrong = 0, []
     for sample in rng.sample(samples, min(len(samples), options.samples)):
         arguments = ((sample.input, *sample.args), sample.kwargs)
@@ -139,6 +141,8 @@ def _run(op, arguments, options, place, defined):
         else:
             result = op.op(*args, **kwargs)
         results = tree_flatten([result, kwargs.get("out")])[0]
+        if options.form == "sharing":
+            _write_to_each([*results, *inputs])
         leaves = [x for x in inputs if x.requires_grad]
         second_order = options.second_order and op.supports_gradgrad
         # An eigenvector, say, has a gradient only up to its phase, which the sample knows how to remove.
@@ -146,6 +150,13 @@ def _run(op, arguments, options, place, defined):
         second = _gradients(first, leaves, place, False) if second_order else []
     found = {"results": results, "inputs": inputs, "gradients": first, "second": second}
     return tree_map_only(torch.Tensor, torch.Tensor.detach, found)
+
+
+def _write_to_each(values):
+    """Afterwards the values show which of the tensors share memory."""
+    for x in values:
+        if isinstance(x, torch.Tensor) and 0 not in x.stride():
+            x.logical_not_() if x.dtype == torch.bool else x.add_(1)
 
 
 def _gradients(results, leaves, place, create_graph):
