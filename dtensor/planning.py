@@ -24,10 +24,17 @@ from shardmesh.dtensor.rules.pointwise import pointwise
 from shardmesh.dtensor.schema import leaves
 from shardmesh.dtensor.solver import Cut, Problem, Solution
 from shardmesh.dtensor.tensor import DTensor, wrap_view
-from shardmesh.dtensor.torch_private import decompose
+from shardmesh.dtensor.torch_private import decompose, with_lazy_signs
 
 
 def make_plan(call: Call) -> Plan:
+    plan = _choose(call)
+    # A user's kernel may go through complex numbers whatever its inputs are.
+    may_conjugate = call.schema.op.namespace != "aten" or any(x.dtype.is_complex for x in call.tensors.values())
+    return partial(with_lazy_signs, plan) if may_conjugate else plan
+
+
+def _choose(call: Call) -> Plan:
     schema = call.schema
     if schema.is_foreach:
         return plan_foreach(call)

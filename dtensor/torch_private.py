@@ -156,6 +156,16 @@ def before_autograd(op: Op, around: Callable[..., Any]) -> None:
     _aten.impl(op, kernel, key.name, with_keyset=True)
 
 
+def with_lazy_signs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` from a `__torch_dispatch__`, with lazy conjugates and negations honoured.
+
+    Torch turns both off there, so a kernel that takes a `conj()` of its own would read the values without it.
+    """
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+        return function(*args, **kwargs)
+
+
 def allow_foreach(cls: Any) -> None:
     """Let optimizers and gradient clipping choose their foreach kernels for this tensor class."""
     for types in (foreach_types, optimizer_foreach_types):

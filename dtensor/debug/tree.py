@@ -13,7 +13,14 @@ from shardmesh.collectives import observe
 from shardmesh.dtensor import tracing
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import DTensor
-from shardmesh.dtensor.torch_private import DispatchMode, Op, around_inductor_graphs, is_fake, never_compile
+from shardmesh.dtensor.torch_private import (
+    DispatchMode,
+    Op,
+    around_inductor_graphs,
+    is_fake,
+    never_compile,
+    with_lazy_signs,
+)
 
 # These are True by default in PyTorch, so asking for them asks for nothing more.
 _ON_IN_PYTORCH = ("record_output", "record_profiler_context", "record_localtensor")
@@ -95,7 +102,7 @@ class DebugMode(DispatchMode):
         values = [*args, *(kwargs or {}).values()]
         if not any(isinstance(value, Tensor) and is_fake(value) for value in values):
             self._tree.add(f"{op}({', '.join(map(_shown, values))})")
-        return op(*args, **(kwargs or {}))
+        return with_lazy_signs(op, *args, **(kwargs or {}))
 
     def debug_string(self, show_stack_trace: bool | None = None) -> str:
         """The tree, with a line for each op, redistribution and collective. `show_stack_trace=True` raises."""

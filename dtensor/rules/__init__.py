@@ -3,6 +3,7 @@
 from shardmesh.dtensor.rules import (  # noqa: F401
     attention,
     batched,
+    composites,
     convolution,
     creation,
     indexing,

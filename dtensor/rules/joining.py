@@ -17,8 +17,6 @@ from shardmesh.dtensor.piece import Piece
 from shardmesh.dtensor.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten
 from shardmesh.dtensor.rules.views import rearranged, with_copies
-from shardmesh.dtensor.tensor import DTensor
-from shardmesh.dtensor.torch_private import before_autograd
 
 _MOST_SECTIONS = 16
 
@@ -72,14 +70,6 @@ def split(x: Meta, *, dim: int, op: Any, results: list[Tensor]) -> Rule:
         return rearranged("*d -> *d", local=lambda piece, x: form(x, [x.shape[dim]], dim))
     runs = list(itertools.pairwise([0, *itertools.accumulate(lengths)]))
     return _runs(x, dim, runs, lambda piece, x, local: form(x, [local(length) for length in lengths], dim))
-
-
-def _whole_places(tensor_split: Any, x: Tensor, places: Tensor, *rest: Any) -> Any:
-    """`tensor_split` reads its places straight from memory, which a DTensor does not have."""
-    return tensor_split(x, places.full_tensor() if isinstance(places, DTensor) else places, *rest)
-
-
-before_autograd(aten.tensor_split.tensor_indices_or_sections, _whole_places)
 
 
 @rule(aten.narrow_copy)

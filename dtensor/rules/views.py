@@ -13,8 +13,6 @@ from shardmesh.dtensor.notation import Meta, Rule, factors, terms
 from shardmesh.dtensor.piece import Piece
 from shardmesh.dtensor.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten
-from shardmesh.dtensor.tensor import DTensor
-from shardmesh.dtensor.torch_private import before_autograd
 
 
 def with_copies(names: str) -> list[Any]:
@@ -65,18 +63,6 @@ def reshape(x: Meta, *, op: Any, results: list[Tensor]) -> Rule:
     before, after, sizes = common_factors(x.shape, results[0].shape)
     sides = ([f"({' '.join(names)})" if names else "_" for names in side] for side in (before, after))
     return rearranged(terms([next(sides)], [next(sides)]), sizes=sizes, local=local)
-
-
-def _kron_into(kron: Any, a: Tensor, b: Tensor, *, out: Tensor) -> Tensor:
-    """Torch writes this result through an `_unsafe_view` of `out`, which here may be a copy.
-
-    It is the only op to do so. The others make that view of a temporary, which would be costly to keep in step.
-    """
-    # As in torch, it is a product that checks, resizes and fills `out`.
-    return torch.mul(torch.kron(a, b), True, out=out) if isinstance(out, DTensor) else kron(a, b, out=out)
-
-
-before_autograd(aten.kron.out, _kron_into)
 
 
 def common_factors(a: Sequence[int], b: Sequence[int]) -> tuple[list[list[str]], list[list[str]], dict[str, int]]:

@@ -1,8 +1,11 @@
+import warnings
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from shardmesh.dtensor import DTensor, Partial, Replicate, Shard
+from shardmesh.dtensor import DTensor, GatherWarning, Partial, Replicate, Shard
+from shardmesh.dtensor.debug import DebugMode
 from tests.dtensor.oracle import assert_matches_one_device, layouts, place, whole
 from tests.harness import on_mesh, seeded
 
@@ -66,6 +69,25 @@ def test_complex_numbers_and_lazy_conjugates(mesh):
         assert_matches_one_device(program, x)
         assert torch.equal(x.conj().full_tensor(), x.full_tensor().conj())
         assert torch.equal(x.conj().redistribute(mesh, [Replicate()]).to_local(), x.full_tensor().conj())
+
+
+@torch.library.custom_op("shardmesh_tests::correlate", mutates_args=())
+def correlate(x: torch.Tensor) -> torch.Tensor:
+    spectrum = torch.fft.fft(x)
+    return torch.fft.ifft(spectrum * spectrum.conj()).real + spectrum.conj().imag
+
+
+@on_mesh(tp=4)
+def test_a_kernel_that_conjugates_inside(mesh):
+    z, x = seeded(2, 3, 5, dtype=torch.complex128), seeded(5, 6)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GatherWarning)
+        for placement in (Shard(0), Replicate(), Partial()):
+            assert_matches_one_device(torch.linalg.pinv, place(z, mesh, placement))
+            assert_matches_one_device(correlate, place(x, mesh, placement), gradients=False)
+    with DebugMode():
+        watched = torch.linalg.pinv(z), correlate(x)
+    assert_close(watched, (torch.linalg.pinv(z), correlate(x)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)

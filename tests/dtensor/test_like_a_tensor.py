@@ -218,6 +218,15 @@ def test_kron_fills_an_out_that_its_view_has_to_move(mesh, mode):
             assert_close(whole(out), torch.kron(a, b).to(dtype))
 
 
+@on_mesh(tp=2, backends=["gloo"])
+def test_matrix_rank_fills_its_out(mesh):
+    x, tolerance = torch.stack([torch.eye(3), torch.ones(3, 3)]), torch.tensor(0.1)
+    for given in ({}, {"atol": 0.1}, {"rtol": tolerance}, {"tol": 0.1}, {"tol": tolerance}):
+        for out in (place(torch.zeros(2).long(), mesh, Shard(0)), torch.zeros(0).long()):
+            assert torch.linalg.matrix_rank(place(x, mesh, Shard(0)), **given, out=out) is out
+            assert whole(out).tolist() == [3, 1]
+
+
 @on_mesh(tp=4)
 def test_unsafe_splits_share_their_bases_values(mesh):
     def write_a_part(split, x):
