@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.registry import aten_ops
 from shardmesh.dtensor.rules.blocks import aten
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import before_autograd
@@ -36,5 +36,16 @@ before_autograd(aten.kron.out, partial(_into_out, torch.kron))
 
 # It never writes `out` if its input is a tensor subclass.
 for _form in ("out", "out_tol_tensor", "atol_rtol_tensor_out", "atol_rtol_float_out"):
-    for _op in aten_ops(f"linalg_matrix_rank.{_form}"):
-        before_autograd(_op, partial(_into_out, aten.linalg_matrix_rank))
+    before_autograd(getattr(aten.linalg_matrix_rank, _form), partial(_into_out, aten.linalg_matrix_rank))
+
+
+def _matmul_into(op: Any, a: Tensor, b: Tensor, *, out: Tensor) -> Tensor:
+    """For batches, torch asks if a reshape of `out` shares its storage, and cannot go on if it does not."""
+    if not isinstance(out, DTensor) or max(a.ndim, b.ndim) < 3 or out.dtype != a.dtype:
+        return op(a, b, out=out)
+    # Autocast leaves `out=` forms alone.
+    with nullcontext() if out.is_meta else torch.autocast(out.device.type, enabled=False):
+        return _into_out(torch.matmul, op, a, b, out=out)
+
+
+before_autograd(aten.matmul.out, _matmul_into)

@@ -218,6 +218,18 @@ def test_kron_fills_an_out_that_its_view_has_to_move(mesh, mode):
             assert_close(whole(out), torch.kron(a, b).to(dtype))
 
 
+@on_mesh(tp=4)
+def test_a_batched_matmul_fills_its_out_and_is_not_autocast(mesh):
+    a = seeded(5, 4, 6)
+    for b in (seeded(6, seed=1), seeded(6, 3, seed=1), seeded(5, 6, 3, seed=1)):
+        want = a @ b
+        for placements in layouts(mesh, want.ndim):
+            out = place(torch.ones_like(want), mesh, *placements)
+            with torch.autocast(mesh.device_type, torch.bfloat16):
+                assert torch.matmul(place(a, mesh, Shard(0)), place(b, mesh, Replicate()), out=out) is out
+            assert_close(out.full_tensor(), want)
+
+
 @on_mesh(tp=2, backends=["gloo"])
 def test_matrix_rank_fills_its_out(mesh):
     x, tolerance = torch.stack([torch.eye(3), torch.ones(3, 3)]), torch.tensor(0.1)
@@ -267,6 +279,7 @@ BAD_CALLS = [
     lambda new: torch.sin(new(4, 3), out=new(1, 3).expand(4, 3)),
     lambda new: torch.kron(new(3, 2), new(2, 2), out=new(6, 4).long()),
     lambda new: torch.kron(new(3, 2).requires_grad_(), new(2, 2), out=new(6, 4)),
+    lambda new: torch.matmul(new(2, 4, 3), new(3, 2), out=new(2, 4, 2).double()),
     lambda new: new(8) + new(7),
     lambda new: new(1, 3).add_(new(4, 3)),
     lambda new: new(4, 3).long().mul_(0.5),
