@@ -40,4 +40,5 @@ for step in range(6):
     dist.all_reduce(x)
     total = x[0, 0].item()
 dist.barrier()
-print("rank", dist.get_rank(), "of", total)
+# One write: under torchrun and mpiexec, the pieces that an unbuffered `print` writes mix with other ranks'.
+os.write(1, f"rank {dist.get_rank()} of {total}\n".encode())

@@ -108,5 +108,5 @@ def test_without_our_launcher_a_rank_makes_the_report(tmp_path):
     # torchrun keeps its store over a restart, with the first attempt's alarm in it.
     with Job(tmp_path, *torchrun, "--nproc-per-node=2", "--max-restarts=1", FAULTY, "gloo", "size") as job:
         assert job.wait() == 0
-        assert job.stdout.count("of 2.0") == 2
+        assert {"rank 0 of 2.0", "rank 1 of 2.0"} <= set(job.stdout.splitlines())
         assert job.report.startswith("shardmesh: rank 1 called all_reduce(float32[5, 7]")

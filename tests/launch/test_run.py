@@ -153,7 +153,7 @@ def test_the_same_script_runs_under_mpiexec(tmp_path, launcher, monkeypatch):
         monkeypatch.setenv(name, value)
     with Job(tmp_path, *mpiexec_command(2), sys.executable, FAULTY, "mpi", "none") as job:
         assert job.wait() == 0
-        assert job.stdout.count("of 2.0") == 2
+        assert {"rank 0 of 2.0", "rank 1 of 2.0"} <= set(job.stdout.splitlines())
 
 
 def test_static_nodes_of_unequal_size_restart_together(tmp_path):
