@@ -47,7 +47,11 @@ def measured_peak(setup, sizes, rank=0):
     collectives.init("dry", rank=rank, world_size=math.prod(sizes.values()))
     gc.disable()  # The profiler would also report the freeing of an earlier run's garbage.
     try:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        with (
+            # With AVX-512, oneDNN takes the bf16 matmuls, and scratch space that a GPU does not need.
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
+        ):
             model, step = setup(init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes)))
             with torch.no_grad():
                 for tensor in (*model.parameters(), *model.buffers()):
