@@ -1,8 +1,9 @@
 """Fully sharded training that resumes from its checkpoints, on however many ranks there are: `elastic.py FOLDER`."""
 
 import os
+import select
+import signal
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -31,6 +32,16 @@ def train_step(model, optimizer, step, rank=0, size=1):
     return loss.detach()
 
 
+def pause(folder):
+    """Wait until the test has done something to the job, and tell it of each signal without replacing a handler."""
+    signals, wakeup = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wakeup)
+    print("paused", os.getpid())
+    while not (folder / "go on").exists():
+        if select.select([signals], [], [], 0.05)[0]:
+            print(os.getpid(), "got", signal.Signals(os.read(signals, 1)[0]).name)
+
+
 def main(folder):
     world, model = collectives.init(), make_model()
     fully_shard(model, mesh=init_device_mesh("cpu", (world.size,)))
@@ -39,10 +50,7 @@ def main(folder):
         first = saver.resume()
         for step in range(first, STEPS):
             if step == PAUSE_AT:
-                # Until the test does something to the job.
-                print("paused", os.getpid())
-                while not (folder / "go on").exists():
-                    time.sleep(0.05)
+                pause(folder)
             dist.all_reduce(loss := train_step(model, optimizer, step, world.rank, world.size), dist.ReduceOp.AVG)
             print("step", step, "ranks", world.size, "loss", loss.item())
             saver.step(step + 1)

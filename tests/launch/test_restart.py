@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import socket
-import time
 
 import pytest
 import torch
@@ -60,8 +59,8 @@ def test_a_job_resumes_after_losing_a_rank_and_saves_when_told_to_stop(tmp_path)
         os.kill(int(re.search(r"rank1.: paused (.*)", job.stdout)[1]), signal.SIGKILL)
         job.wait_for_output("paused", 4)
         job.process.terminate()
-        # The launcher passes the signal on in its own time.
-        time.sleep(2)
+        for pid in re.findall(r"paused (\d+)", job.stdout)[2:]:
+            job.wait_for_output(f"{pid} got SIGTERM")
         (tmp_path / "go on").touch()
         assert job.wait() == 143
         assert job.report.startswith("shardmesh: rank 1 was killed by SIGKILL")

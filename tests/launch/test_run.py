@@ -161,13 +161,14 @@ def test_static_nodes_of_unequal_size_restart_together(tmp_path):
         flags = f"--nnodes=2 --master-port={free.getsockname()[1]} --max-restarts=1"
     source = (
         "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': time.sleep(600 * (rank != 2)); sys.exit(3)\n"
-        "time.sleep(rank); print(*(os.environ[name] for name in ('WORLD_SIZE', 'GROUP_RANK', 'LOCAL_RANK')))\n"
+        "print(*(os.environ[name] for name in ('WORLD_SIZE', 'GROUP_RANK', 'LOCAL_RANK')))\n"
     )
     with (
         run(tmp_path, f"{flags} --node-rank=0", source) as first,
         run(tmp_path, f"{flags} --node-rank=1 --nproc-per-node=2", source) as second,
     ):
         assert (first.wait(), second.wait()) == (0, 0)
-        assert first.stdout + second.stdout == "[rank0]: 3 0 0\n[rank1]: 3 1 0\n[rank2]: 3 1 1\n"
+        assert first.stdout == "[rank0]: 3 0 0\n"
+        assert sorted(second.stdout.splitlines()) == ["[rank1]: 3 1 0", "[rank2]: 3 1 1"]
         assert first.report.startswith("shardmesh: rank 2 exited with code 3")
         assert second.report.startswith("shardmesh: rank 2 exited with code 3")
