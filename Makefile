@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: conformance reference setup run bench test lint
+.PHONY: conformance reference setup run bench test test-long lint
 
 setup: $(VENV)/.installed
 
@@ -23,8 +23,12 @@ run: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
+PYTEST = $(BIN)/pytest -n 2 --dist worksteal
 test: setup
-	$(BIN)/pytest -n 2
+	$(PYTEST) -m 'not long'
+
+test-long: setup
+	$(PYTEST) -m long
 
 # PyTorch's op database on 4 ranks, beside PyTorch's DTensor; then the ops' other forms, and each rule by itself.
 conformance: setup

@@ -17,6 +17,7 @@ def _pool_key(item):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "forks: the test forks ranks of its own")
+    config.addinivalue_line("markers", "long: too slow for every change, so it is left to `make test-long`")
 
 
 def pytest_collection_modifyitems(items):

@@ -88,6 +88,7 @@ def distilgpt2():
         pytest.skip(f"needs the Hugging Face Hub: {error}")
 
 
+@pytest.mark.long
 @on_mesh(dp=2, tp=2, backends=("gloo",), timeout=600)
 def test_distilgpt2_loads_from_meta_into_fsdp_over_tp_trains_and_exports(mesh, tmp_path, distilgpt2):
     tokens = torch.tensor([[464, 3139, 286, 4881, 318, 6342, 13, 198]])

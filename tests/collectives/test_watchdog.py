@@ -196,6 +196,7 @@ def test_a_slow_job_is_left_alone(tmp_path):
     assert run_forked(tmp_path, slow_but_alive, 3, SHARDMESH_TIMEOUT="60") == ([0, 0, 0], "done alone\n")
 
 
+@pytest.mark.long
 @on_ranks(2, backends=("gloo",))
 def test_a_long_run_raises_no_alarm_and_keeps_its_memory_flat(group):
     def run(steps):

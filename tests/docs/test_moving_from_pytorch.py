@@ -152,6 +152,7 @@ def numbers_from(source, folder):
     return torch.tensor([[float(number) for number in row] for row in rows])
 
 
+@pytest.mark.long
 @pytest.mark.forks
 def test_a_script_for_pytorch_gives_the_same_losses_with_only_its_imports_changed(tmp_path):
     source = SCRIPT.read_text()

@@ -1,6 +1,7 @@
 """A process that has imported torch and done nothing else, from which ranks are forked in milliseconds."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -38,6 +39,8 @@ def _serve(connection):
         # Optimizers and custom ops import this on first use, which takes each rank seconds.
         import torch._dynamo  # noqa: F401
 
+        # Or each rank's collector would walk, and so copy, all that it inherits.
+        gc.freeze()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         while True:
             request = connection.recv()

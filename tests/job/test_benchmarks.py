@@ -4,10 +4,13 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks import scaling
 from tests.job.one_device import ROOT
 
 
+@pytest.mark.long
 def test_steps_writes_its_table_and_plot(tmp_path):
     options = ["--device=cpu", "--blocks=1", "--rounds=1", "--repeats=2", f"--out={tmp_path}"]
     subprocess.run([sys.executable, "-m", "benchmarks.steps", *options], cwd=ROOT, check=True, timeout=600)

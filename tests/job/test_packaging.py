@@ -47,17 +47,26 @@ def install(requirement, folder):
     return folder / "bin/shardmesh"
 
 
+def build_wheel(checkout, folder):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, f"--wheel-dir={folder}", ".", cwd=checkout)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_a_wheel_holds_every_source_under_the_namespace(checkout, tmp_path):
+    sources = [path for name in PACKAGES for path in (checkout / name).rglob("*") if path.is_file()]
+    with zipfile.ZipFile(build_wheel(checkout, tmp_path)) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert packed == {f"shardmesh/{path.relative_to(checkout)}" for path in sources}
+
+
+@pytest.mark.long
 def test_the_job_runs_from_a_wheel_and_resumes_from_a_git_install(checkout, tmp_path):
     run("git", "init", "--quiet", cwd=checkout)
     run("git", "add", ".", cwd=checkout)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     run("git", *author, "commit", "--quiet", "--no-verify", "--message=All", cwd=checkout)
-    sources = [path for name in PACKAGES for path in (checkout / name).rglob("*") if path.is_file()]
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, f"--wheel-dir={tmp_path}", ".", cwd=checkout)
-    (wheel,) = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == {f"shardmesh/{path.relative_to(checkout)}" for path in sources}
+    wheel = build_wheel(checkout, tmp_path)
 
     project = shutil.copytree(checkout / "examples", tmp_path / "project")
     for name in PACKAGES:

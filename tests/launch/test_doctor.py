@@ -7,6 +7,7 @@ from shardmesh.launch.cli import main
 from tests.harness.jobs import needs_open_mpi, open_mpi_variables
 
 
+@pytest.mark.long
 def test_this_machine_is_healthy(capsys):
     assert main(["doctor"]) == 0
     assert "ok     gloo   all-reduce on 2 ranks" in capsys.readouterr().out

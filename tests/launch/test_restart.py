@@ -25,7 +25,9 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["host-of-the-rendezvous", "other-node"])
+@pytest.mark.parametrize(
+    "victim", [0, pytest.param(1, marks=pytest.mark.long)], ids=["host-of-the-rendezvous", "other-node"]
+)
 def test_a_job_goes_on_with_the_node_that_is_left(tmp_path, victim):
     model = elastic.make_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+import transformers.modeling_layers  # Takes seconds, so it is done once, before the ranks are forked.
 
 VOCABULARY = 101
 SIZES = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 6}

@@ -104,6 +104,7 @@ def test_a_block_sends_what_a_hand_written_plan_would(family):
     assert sent["all_gather"] + sent["reduce_scatter"] + 2 * sent.get("all_reduce", 0) <= 2 * (regions + inputs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", OTHERS)
 @on_mesh(tp=2)
 def test_other_families(mesh, family):
