@@ -57,9 +57,7 @@ def init(
         shutdown()
     if _world is None:
         _world = _join(backend, rank, world_size, seconds or find_timeout())
-        # Autograd would share a backward pass between this thread and one for the GPU. Its order would then depend
-        # on timing, and two ranks could pair one branch's collective with another's of the same shape.
-        _while_joined.enter_context(torch.autograd.set_multithreading_enabled(False))
+        _while_joined.enter_context(torch.autograd.set_multithreading_enabled(False))  # See `backward_order`.
     elif seconds is not None:
         _world._job.timeout = seconds
     if not dist.is_initialized():

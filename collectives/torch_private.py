@@ -24,6 +24,10 @@ def current_stream_pointer(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def as_one_buffer(x: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor, unchanged. Inductor would otherwise compute a cheap one afresh for each op that reads it."""
     from torch._inductor import inductor_prims

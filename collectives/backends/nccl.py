@@ -12,6 +12,7 @@ from torch.distributed import Store
 
 from shardmesh.collectives.backends.base import DONE, CommunicationError, Counts, Work, as_bytes
 from shardmesh.collectives.backends.pairwise import Message, Pairwise
+from shardmesh.collectives.backward_order import keep_to_one_thread
 from shardmesh.collectives.journal import Entry, Journal
 from shardmesh.collectives.torch_private import current_stream_pointer
 
@@ -107,6 +108,8 @@ class Nccl(Pairwise):
         self.marked: list[Entry | None] = [None, None]
 
     def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
+        if torch.autograd.is_multithreading_enabled():
+            keep_to_one_thread()
         stream = self._current_stream()
         if not async_op:
             self._enqueue(entry, method, args, stream)

@@ -1,6 +1,7 @@
 """The differentiable collectives: values and gradients against one process that holds every rank's tensor."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -107,14 +108,32 @@ def test_inductor_does_not_reuse_buffers_that_are_in_flight(group):
     )
 
 
-@on_ranks(2)
-def test_timing_does_not_reorder_the_collectives_of_a_backward_pass(group):
+def gradients_of_racing_branches(group, device):
     """If a thread for the GPU took part, rank 0 would reduce `a`'s gradient first and rank 1 `b`'s, and mix the two."""
-    a, b = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    a, b = (torch.ones(3, device=device, requires_grad=True) for _ in range(2))
     first = fn.all_reduce(a, group) * (group.rank + 1)
     second = fn.all_reduce(b, group) * (group.rank + 1) * 10
     second_on_host = second.cpu()
     first_on_host = first.cpu()
     (first if group.rank else second_on_host).register_hook(lambda _: time.sleep(0.5))
     (first_on_host.sum() + second_on_host.sum()).backward()
-    assert (a.grad.tolist(), b.grad.tolist()) == ([3] * 3, [30] * 3)
+    return a.grad.tolist(), b.grad.tolist()
+
+
+@on_ranks(2)
+def test_timing_does_not_reorder_the_collectives_of_a_backward_pass(group):
+    device = torch.get_default_device()
+    assert gradients_of_racing_branches(group, device) == ([3] * 3, [30] * 3)
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(gradients_of_racing_branches, group, device).result() == ([3] * 3, [30] * 3)
+    with torch.inference_mode(False):  # It turns multithreading on.
+        assert gradients_of_racing_branches(group, device) == ([3] * 3, [30] * 3)
+
+
+@on_ranks(2, backends=["nccl"])
+def test_a_backward_pass_warns_if_it_communicates_with_multithreading_on(group):
+    x = torch.ones(3, requires_grad=True)
+    loss = fn.all_reduce(x, group).sum()
+    with torch.autograd.set_multithreading_enabled(True), pytest.warns(RuntimeWarning, match="multithreading on"):
+        loss.backward()
+    assert x.grad.tolist() == [2] * 3
