@@ -1,14 +1,11 @@
 """Saves a run every so many steps and when it is told to stop, and resumes it."""
 
-import contextlib
 import logging
 import numbers
 import os
 import re
-import signal
-import threading
 from collections.abc import MutableMapping
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, Self
 
 import torch
@@ -22,6 +19,7 @@ from shardmesh.checkpoint.matching import Lenient
 from shardmesh.checkpoint.saving import Items, write_checkpoint
 from shardmesh.checkpoint.storage import Folder, Location, open_folder
 from shardmesh.checkpoint.team import AnyGroup, Team
+from shardmesh.checkpoint.termination import Hold
 
 logger = logging.getLogger("shardmesh.checkpoint")
 
@@ -73,26 +71,27 @@ class Checkpointer:
         self._every, self._keep, self._asynchronous = every, keep, asynchronous
         self._newest: int | None = None
         self._pending: background.PendingSave | None = None
-        self._termination = _Termination()
+        self._sigterm = Hold()
 
     @property
     def _team(self) -> Team:
         """Found at each use, since the job may start after this object is made."""
         return Team.of(self._process_group)
 
-    def resume(self, *, from_rank: int | None = None) -> int:
+    def resume(self, *, strict: bool = True, from_rank: int | None = None) -> int:
         """Load the newest checkpoint that is whole, and return its step; 0 if the run has none yet.
 
         Damaged and unfinished ones are skipped, with a warning. A state that does not fit raises, as does a run
-        whose checkpoints are all damaged. `from_rank` is as in `load`.
+        whose checkpoints are all damaged. `strict` and `from_rank` are as in `load`.
         """
+        self._sigterm.take_turn(self._team.size)
         self._team.stage(background.finish)
         self.skipped = {}
         steps = self._team.on_first(lambda: sorted(self._steps().items(), reverse=True))
         for step, _ in steps:
             state = {**self._state, _GENERATORS: (generators := Lenient())}
             try:
-                left_out = read_checkpoint(state, self._at(step), self._team, from_rank=from_rank)
+                left_out = read_checkpoint(state, self._at(step), self._team, strict, from_rank)
             except DamagedCheckpointError as error:
                 self.skipped[step] = str(error)
                 self._say(logging.WARNING, f"skipping step {step}: {error}")
@@ -114,14 +113,19 @@ class Checkpointer:
     def step(self, step: int) -> bool:
         """Call after each step, with the number of steps done. Saves if that is due, and returns whether it was.
 
-        If any rank has had SIGTERM, all save this step and raise `SystemExit(143)`. One all-reduce on the host.
+        If any rank has had SIGTERM, all save this step and raise `SystemExit(143)`; of several Checkpointers in one
+        loop, each saves and the last raises. One all-reduce on the host.
         """
+        self._sigterm.take_turn(self._team.size)
         failed = self._pending is not None and self._pending.done() and self._pending.wait() is not None
-        stop, failed = self._agree(step, self._termination.requested, failed)
+        stop, later, failed = self._agree(step, self._sigterm.requested, self._sigterm.awaits_another(step), failed)
         if stop:
             self.save(step)
             self._say(logging.WARNING, f"stopping on SIGTERM, with step {step} saved in {self._at(step)}")
-            self._termination.stop()
+            if not later:
+                self._sigterm.stop()
+            self._sigterm.postpone(step)
+            return True
         if failed:
             self._team.stage(background.finish)
         if self._every is None or step % self._every or step == self._newest:
@@ -144,11 +148,11 @@ class Checkpointer:
         background.finish()
 
     def close(self) -> None:
-        """Wait for the last save, and leave SIGTERM to its earlier handler."""
+        """Wait for the last save. The last Checkpointer to close leaves SIGTERM to its earlier handler."""
         try:
             self.wait()
         finally:
-            self._termination.release()
+            self._sigterm.release()
 
     def __enter__(self) -> Self:
         return self
@@ -158,8 +162,7 @@ class Checkpointer:
             self.close()
         else:
             # Waiting could hold back the error for as long as another rank is stuck. The exit waits for the writer.
-            self._termination.requested = False
-            self._termination.release()
+            self._sigterm.release(deliver=False)
 
     def _agree(self, step: int, *flags: bool) -> list[bool]:
         """Check the step's number, and return for each flag whether any rank raised it."""
@@ -257,34 +260,3 @@ def _remove(folder: Folder) -> None:
     for name in (INDEX_NAME, *filter(written_by_a_save, folder.files()), _MARK):
         folder.remove(name)
     folder.remove_if_empty()
-
-
-class _Termination:
-    """Holds SIGTERM back until the run has been saved. Python lets only the main thread do so."""
-
-    def __init__(self) -> None:
-        self.requested, self._pid = False, os.getpid()
-        self._before: Any = None
-        if threading.current_thread() is threading.main_thread():
-            self._before = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self.requested = True
-        if os.getpid() != self._pid:
-            # A forked worker has inherited the handler, and has nothing to save.
-            self.release()
-
-    def release(self) -> None:
-        """Put the earlier handler back, and give it a signal that was held."""
-        if self._before is not None and signal.getsignal(signal.SIGTERM) == self._note:
-            with contextlib.suppress(ValueError):
-                signal.signal(signal.SIGTERM, self._before)
-                if self.requested:
-                    self.requested = False
-                    signal.raise_signal(signal.SIGTERM)
-
-    def stop(self) -> None:
-        """End the process in good order, after the script's own handler if it has one."""
-        self.requested &= callable(self._before)
-        self.release()
-        raise SystemExit(128 + signal.SIGTERM)

@@ -47,6 +47,8 @@ class Match:
         self._index, self._rank, self._alone, self._strict = index, rank, alone, strict
         self._keys = sorted(index.entries)
         self._used: set[str] = set()
+        #: What `Lenient` places took, which is no sign that the state belongs to this checkpoint.
+        self._incidental: set[str] = set()
         self._refilled: set[int] = set()
         self._missing: list[str] = []
         self._wrong: list[str] = []
@@ -69,7 +71,7 @@ class Match:
             )
             hint = f" (it has {close[0]!r})" if close else ""
             found.insert(0, f"the checkpoint lacks {listing(self._missing)}{hint}")
-        elif self._missing and not self._used:
+        elif self._missing and self._used <= self._incidental:
             found.insert(0, f"it has none of the state's keys, such as {self._missing[0]!r}, but {listing(self._keys)}")
         return found
 
@@ -262,6 +264,7 @@ class Match:
     def _bind_lenient(self, node: Lenient, key: str) -> Finish:
         node.ambiguous = [name for name in self._below(key) if self._find_copy(name) is None]
         self._used.update(node.ambiguous)
+        self._incidental.update(self._below(key))
         takes = {name: self._take(name, None) for name in self._below(key) if name not in node.ambiguous}
 
         def finish() -> Any:

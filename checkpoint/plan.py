@@ -132,7 +132,7 @@ class Planner:
             if len(seated) != size:
                 raise CheckpointError(
                     f"{key!r} is on a mesh of {size} ranks, but only ranks {listing(sorted(seated.values()))} save it "
-                    "with this shape, dtype and layout; every rank of its mesh must, in one call with no_dist=False"
+                    "with this shape, dtype and layout; every rank of its mesh must take part in the same save"
                 )
         return self._intern([tuple(seated[seat] for seat in range(size)) for seated in meshes.values()])
 

@@ -1,6 +1,7 @@
 """Saving every so often, keeping the last few, resuming, and stopping on SIGTERM."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -243,3 +244,75 @@ def test_a_step_is_saved_once_and_a_forgotten_part_is_pointed_out(tmp_path, capl
     with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}}) as keeper:
         assert keeper.resume() == 2
     assert "the state has no 'data'" in caplog.text
+
+
+@pytest.fixture
+def signals():
+    """What the script's own handler of SIGTERM has been given."""
+    seen = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    yield seen
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_checkpointers_close_in_any_order_and_the_last_gives_sigterm_back(tmp_path, signals, order):
+    own = signal.getsignal(signal.SIGTERM)
+    keepers = [Checkpointer(tmp_path / str(number), {}) for number in range(3)]
+    signal.raise_signal(signal.SIGTERM)
+    for number in order:
+        assert not signals
+        keepers[number].close()
+        keepers[number].close()
+    assert signals == [signal.SIGTERM] and signal.getsignal(signal.SIGTERM) is own
+
+
+@pytest.mark.parametrize(("stepped", "closed", "idle"), list(itertools.permutations(range(3))))
+def test_sigterm_reaches_whichever_checkpointer_is_stepped(tmp_path, signals, stepped, closed, idle):
+    keepers = [Checkpointer(tmp_path / str(number), {}) for number in range(3)]
+    keepers[closed].close()
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(SystemExit):
+        keepers[stepped].step(1)
+    keepers[idle].close()
+    assert steps_in(tmp_path / str(stepped)) == [1] and signals == [signal.SIGTERM]
+
+
+@pytest.mark.parametrize(("signalled_before", "last"), [("model", 2), ("data", 3)])
+@on_ranks(2)
+def test_the_checkpointers_of_one_loop_all_save_the_same_step_on_sigterm(group, tmp_path, signalled_before, last):
+    keepers = {name: Checkpointer(tmp_path / name, {}) for name in ("model", "data")}
+    with pytest.raises(SystemExit), keepers["model"], keepers["data"]:
+        for step, name in itertools.product(range(1, 9), keepers):
+            if (group.rank, step, name) == (1, 2, signalled_before):
+                signal.raise_signal(signal.SIGTERM)
+            keepers[name].step(step)
+    assert [steps_in(tmp_path / name)[-1] for name in keepers] == [last, last]
+
+
+def test_sigterm_waits_one_step_at_most_for_another_checkpointer(tmp_path, signals):
+    with pytest.raises(SystemExit), Checkpointer(tmp_path, {}) as latest, Checkpointer(tmp_path / "best", {}) as best:
+        best.resume()
+        signal.raise_signal(signal.SIGTERM)
+        for step in range(1, 9):
+            latest.step(step)
+    assert steps_in(tmp_path) == [1, 2] and not steps_in(tmp_path / "best")
+
+
+def test_a_checkpointer_that_was_dropped_unclosed_does_not_swallow_sigterm(tmp_path, signals):
+    Checkpointer(tmp_path, {}).resume()
+    signal.raise_signal(signal.SIGTERM)
+    assert signals == [signal.SIGTERM]
+
+
+def test_a_lenient_resume_passes_over_unmatched_keys_but_not_over_all(tmp_path):
+    with Checkpointer(tmp_path, {"scores": {"train": 1.0, "test": 2.0}}) as keeper:
+        keeper.save(4)
+    state = {"scores": {"train": 0.0}}
+    with Checkpointer(tmp_path, state) as keeper:
+        with pytest.raises(CheckpointError, match="pass strict=False"):
+            keeper.resume()
+        assert keeper.resume(strict=False) == 4
+    assert state == {"scores": {"train": 1.0}}
+    with Checkpointer(tmp_path, {"other": 0}) as keeper, pytest.raises(CheckpointError, match="none of the state's"):
+        keeper.resume(strict=False)
