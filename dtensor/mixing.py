@@ -56,18 +56,34 @@ def check_replicated(op: Op, tensors: list[Tensor], mesh: DeviceMesh) -> None:
     key = (call_site(), op, mesh)
     if key in _checked or not all(map(has_values, tensors)):
         return
+    if (found := _first_difference(tensors, mesh)) is not None:
+        rank, first, other = found
+        raise LayoutError(
+            f"{op} at {key[0]} mixes a DTensor with a plain tensor, which counts as replicated, but the one "
+            f"on rank {rank} (shape {other['shape']}) differs from that on rank {mesh.group().ranks[0]} "
+            f"(shape {first['shape']}). If it is a shard, wrap it with DTensor.from_local; if it is random, "
+            "seed all ranks alike; to work on parts, use to_local() or local_map."
+        )
+    _checked.add(key)
+
+
+def differs(tensors: list[Tensor], mesh: DeviceMesh) -> bool:
+    """Whether these plain tensors differ between the mesh's ranks by more than rounding. All get the same answer.
+
+    Every call compares, with one exchange on the host. Tensors whose values cannot be read count as alike.
+    """
+    return mesh.size() > 1 and all(map(has_values, tensors)) and _first_difference(tensors, mesh) is not None
+
+
+def _first_difference(tensors: list[Tensor], mesh: DeviceMesh) -> tuple[int, dict[str, Any], dict[str, Any]] | None:
+    """A rank whose tensor is not the first rank's, with the summaries of the first rank's and of its own."""
     with untraced():
         summaries = mesh.group().exchange([_summary(tensor) for tensor in tensors])
     for rank, theirs in zip(mesh.group().ranks, summaries, strict=True):
         for first, other in zip(summaries[0], theirs, strict=True):
             if not _alike(first, other):
-                raise LayoutError(
-                    f"{op} at {key[0]} mixes a DTensor with a plain tensor, which counts as replicated, but the one "
-                    f"on rank {rank} (shape {other['shape']}) differs from that on rank {mesh.group().ranks[0]} "
-                    f"(shape {first['shape']}). If it is a shard, wrap it with DTensor.from_local; if it is random, "
-                    "seed all ranks alike; to work on parts, use to_local() or local_map."
-                )
-    _checked.add(key)
+                return rank, first, other
+    return None
 
 
 def _summary(tensor: Tensor) -> dict[str, Any]:
