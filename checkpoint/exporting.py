@@ -17,6 +17,7 @@ from shardmesh.checkpoint.datafile import Piece, Staging, encode_header, widest_
 from shardmesh.checkpoint.dtypes import CODES
 from shardmesh.checkpoint.errors import CheckpointError, explained, listing
 from shardmesh.checkpoint.fitting import gathered
+from shardmesh.checkpoint.generation import GENERATION_NAME, generation_config_of
 from shardmesh.checkpoint.index import digest
 from shardmesh.checkpoint.names import unwrapped
 from shardmesh.checkpoint.saving import discard
@@ -139,8 +140,8 @@ class _Export:
             dtypes = (pieces[key][0].dtype for key in self._state)
             _set_dtype(config, next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32))
             yield "config.json", config.to_json_string()
-            if (generation := getattr(self._model, "generation_config", None)) is not None:
-                yield "generation_config.json", generation.to_json_string()
+            if (generation := generation_config_of(self._model)) is not None:
+                yield GENERATION_NAME, generation.to_json_string()
         if len(self.files) > 1:
             size = sum(piece.nbytes for piece, _ in pieces.values())
             places = {key: name for key, (_, name) in sorted(pieces.items())}

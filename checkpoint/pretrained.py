@@ -8,9 +8,11 @@ from torch import nn
 
 from shardmesh.checkpoint import hub
 from shardmesh.checkpoint.boxes import intersect, slices, volume, within
+from shardmesh.checkpoint.buffers import restore_buffers
 from shardmesh.checkpoint.datafile import open_foreign_file
 from shardmesh.checkpoint.dtypes import convertible
 from shardmesh.checkpoint.errors import CheckpointError, listing
+from shardmesh.checkpoint.generation import adopt_generation_config, read_generation_config
 from shardmesh.checkpoint.index import digest
 from shardmesh.checkpoint.loading import Ties
 from shardmesh.checkpoint.materializing import default_device, materialize, retie
@@ -35,12 +37,13 @@ def load_pretrained(
     """Fill a model from a Hugging Face folder of safetensors. Every rank calls this, and reads only its own part.
 
     The model may be sharded in any way, and may be on the meta device. It keeps its dtypes and its tied weights.
+    A transformers model takes the folder's `generation_config.json`.
 
     Args:
         model: The model to fill. Its keys may have a base model's prefix that the files lack, or the reverse.
         path: A folder or fsspec URL, or one `.safetensors` file.
         strict: If false, allow keys that only the model or only the files have. Those of the model keep their
-            values, or if they were on meta are initialized by their modules.
+            values, or if they were on meta are initialized by their modules. Another model's files still raise.
         device: Where tensors on meta are made; by default the device of the model's mesh.
         process_group: The ranks that load together; by default the whole job.
         no_dist: Load in this process alone.
@@ -61,6 +64,7 @@ class _PretrainedLoad:
 
     def __init__(self, model: nn.Module, path: Location, strict: bool) -> None:
         self._model, self._path, self._strict = model, path, strict
+        self._generation: Any = None
 
     def _state(self) -> dict[str, Any]:
         return {plain_name(self._model, key): value for key, value in self._model.state_dict(keep_vars=True).items()}
@@ -73,6 +77,7 @@ class _PretrainedLoad:
         else:
             self._folder = open_folder(self._path)
             stored = hub.stored_tensors(self._folder)
+            self._generation = read_generation_config(self._folder, model)
         state = {key: value for key, value in self._state().items() if isinstance(value, torch.Tensor)}
         unsaved = {plain_name(model, key) for key, _ in model.named_buffers(remove_duplicate=False)} - set(state)
         sources, unplaced = hub.find_sources(model, stored, {*state, *unsaved})
@@ -99,11 +104,24 @@ class _PretrainedLoad:
                 if not isinstance(state[key], DTensor) and not isinstance(state[first], DTensor):
                     self._untied.append((key, first))
 
+    def _are_related(self, state: dict[str, torch.Tensor]) -> bool:
+        """Whether the files are this model's at all. Any two models may share the name of a head, or of a buffer."""
+        if not self.found.unexpected_keys:
+            return bool(self._sources)
+        body = self._model.base_model if hub.is_transformers(self._model) else self._model
+        assert isinstance(body, nn.Module)
+        weights = set(body.parameters())
+        # A head that is tied to the body's embedding is still just a head.
+        get_head = getattr(self._model, "get_output_embeddings", lambda: None)
+        weights -= set(head.parameters()) if (head := get_head()) is not None else set()
+        return any(state[key] in weights for key in self._sources) if weights else bool(self._sources)
+
     def _problems(self, state: dict[str, torch.Tensor]) -> Iterator[str]:
-        advice = "; pass strict=False if that is meant" * bool(self._sources)
-        if self.found.missing_keys and (self._strict or not self._sources):
+        related = self._are_related(state)
+        advice = "; pass strict=False if that is meant" * related
+        if self.found.missing_keys and (self._strict or not related):
             yield f"the files lack {listing(self.found.missing_keys)}{advice * (not self.found.unexpected_keys)}"
-        if self.found.unexpected_keys and (self._strict or not self._sources):
+        if self.found.unexpected_keys and (self._strict or not related):
             yield f"the model has no {listing(self.found.unexpected_keys)}{advice}"
         for key, source in self._sources.items():
             tensor, file = state[key], source.parts[0][1].file
@@ -139,3 +157,6 @@ class _PretrainedLoad:
                 finish_filling(tensor)
         # Nothing is copied, but the load's hooks run: FSDP drops what it had gathered of the old weights.
         self._model.load_state_dict(self._model.state_dict(), strict=False)
+        restore_buffers(self._model)
+        if self._generation is not None:
+            adopt_generation_config(self._model, self._generation)

@@ -1,6 +1,7 @@
 """Every private name of torch that this package uses."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,6 +32,7 @@ def non_persistent_buffers(module: nn.Module) -> list[str]:
     ]
 
 
-def writes_to(tensor: torch.Tensor) -> int:
-    """A count that rises with each write in place."""
-    return tensor._version
+def put_tensor(module: nn.Module, name: str, tensor: torch.Tensor, is_parameter: bool) -> None:
+    """Put a tensor back in a module's table, past the hooks and checks of `setattr`."""
+    table: dict[str, Any] = module._parameters if is_parameter else module._buffers
+    table[name] = tensor
