@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardmesh.checkpoint import optimizers as optimizer_states
+from shardmesh.checkpoint.buffers import restore_buffers
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.fitting import Broadcast, exported, fitted, fitted_state
 from shardmesh.checkpoint.materializing import retie, ties_of
@@ -137,7 +138,10 @@ def set_model_state_dict(
     Keys and shapes are checked before anything changes. Returns the missing and the unexpected keys.
     """
     options = options or StateDictOptions()
-    source = _source(dict(_with_prefixes(model, model_state_dict, options)), options)
+    return _set_model(model, _source(dict(_with_prefixes(model, model_state_dict, options)), options), options)
+
+
+def _set_model(model: nn.Module, source: Broadcast, options: StateDictOptions) -> IncompatibleKeys:
     own = model.state_dict()
     keys = _own_keys(model, own, options)
     known = plain_keys(model, own, options.dsd_fqn_modifiers)
@@ -150,10 +154,11 @@ def set_model_state_dict(
     if hasattr(own, "_metadata"):
         state._metadata = own._metadata
     mesh_device = next((value.device_mesh.device for value in own.values() if isinstance(value, DTensor)), None)
-    for name, value in given.items():
-        if name in known:
+    # In the model's order, since this may communicate, and the ranks' dicts may be in different orders.
+    for name in known:
+        if name in given:
             like = own[known[name]]
-            value = fitted(source.fetch(value), like)
+            value = fitted(source.fetch(given[name]), like)
             # A whole tensor that takes the place of one on meta belongs beside the model's shards.
             beside = mesh_device and isinstance(like, torch.Tensor) and like.is_meta and not isinstance(like, DTensor)
             state[known[name]] = value.to(mesh_device) if beside else value
@@ -161,6 +166,7 @@ def set_model_state_dict(
     ties = ties_of(model) if on_meta else []
     model.load_state_dict(state, strict=False, assign=on_meta)
     retie(ties)
+    source.check(lambda: restore_buffers(model))
     return found
 
 
@@ -202,17 +208,33 @@ def set_optimizer_state_dict(
 ) -> None:
     """Load what `get_optimizer_state_dict` gave, sharded or whole, flattened or not, into fresh or used optimizers."""
     options = options or StateDictOptions()
-    names, listed = _parameter_names(model, options), _listed(optimizers)
-    source = _source(optim_state_dict, options)
+    _set_optimizers(model, _listed(optimizers), _source(optim_state_dict, options), options)
+
+
+def _arranged(
+    names: dict[torch.Tensor, str], listed: list[Optimizer], source: Broadcast, options: StateDictOptions
+) -> list[dict[str, Any]]:
+    """Each optimizer's part of the state. Raises if one does not fit, and changes nothing."""
     states: list[dict[str, Any]] = []
 
     def arrange() -> None:
         named = source.state
+        if listed and not named and options.strict:
+            raise CheckpointError(
+                "optim_state_dict is empty; to set the model alone, call set_model_state_dict, and if only rank 0 has "
+                "the state, pass options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)"
+            )
         if not optimizer_states.is_ordinary(named):
             named = optimizer_states.from_flat(named, list(names.values()))
         states.extend(optimizer_states.by_position(each, named, names, options.strict) for each in listed)
 
     source.check(arrange)
+    return states
+
+
+def _set_optimizers(model: nn.Module, listed: list[Optimizer], source: Broadcast, options: StateDictOptions) -> None:
+    names = _parameter_names(model, options)
+    states = _arranged(names, listed, source, options)
     parameters = {name: parameter for parameter, name in names.items()}
     for optimizer, state in zip(listed, states, strict=True):
         state = {"param_groups": source.fetch(state["param_groups"]), "state": state["state"]}
@@ -228,10 +250,19 @@ def set_state_dict(
     optim_state_dict: Mapping[str, Any],
     options: StateDictOptions | None = None,
 ) -> IncompatibleKeys:
-    """`set_model_state_dict` and `set_optimizer_state_dict` together."""
-    found = set_model_state_dict(model, model_state_dict, options=options)
-    if listed := _listed(optimizers):
-        set_optimizer_state_dict(model, listed, optim_state_dict, options=options)
+    """`set_model_state_dict` and `set_optimizer_state_dict` together. Both are checked before either changes.
+
+    With an empty `model_state_dict` only the optimizers are set, and with no optimizers only the model.
+    """
+    options, listed = options or StateDictOptions(), _listed(optimizers)
+    weights = _source(dict(_with_prefixes(model, model_state_dict, options)), options)
+    if not listed:
+        return _set_model(model, weights, options)
+    moments = _source(optim_state_dict, options)
+    _arranged(_parameter_names(model, options), listed, moments, options)
+    # If both are empty, this rank was left out of a gather, which must not pass for a wish to keep the weights.
+    found = IncompatibleKeys([], []) if moments.state and not weights.state else _set_model(model, weights, options)
+    _set_optimizers(model, listed, moments, options)
     return found
 
 
