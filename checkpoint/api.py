@@ -8,12 +8,14 @@ import torch
 
 from shardmesh.checkpoint import background
 from shardmesh.checkpoint.errors import CheckpointError
+from shardmesh.checkpoint.generation import settings_to_save
 from shardmesh.checkpoint.loading import read_checkpoint
 from shardmesh.checkpoint.saving import Items, write_checkpoint
 from shardmesh.checkpoint.shards import needs_settling, settled
 from shardmesh.checkpoint.storage import Folder, Location, open_folder
 from shardmesh.checkpoint.team import AnyGroup, Team
-from shardmesh.checkpoint.tree import Leaves, Stateful, flatten
+from shardmesh.checkpoint.tree import Leaves, Stateful, checked_root, flatten
+from shardmesh.checkpoint.turns import Turns
 
 State = Mapping[str, Any] | Stateful
 Writer = Callable[[Items, Folder, Team], None]
@@ -32,7 +34,8 @@ def save(
     """Save a state, all or nothing, also over an existing checkpoint. Every rank must call this.
 
     Args:
-        state_dict: Nested dicts and lists of tensors, DTensors, generators, plain values and `Stateful` objects.
+        state_dict: Nested dicts, lists and dataclasses of tensors, DTensors, generators, plain values and
+            `Stateful` objects.
         checkpoint_id: A folder that all ranks can reach, or an fsspec URL such as `s3://bucket/run/step-100`.
         process_group: The ranks that save together; by default the whole job.
         no_dist: Save from this process alone.
@@ -118,16 +121,22 @@ def _prepare(
     """The part of a save that needs the caller's thread: each rank's local data, passed through `keep`."""
     leaves: Leaves = {}
     items: Items = {}
+    turns = Turns(team)
 
-    def collect() -> bool:
+    def begin() -> Any:
         _begin(location)
         team.require_real_ranks()
-        leaves.update(flatten(state))
+        return checked_root(state)
+
+    def collect() -> bool:
+        leaves.update(flatten(state, lambda _, path: turns.take(path).state))
+        leaves.update(flatten(settings_to_save(turns.modules())))
         if any(isinstance(leaf, torch.Tensor) and needs_settling(leaf) for _, leaf in leaves.values()):
             return True
         items.update(keep(_settle(leaves)))
         return False
 
+    turns.ask_all(begin)
     # Pending sums are reduced only once no rank can fail to take part.
     if any(team.stage(collect)):
         reduced = _settle(leaves)
@@ -136,7 +145,10 @@ def _prepare(
 
 
 def _settle(leaves: Leaves) -> Items:
-    return {key: (path, leaf if isinstance(leaf, bytes) else settled(leaf)) for key, (path, leaf) in leaves.items()}
+    # By key, since this may communicate, and the ranks' dicts may be in different orders.
+    ordered = ((key, leaves[key][1]) for key in sorted(leaves))
+    ready = {key: leaf if isinstance(leaf, bytes) else settled(leaf) for key, leaf in ordered}
+    return {key: (path, ready[key]) for key, (path, _) in leaves.items()}
 
 
 def _begin(location: Location | None) -> None:

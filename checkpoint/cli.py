@@ -14,6 +14,7 @@ from shardmesh.checkpoint.converting import Progress, convert
 from shardmesh.checkpoint.dtypes import NAMES
 from shardmesh.checkpoint.errors import CheckpointError, explained
 from shardmesh.checkpoint.index import INDEX_NAME, VERSION, Entry, Index, read_index
+from shardmesh.checkpoint.loading import values_of
 from shardmesh.checkpoint.storage import open_file, open_folder
 
 
@@ -98,7 +99,7 @@ def _inspect(arguments: argparse.Namespace, progress: Progress) -> int:
     keys = tools.select(index, arguments.key)
     failure = None
     try:
-        found = tools.values_of(folder, index, {key: index.entries[key].copies[0] for key in keys})
+        found = values_of(folder, index, {key: index.entries[key].copies[0] for key in keys})
     except CheckpointError as error:
         found, failure = {}, error
     print(f"{folder}: format {VERSION}, saved by {index.ranks} rank{'s' * (index.ranks > 1)}, {_summary(index)}")

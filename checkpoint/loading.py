@@ -2,22 +2,31 @@
 
 import concurrent.futures
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
 from shardmesh.checkpoint import values
 from shardmesh.checkpoint.boxes import Box, intersect, shape_of, slices, whole, within
+from shardmesh.checkpoint.buffers import restore_after_load
 from shardmesh.checkpoint.datafile import Stored, memory_of, open_data_file, piece_name, stored_form
 from shardmesh.checkpoint.dtypes import as_bits
 from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, listing
+from shardmesh.checkpoint.generation import (
+    GENERATION_PART,
+    adopt_generation_config,
+    generating_models,
+    parse_generation_config,
+)
 from shardmesh.checkpoint.index import INDEX_NAME, Copy, Index, read_index
 from shardmesh.checkpoint.matching import Match
 from shardmesh.checkpoint.reading import Read, perform, thread_count
 from shardmesh.checkpoint.shards import Local, finish_filling
 from shardmesh.checkpoint.storage import Folder
 from shardmesh.checkpoint.team import Team
+from shardmesh.checkpoint.tree import checked_root
+from shardmesh.checkpoint.turns import Turns
 
 #: A key, one of its copies, a cell of that copy's grid, and the number of the cell's file.
 Cell = tuple[str, Copy, Box, int]
@@ -88,6 +97,12 @@ def read_values(folder: Folder, keys: Iterable[str], places: Iterable[Stored]) -
     return decoded
 
 
+def values_of(folder: Folder, index: Index, copies: dict[str, Copy]) -> dict[str, Any]:
+    """The plain values among these copies."""
+    cells: list[Cell] = [(key, copy, (), copy.grid.files[0]) for key, copy in copies.items() if copy.dtype is None]
+    return read_values(folder, [cell[0] for cell in cells], locate(folder, index, cells))
+
+
 class Ties:
     """Keys that share one tensor in the state. It is filled once, and what the others would put there must agree."""
 
@@ -119,11 +134,15 @@ class _Load:
 
     def __init__(self, folder: Folder, team: Team, strict: bool, from_rank: int | None) -> None:
         self._folder, self._team, self._strict, self._from_rank = folder, team, strict, from_rank
-        self._ties = Ties()
+        self._ties, self._turns = Ties(), Turns(team)
 
     def read_index(self) -> Any:
         self._index = read_index(self._folder)
         return self._index.checksum
+
+    def ask(self, state: Any) -> None:
+        """Several stages: each `Stateful` object gives its state."""
+        self._turns.ask_all(lambda: checked_root(state, MutableMapping))
 
     def match(self, state: Any, checksums: list[str]) -> Any:
         index, team, rank = self._index, self._team, self._from_rank
@@ -133,8 +152,9 @@ class _Load:
             raise CheckpointError(f"from_rank={rank!r}, but {self._folder} was saved by ranks 0 to {index.ranks - 1}")
         if rank is None and index.ranks == team.size:
             rank = team.rank
-        self._match = Match(index, rank, team.size == 1, self._strict)
-        self._match.bind(state)
+        read = functools.partial(values_of, self._folder, index)
+        self._match = Match(index, rank, team.size == 1, self._strict, read)
+        self._match.bind(state, self._turns)
         self._refuse(self._match.problems())
         return self._match.unread() if self._strict else []
 
@@ -159,6 +179,7 @@ class _Load:
         count = len(match.values)
         match.decoded = read_values(self._folder, match.values, places[:count])
         self._reads = [Read(key, at, part, to) for (key, part, to), at in zip(parts, places[count:], strict=True)]
+        self._generation = self._read_generation_configs()
 
     def read(self) -> Any:
         perform(self._folder, self._reads)
@@ -169,9 +190,21 @@ class _Load:
 
     def finish(self) -> Any:
         self._match.finish()
+        for model, settings in self._generation.items():
+            adopt_generation_config(model, settings)
+        # Last, since an object's own `load_state_dict` may set a module's buffers.
+        restore_after_load(self._turns.modules().values(), (tensor for _, _, tensor in self._match.tensors))
 
     def left_out(self) -> list[str]:
-        return self._match.left_out()
+        return [part for part in self._match.left_out() if part != GENERATION_PART]
+
+    def _read_generation_configs(self) -> dict[torch.nn.Module, Any]:
+        models, entries = generating_models(self._turns.modules()), self._index.entries
+        texts = values_of(self._folder, self._index, {key: entries[key].copies[0] for key in models if key in entries})
+        return {
+            models[key]: parse_generation_config(models[key], text, f"{key!r} in {self._folder}")
+            for key, text in texts.items()
+        }
 
     def _refuse(self, problems: list[str]) -> None:
         if problems:
@@ -184,6 +217,7 @@ def read_checkpoint(
     """Returns the top-level keys of the checkpoint that this rank did not ask for."""
     load = _Load(folder, team, strict, from_rank)
     checksums = team.stage(load.read_index)
+    load.ask(state)
     unread = team.stage(functools.partial(load.match, state, checksums))
     unclaimed = team.stage(functools.partial(load.claim, unread)) if any(unread) else [load.claim([])]
     team.stage(functools.partial(load.open, unclaimed))

@@ -1,7 +1,6 @@
 """Matches a state dict with an index, before anything is read or changed."""
 
 import bisect
-import copy
 import difflib
 import functools
 from collections.abc import Callable, MutableMapping
@@ -9,25 +8,36 @@ from typing import Any
 
 import torch
 
+from shardmesh.checkpoint import regrouping
 from shardmesh.checkpoint.dtypes import convertible
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.index import Copy, Entry, Index, Path, key_of
-from shardmesh.checkpoint.optimizers import indexed_state, is_counter, is_misshapen, load_indexed_state
+from shardmesh.checkpoint.optimizers import (
+    flat_settings,
+    is_counter,
+    is_misshapen,
+    is_ordinary,
+    load_indexed_state,
+    with_slots,
+)
+from shardmesh.checkpoint.refilling import refilled, updated
 from shardmesh.checkpoint.shards import check_target, empty_like, is_held
 from shardmesh.checkpoint.tree import (
     ParameterState,
     assemble,
     branches,
-    check_root,
     duplicate_key,
     holds_tensors,
     is_parameter_groups,
+    is_record,
     is_stateful,
-    state_of,
 )
+from shardmesh.checkpoint.turns import Turns
 
 #: Gives a node's loaded value, once all data has been read, and tells the objects under it.
 Finish = Callable[[], Any]
+#: Reads and decodes plain values, by their keys.
+ReadValues = Callable[[dict[str, Copy]], dict[str, Any]]
 
 
 class Lenient:
@@ -42,9 +52,10 @@ class Lenient:
 class Match:
     """What one rank will read. `tensors` are to be filled and `values` decoded; then `finish()` updates the state."""
 
-    def __init__(self, index: Index, rank: int | None, alone: bool, strict: bool) -> None:
+    def __init__(self, index: Index, rank: int | None, alone: bool, strict: bool, read: ReadValues) -> None:
         """`rank` is the saved rank whose own state this one takes; None if there is no such rank."""
         self._index, self._rank, self._alone, self._strict = index, rank, alone, strict
+        self._read = read
         self._keys = sorted(index.entries)
         self._used: set[str] = set()
         #: What `Lenient` places took, which is no sign that the state belongs to this checkpoint.
@@ -57,11 +68,15 @@ class Match:
         self.values: dict[str, Copy] = {}
         self.decoded: dict[str, Any] = {}
 
-    def bind(self, state: Any) -> None:
-        check_root(state, MutableMapping)
+    def bind(self, state: Any, turns: Turns) -> None:
+        self._turns = turns
         self._parts: set[str] = set()
         self._has_leaves = False
-        self.finish = self._bind(state, (), True)
+        self._finish = self._bind(state, (), True)
+
+    def finish(self) -> None:
+        """Update the containers and tell the `Stateful` objects."""
+        self._turns.load_all(self._finish)
 
     def problems(self) -> list[str]:
         found = self._wrong[:4] + [f"{len(self._wrong) - 4} more keys do not fit"] * (len(self._wrong) > 4)
@@ -95,7 +110,9 @@ class Match:
         key = key_of(path)
         if len(path) == 1:
             self._parts.add(key.partition(".")[0])
-            self._has_leaves |= not (isinstance(node, MutableMapping | list | tuple | Lenient) or is_stateful(node))
+            self._has_leaves |= not (
+                isinstance(node, MutableMapping | list | tuple | Lenient) or is_stateful(node) or is_record(node)
+            )
         if isinstance(node, torch.Tensor):
             self._bind_tensor(node, key)
             return lambda: node
@@ -109,6 +126,14 @@ class Match:
             return self._bind_stateful(node, path)
         if isinstance(node, ParameterState):
             return self._bind_parameter_state(node, path)
+        if is_ordinary(node):
+            return self._bind_optimizer_state(node, path, in_place)
+        if isinstance(node, dict) and (settings := flat_settings(node)):
+            return self._bind_flat_optimizer_state(node, settings, path, in_place)
+        return self._bind_container(node, path, in_place)
+
+    def _bind_container(self, node: Any, path: Path, in_place: bool) -> Finish:
+        key = key_of(path)
         children = None if is_parameter_groups(node, path) else branches(node, path)
         if not children:
             return self._bind_open(node, path, in_place)
@@ -123,14 +148,14 @@ class Match:
             # An optimizer that had no tensors, such as plain SGD, saved its whole state as one value.
             return self._bind_open(node, path, in_place)
         finishes = [(step, child, self._bind(child, (*path, step), in_place)) for step, child in children]
-        return lambda: _updated(node, [(step, old, finish()) for step, old, finish in finishes], in_place)
+        return lambda: updated(node, [(step, old, finish()) for step, old, finish in finishes], in_place)
 
     def _bind_stateful(self, node: Any, path: Path) -> Finish:
-        is_optimizer = isinstance(node, torch.optim.Optimizer)
-        state, own_keys = (indexed_state(node), None) if is_optimizer else state_of(node)
-        inner = self._bind(state, path, False)
+        turn = self._turns.take(path)
+        is_optimizer, own_keys = isinstance(node, torch.optim.Optimizer), turn.own_keys
+        inner = self._bind(with_slots(node, turn.state) if is_optimizer else turn.state, path, False)
 
-        def finish() -> Any:
+        def load() -> None:
             if is_optimizer:
                 load_indexed_state(node, inner())
             elif own_keys:
@@ -139,9 +164,62 @@ class Match:
                 node.load_state_dict(own)
             else:
                 node.load_state_dict(inner())
-            return node
+
+        turn.load = load
+        return functools.partial(self._turns.load_through, turn)
+
+    def _bind_optimizer_state(self, node: dict[str, Any], path: Path, in_place: bool) -> Finish:
+        """Where both sides have names, each parameter takes what was saved under its name."""
+        own, saved = node["param_groups"], self._peek((*path, "param_groups"))
+        objects, optimizer = self._turns.owners(), self._turns.owner_at(path)
+        if (names := regrouping.names_to_pair(own, saved, objects, optimizer)) is None:
+            return self._bind_container(node, path, in_place)
+        if regrouping.has_names_as_ids(own) and regrouping.has_names_as_ids(saved):
+            # What `get_state_dict` gave goes by names already, and is shared out by `set_state_dict`.
+            if len(own) == len(saved):
+                shared = {name: name for name in regrouping.ids_of(saved)}
+                regrouping.check_schedulers(own, saved, shared, objects, optimizer)
+            return self._bind_container(node, path, in_place)
+        pairs = regrouping.pair(names, saved, self._strict)
+        # Raises now, while nothing has changed, if the settings cannot be shared out.
+        regrouping.regrouped(own, saved, pairs, names)
+        regrouping.check_schedulers(own, saved, pairs, objects, optimizer)
+        # Keys that are no parameter's id are a subclass's own, and stay as they are.
+        as_saved = {pairs.get(k, k): slot for k, slot in node["state"].items() if k in pairs or k not in names}
+        inner = self._bind_container({**node, "state": as_saved}, path, False)
+        own_ids = {str(saved_id): member for member, saved_id in pairs.items()}
+        unpaired = set(map(str, regrouping.ids_of(saved))) - set(own_ids)
+
+        def finish() -> Any:
+            loaded = inner()
+            slots = {own_ids.get(str(k), k): slot for k, slot in loaded["state"].items() if str(k) not in unpaired}
+            groups = regrouping.regrouped(own, loaded["param_groups"], pairs, names)
+            return _replaced(node, {**loaded, "state": slots, "param_groups": groups}, in_place)
 
         return finish
+
+    def _bind_flat_optimizer_state(
+        self, node: dict[str, Any], settings: list[str], path: Path, in_place: bool
+    ) -> Finish:
+        """Each parameter gets the very settings that it was saved with, as schedulers add some of their own."""
+        key, entries = key_of(path), self._index.entries
+        owners = {step.rpartition(".")[0] for step in settings}
+        paths = (entries[below].path for below in self._below(key_of((*path, "param_groups"))))
+        steps = (str((_after(found, key) if path else found)[0]) for found in paths)
+        saved = {step: node.get(step) for step in steps if step.rpartition(".")[0] in owners}
+        known = {step.rpartition(".")[0] for step in saved}
+        stale = {step for step in settings if step not in saved and step.rpartition(".")[0] in known}
+        inner = self._bind_container({k: v for k, v in (node | saved).items() if k not in stale}, path, in_place)
+        return lambda: _replaced(node, inner(), in_place)
+
+    def _peek(self, path: Path) -> Any:
+        """What was saved at a path, with None for each tensor; None if nothing was, or if it differed by rank."""
+        key, entries = key_of(path), self._index.entries
+        found = {name: self._find_copy(name) for name in self._subtree(path)}
+        if not found or None in found.values():
+            return None
+        plain = self._read({name: saved for name, saved in found.items() if saved and saved.dtype is None})
+        return assemble([(_after(entries[name].path, key), plain.get(name)) for name in found], key)
 
     def _below(self, key: str) -> list[str]:
         """The saved keys under this one, which sort between `key.` and `key/`."""
@@ -215,7 +293,7 @@ class Match:
         # One empty list may stand in several places, and can be filled for only one.
         in_place = in_place and id(node) not in self._refilled
         self._refilled.add(id(node))
-        return lambda: _refilled(node, assemble([(below, takes[name]()) for below, name in leaves], key), in_place)
+        return lambda: refilled(node, assemble([(below, takes[name]()) for below, name in leaves], key), in_place)
 
     def _take(self, key: str, like: torch.Tensor | None) -> Finish:
         saved = self._use(key)
@@ -286,37 +364,9 @@ def _after(path: Path, prefix: str) -> Path:
     return ()
 
 
-def _refilled(node: Any, new: Any, in_place: bool) -> Any:
-    """`new`, in the container that stood in its place if that is of its kind, since the caller may refer to it."""
-    if isinstance(node, dict) and type(new) in (dict, type(node)):
-        if node and all(type(step) is int for step in node):
-            # PyTorch's format turns keys into text, and a scheduler would never reach the milestone "30".
-            new = {int(step) if isinstance(step, str) and step.isdecimal() else step: new[step] for step in new}
-        new = {step: _refilled(node.get(step), item, False) for step, item in new.items()}
-        node = node if in_place else copy.copy(node)
-        node.clear()
-        for step, item in new.items():
-            node[step] = item
-        return node
-    if type(node) is type(new) is list and len(node) == len(new):
-        new = [_refilled(old, item, False) for old, item in zip(node, new, strict=True)]
-    if in_place and type(node) is type(new) and type(node) in (list, set):
-        node.clear()
-        (node.extend if type(node) is list else node.update)(new)
-        return node
-    return new
-
-
-def _updated(node: Any, children: list[tuple[Any, Any, Any]], in_place: bool) -> Any:
-    """A container with its children, given as (step, old, new), replaced."""
-    changed = [(step[1] if isinstance(step, tuple) else step, new) for step, old, new in children if new is not old]
-    if isinstance(node, tuple):
-        items = [new for _, _, new in children]
-        return node if not changed else getattr(type(node), "_make", tuple)(items)
-    if not isinstance(node, MutableMapping | list):
-        node = dict(node)
-    elif not in_place:
-        node = copy.copy(node)
-    for step, new in changed:
-        node[step] = new
+def _replaced(node: dict[str, Any], items: dict[str, Any], in_place: bool) -> dict[str, Any]:
+    if not in_place:
+        return items
+    node.clear()
+    node.update(items)
     return node

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from shardmesh.checkpoint import regrouping
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.tree import ParameterState
 
@@ -40,9 +41,8 @@ def is_ordinary(state: Any) -> bool:
     return isinstance(state, dict) and isinstance(state.get("state"), dict) and "param_groups" in state
 
 
-def indexed_state(optimizer: Optimizer) -> Any:
-    """`optimizer.state_dict()`, with a place for the state of every parameter, stepped or not."""
-    state = optimizer.state_dict()
+def with_slots(optimizer: Optimizer, state: Any) -> Any:
+    """The optimizer's `state_dict()`, with a place for the state of every parameter, stepped or not."""
     if not is_ordinary(state):
         return state
     slots = {key: ParameterState(p, state["state"].get(key, {})) for key, p in _numbered(optimizer, state)}
@@ -104,7 +104,7 @@ def named_state(optimizers: Sequence[Optimizer], names: Mapping[torch.Tensor, st
     slots: dict[str, ParameterState] = {}
     groups = []
     for optimizer in optimizers:
-        state = indexed_state(optimizer)
+        state = with_slots(optimizer, optimizer.state_dict())
         if (
             not is_ordinary(state)
             or len(state) > 2
@@ -135,28 +135,30 @@ def by_position(
     optimizer: Optimizer, named: Mapping[str, Any], names: Mapping[torch.Tensor, str], strict: bool
 ) -> dict[str, Any]:
     """This optimizer's part of a `named_state`, as its `load_state_dict` wants it."""
-    group_of = {name: number for number, group in enumerate(named["param_groups"]) for name in group["params"]}
-    state: dict[str, Any] = {"state": {}, "param_groups": []}
-    for own in optimizer.param_groups:
-        members = [name_of(parameter, names) for parameter in own["params"]]
-        if strict and (lacking := [name for name in members if name not in group_of]):
-            raise CheckpointError(
-                f"the optimizer's state lacks {listing(lacking)}; use strict=False to start them anew"
-            )
-        sources = [
-            named["param_groups"][n] for n in dict.fromkeys(group_of[name] for name in members if name in group_of)
-        ]
-        settings = [
-            {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in sources or [own]
-        ]
-        if any(repr(other) != repr(settings[0]) for other in settings):
-            raise CheckpointError(f"{listing(members)} are one group here, but were saved with different settings")
-        state["param_groups"].append({**settings[0], "params": members})
-        state["state"] |= {name: named["state"][name] for name in members if name in named["state"]}
-        for name, parameter in zip(members, own["params"], strict=True):
-            _check_shapes(name, state["state"].get(name, {}), parameter)
-    check_settings(optimizer, state["param_groups"])
-    return state
+    saved = named["param_groups"]
+    parameters = {name_of(parameter, names): parameter for parameter in regrouping.ids_of(optimizer.param_groups)}
+    own = [{**group, "params": [names[p] for p in group["params"]]} for group in optimizer.param_groups]
+    labels = {name: name for name in parameters}
+    if regrouping.has_names_as_ids(saved):
+        pairs = {name: name for name in regrouping.ids_of(saved) if name in parameters}
+    elif regrouping.names_of(saved) is not None:
+        pairs = regrouping.pair(labels, saved, strict=False)
+    else:
+        raise CheckpointError(
+            "the optimizer's state has no names; pass what get_optimizer_state_dict gave, or call the optimizer's "
+            "own load_state_dict"
+        )
+    if strict and (lacking := [name for name in parameters if name not in pairs]):
+        raise CheckpointError(
+            f"the optimizer's state lacks {listing(lacking)}; pass options=StateDictOptions(strict=False) to start "
+            "them anew"
+        )
+    slots = {name: named["state"][pairs[name]] for name in parameters if pairs.get(name) in named["state"]}
+    for name, slot in slots.items():
+        _check_shapes(name, slot, parameters[name])
+    groups = regrouping.regrouped(own, saved, pairs, labels)
+    check_settings(optimizer, groups)
+    return {"state": slots, "param_groups": groups}
 
 
 def _check_shapes(name: str, state: Mapping[str, Any], parameter: torch.Tensor) -> None:
@@ -176,6 +178,11 @@ def to_flat(named: Mapping[str, Any]) -> dict[str, Any]:
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         flat |= {f"param_groups.{name}.{key}": value for name in group["params"] for key, value in settings.items()}
     return flat
+
+
+def flat_settings(state: Mapping[Any, Any]) -> list[str]:
+    """The keys that `to_flat` gives to settings. Any other dict has none."""
+    return [key for key in state if type(key) is str and key.startswith("param_groups.") and key.count(".") > 1]
 
 
 def from_flat(flat: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

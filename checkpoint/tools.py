@@ -21,7 +21,7 @@ from shardmesh.checkpoint.datafile import (
 from shardmesh.checkpoint.dtypes import CODES
 from shardmesh.checkpoint.errors import CheckpointError, explained, listing
 from shardmesh.checkpoint.index import Copy, Index
-from shardmesh.checkpoint.loading import Cell, locate, overlaps, read_values
+from shardmesh.checkpoint.loading import Cell, locate, overlaps, read_values, values_of
 from shardmesh.checkpoint.reading import Read, perform
 from shardmesh.checkpoint.saving import discard
 from shardmesh.checkpoint.storage import Folder
@@ -37,11 +37,6 @@ def select(index: Index, prefix: str) -> list[str]:
         tops = list(dict.fromkeys(key.partition(".")[0] for key in index.entries))
         raise CheckpointError(f"no key starts with {prefix!r}; the checkpoint's keys start with {listing(tops, 12)}")
     return keys
-
-
-def values_of(folder: Folder, index: Index, copies: dict[str, Copy]) -> dict[str, object]:
-    cells: list[Cell] = [(key, copy, (), copy.grid.files[0]) for key, copy in copies.items() if copy.dtype is None]
-    return read_values(folder, [cell[0] for cell in cells], locate(folder, index, cells))
 
 
 def verify(folder: Folder, index: Index, progress: Progress) -> Iterator[str]:

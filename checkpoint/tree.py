@@ -2,7 +2,8 @@
 
 import collections
 import copy
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -10,7 +11,6 @@ import torch
 from shardmesh.checkpoint import values
 from shardmesh.checkpoint.errors import CheckpointError
 from shardmesh.checkpoint.index import Path, Step, key_of
-from shardmesh.checkpoint.names import plain_keys
 from shardmesh.checkpoint.shards import check_tensor, is_held
 
 Leaves = dict[str, tuple[Path, torch.Tensor | bytes]]
@@ -55,14 +55,9 @@ def is_stateful(node: Any) -> bool:
     return hasattr(node, "state_dict") and hasattr(node, "load_state_dict") and not isinstance(node, type)
 
 
-def state_of(node: Any) -> tuple[Any, dict[str, str] | None]:
-    """An object's state, a module's under its plain names; and then the module's own keys, if they are others."""
-    state = node.state_dict()
-    if isinstance(node, torch.nn.Module) and isinstance(state, Mapping):
-        keys = plain_keys(node, state)
-        if any(name != key for name, key in keys.items()):
-            return {name: state[key] for name, key in keys.items()}, keys
-    return state, None
+def is_record(node: Any) -> bool:
+    """A dataclass's instance, which is saved as the dict of its fields unless it has a way of its own."""
+    return dataclasses.is_dataclass(node) and not isinstance(node, type | Mapping) and not is_stateful(node)
 
 
 def holds_tensors(node: Any, depth: int) -> bool:
@@ -74,12 +69,12 @@ def holds_tensors(node: Any, depth: int) -> bool:
             return True
         items = node.values() if isinstance(node, Mapping) else node
         return any(type(item) not in (int, float, str) and holds_tensors(item, depth + 1) for item in items)
-    return is_stateful(node)
+    return is_stateful(node) or is_record(node)
 
 
 def branches(node: Any, path: Path) -> Iterable[tuple[Step, Any]] | None:
     """The children of a container that is saved key by key; None for what is saved as one value."""
-    if len(path) >= values.MAX_DEPTH and isinstance(node, Mapping | list | tuple):
+    if len(path) >= values.MAX_DEPTH and (isinstance(node, Mapping | list | tuple) or is_record(node)):
         raise CheckpointError(
             f"{key_of(path[:8])!r}... is nested more than {values.MAX_DEPTH} deep, or contains itself"
         )
@@ -94,37 +89,42 @@ def branches(node: Any, path: Path) -> Iterable[tuple[Step, Any]] | None:
     if isinstance(node, list | tuple) and holds_tensors(node, len(path)):
         kind = "list" if isinstance(node, list) else "tuple"
         return [((kind, position), item) for position, item in enumerate(node)]
+    if is_record(node):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)] or None
     return None
 
 
-def check_root(state: Any, kind: type = Mapping) -> None:
+def checked_root(state: Any, kind: type = Mapping) -> Any:
     if not isinstance(state, kind) and not is_stateful(state):
         raise CheckpointError(f"the state must be a dict, such as {{'model': model}}, not a {type(state).__name__}")
+    return state
 
 
 def duplicate_key(key: str) -> CheckpointError:
     return CheckpointError(f"two different places in the state both have the key {key!r}; rename one")
 
 
-def flatten(state: Any) -> Leaves:
-    """Each tensor that this rank holds a part of, and each plain value as the bytes that will be stored."""
-    check_root(state)
+def flatten(state: Any, answer: Callable[[Any, Path], Any] = lambda node, _: node.state_dict()) -> Leaves:
+    """Each tensor that this rank holds a part of, and each plain value as the bytes that will be stored.
+
+    `answer` gives the state of the `Stateful` object at a path.
+    """
     leaves: Leaves = {}
-    _collect(state, (), leaves)
+    _collect(state, (), leaves, answer)
     return leaves
 
 
-def _collect(node: Any, path: Path, leaves: Leaves) -> None:
+def _collect(node: Any, path: Path, leaves: Leaves, answer: Callable[[Any, Path], Any]) -> None:
     if isinstance(node, torch.Generator):
         node = node.get_state()
     if not isinstance(node, torch.Tensor):
         if is_stateful(node):
-            return _collect(state_of(node)[0], path, leaves)
+            return _collect(answer(node, path), path, leaves, answer)
         if isinstance(node, ParameterState) and not node:
             return None
         if (children := branches(node, path)) is not None:
             for step, child in children:
-                _collect(child, (*path, step), leaves)
+                _collect(child, (*path, step), leaves, answer)
             return None
     key = key_of(path)
     if key in leaves:
@@ -133,7 +133,7 @@ def _collect(node: Any, path: Path, leaves: Leaves) -> None:
         raise CheckpointError(f"state_dict() of the state gave a {type(node).__name__}, and not a dict")
     if not isinstance(node, torch.Tensor):
         try:
-            leaves[key] = path, values.encode(node)
+            leaves[key] = path, values.encode({} if is_record(node) else node)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"cannot save {key!r}: {error}") from error
     elif is_held(node):

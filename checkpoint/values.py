@@ -89,7 +89,8 @@ def _pack_atom(value: Any) -> Any:
         return {"path": str(value)}
     raise TypeError(
         f"a {kind.__module__}.{kind.__qualname__} cannot be stored without pickle; use numbers, strings, bytes, "
-        "tensors, NumPy arrays, lists, tuples, sets and dicts, or give it state_dict() and load_state_dict()"
+        "tensors, NumPy arrays, lists, tuples, sets, dicts and dataclasses, or give it state_dict() and "
+        "load_state_dict()"
     )
 
 

@@ -316,3 +316,16 @@ def test_a_lenient_resume_passes_over_unmatched_keys_but_not_over_all(tmp_path):
     assert state == {"scores": {"train": 1.0}}
     with Checkpointer(tmp_path, {"other": 0}) as keeper, pytest.raises(CheckpointError, match="none of the state's"):
         keeper.resume(strict=False)
+
+
+@on_mesh(dp=2)
+def test_a_lenient_resume_of_a_sharded_model_that_gained_a_layer_keeps_that_layer(mesh, tmp_path):
+    with Checkpointer(tmp_path, {"model": fully_shard(mlp(), mesh=mesh)}) as keeper:
+        keeper.save(4)
+    reference, model = (mlp(seed=1).append(torch.nn.Linear(3, 3)) for _ in range(2))
+    reference.load_state_dict(mlp().state_dict(), strict=False)
+    with Checkpointer(tmp_path, {"model": fully_shard(model, mesh=mesh)}) as keeper:
+        with pytest.raises(CheckpointError, match=r"lacks 'model\.3\.weight'"):
+            keeper.resume()
+        assert keeper.resume(strict=False) == 4
+    assert_same(model.state_dict(), reference.state_dict())

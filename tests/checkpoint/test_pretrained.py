@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 
 import pytest
@@ -12,7 +13,7 @@ from huggingface_hub import snapshot_download
 from torch import nn
 from torch.testing import assert_close
 
-from shardmesh.checkpoint import CheckpointError, export_pretrained, load_pretrained, storage
+from shardmesh.checkpoint import Checkpointer, CheckpointError, export_pretrained, load_pretrained, storage
 from shardmesh.dtensor import Shard, distribute_tensor
 from shardmesh.parallel import auto_plan, fully_shard, parallelize_module
 from tests.checkpoint.common import assert_same, contents, mlp, whole
@@ -253,3 +254,52 @@ def test_a_failed_export_is_raised_on_all_ranks_and_leaves_the_earlier_one(mesh,
             export_pretrained(model, tmp_path)
         mesh.group().barrier()
         assert contents(tmp_path) == before
+
+
+def test_generation_settings_go_from_folder_to_folder_but_for_those_that_the_program_set(tmp_path):
+    for name, settings in (("a", {"top_k": 3, "eos_token_id": [4, 5]}), ("b", {"eos_token_id": [6, 7], "top_p": 0.5})):
+        source = build("LlamaForCausalLM")
+        source.generation_config.update(do_sample=True, max_new_tokens=9, **settings)
+        source.save_pretrained(tmp_path / name)
+    model = build("LlamaForCausalLM", "meta")
+    model.generation_config.max_new_tokens = 20
+    for name in "ab":
+        load_pretrained(model, tmp_path / name)
+        export_pretrained(model, tmp_path / "out")
+        got, want = (json.loads((tmp_path / each / "generation_config.json").read_text()) for each in ("out", name))
+        assert got == want | {"max_new_tokens": 20}
+    (tmp_path / "a/generation_config.json").write_text("{")
+    with pytest.raises(CheckpointError, match=r"generation_config\.json is not a JSON object"):
+        load_pretrained(model, tmp_path / "a")
+
+
+@on_mesh(dp=2)
+def test_generation_settings_reach_the_export_of_a_run_that_resumed_without_the_folder(mesh, tmp_path, monkeypatch):
+    reference, warned = build("LlamaForCausalLM"), []
+    reference.generation_config.update(eos_token_id=[2, 7, 9], max_new_tokens=3, repetition_penalty=1.5)
+    export_pretrained(reference, tmp_path / "in")
+    first, second = (fully_shard(build("LlamaForCausalLM", "meta"), mesh=mesh) for _ in range(2))
+    load_pretrained(first, tmp_path / "in")
+    with Checkpointer(tmp_path / "run", {"model": first}) as keeper:
+        keeper.save(1)
+    monkeypatch.setattr(logging.getLogger("shardmesh.checkpoint"), "log", lambda level, *_: warned.append(level))
+    with Checkpointer(tmp_path / "run", {"model": second.to_empty(device=mesh.device)}) as keeper:
+        assert keeper.resume() == 1 and logging.WARNING not in warned
+    export_pretrained(second, tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(tmp_path / "in")
+    prompt = torch.arange(3, 7)[None]
+    assert_same(second.generate(prompt), reference.generate(prompt))
+
+
+@on_mesh(dp=2)
+def test_a_lenient_load_refuses_another_model_s_folder(mesh, tmp_path):
+    for shared in ([], ["lm_head.weight"]):
+        if mesh.get_rank() == 0:
+            tensors = {name: torch.ones(51, 16) for name in ("body.words.weight", *shared)}
+            safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+        mesh.group().barrier()
+        for family in ("LlamaForCausalLM", "MixtralForCausalLM"):
+            model = fully_shard(build(family, "meta"), mesh=mesh)
+            with pytest.raises(CheckpointError, match=r"the model has no 'body\.words\.weight'$"):
+                load_pretrained(model, tmp_path, strict=False)
+            assert all(parameter.is_meta for parameter in model.parameters())
