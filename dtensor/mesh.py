@@ -80,6 +80,7 @@ class DeviceMesh(metaclass=ConstantMeta):
         self._world = collectives.world()
         self._flattened: dict[str, Axis] = {}
         self._groups: dict[int | str | None, Group] = {}
+        self._given_groups: dict[Axis, dist.ProcessGroup] = {}
         self._table, self._coordinate = self._locate()
         self._key = xxhash.xxh3_64_hexdigest(repr((device_type, root_ranks, axes, self.mesh_dim_names)).encode())
         self._hash = hash(self._key)
@@ -183,12 +184,30 @@ class DeviceMesh(metaclass=ConstantMeta):
     def from_group(
         group: Any, device_type: str, mesh: Any = None, *, mesh_dim_names: Sequence[str] | None = None
     ) -> DeviceMesh:
-        """The mesh of a process group's ranks, or, for a group for each axis, the mesh that `mesh` spells out."""
+        """The mesh of a process group's ranks, or, for a group for each axis, the mesh that `mesh` spells out.
+
+        Each group must hold the ranks along its axis. `get_group` then returns it.
+        """
+        groups = list(group) if isinstance(group, list | tuple) else [group]
         if mesh is None:
-            if isinstance(group, list):
+            if len(groups) != 1:
                 raise LayoutError("from_group needs mesh= to arrange several groups")
-            mesh = dist.get_process_group_ranks(group)
-        return DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names)
+            mesh = dist.get_process_group_ranks(groups[0])
+        made = DeviceMesh(device_type, mesh, mesh_dim_names=mesh_dim_names)
+        if len(groups) != made.ndim:
+            raise LayoutError(f"from_group takes a group for each of the {made.ndim} axes of mesh; got {len(groups)}")
+        for axis, given in enumerate(groups):
+            if made._coordinate is None and not isinstance(given, dist.ProcessGroup):
+                continue  # What `new_group` gives the ranks that it leaves out.
+            ranks = dist.get_process_group_ranks(given)
+            along = [] if made._coordinate is None else list(made.group(axis).ranks)
+            if sorted(ranks) != sorted(along):
+                raise LayoutError(
+                    f"the group for axis {axis} has the ranks {ranks}, but along that axis of the mesh "
+                    f"{made._table.tolist()}, rank {made.get_rank()} is among {along}: reorder the groups or the mesh"
+                )
+            made._given_groups[made._axes[axis]] = given
+        return made
 
     def _get_root_mesh(self) -> DeviceMesh:
         return self._root
@@ -227,7 +246,9 @@ class DeviceMesh(metaclass=ConstantMeta):
         """The `torch.distributed` process group along an axis."""
         if isinstance(mesh_dim, str) and self._is_flattened(mesh_dim):
             return self[mesh_dim].get_group()
-        return self.group(self._axis(mesh_dim)).process_group
+        axis = self._axis(mesh_dim)
+        given = self._root._given_groups.get(self._axes[axis])
+        return self.group(axis).process_group if given is None else given
 
     def get_all_groups(self) -> list[dist.ProcessGroup]:
         """The process group along each axis."""

@@ -81,3 +81,16 @@ def test_torch_distributed_works_on_the_meshs_groups(mesh):
     dist.all_reduce(x, group=mesh.get_group("dp"))
     assert x.item() == mesh["dp"].mesh.sum().item()
     assert DeviceMesh.from_group(mesh["tp"].get_group(), mesh.device_type).mesh.tolist() == mesh["tp"].mesh.tolist()
+
+
+@on_mesh(dp=2, tp=2)
+def test_from_group_keeps_its_groups_and_holds_the_mesh_to_them(mesh):
+    groups = [dist.new_subgroups_by_enumeration(lines)[0] for lines in ([[0, 2], [1, 3]], [[0, 1], [2, 3]])]
+    made = DeviceMesh.from_group(groups, mesh.device_type, [[0, 1], [2, 3]], mesh_dim_names=("dp", "tp"))
+    assert made == mesh
+    assert made.get_group("dp") is groups[0]
+    assert made["tp"].get_group() is groups[1]
+    assert DeviceMesh.from_group(groups[0], mesh.device_type).get_group() is groups[0]
+    for given, table in ((groups[::-1], [[0, 1], [2, 3]]), (groups[1], [0, 1, 2, 3]), (groups[0], [[0, 1], [2, 3]])):
+        with pytest.raises(LayoutError, match=r"group for (axis 0 has the ranks|each of the 2 axes)"):
+            DeviceMesh.from_group(given, mesh.device_type, table)
