@@ -44,6 +44,13 @@ def clock_of(tensor: DTensor) -> Clock:
     return tensor._clock
 
 
+def write_count(tensor: DTensor) -> tuple[Clock, int, int]:
+    """Equal from one call to the next unless the tensor was written to between them, through `.data` too."""
+    clock = clock_of(tensor)
+    clock.start(tensor)
+    return clock, clock.writes, version_of(tensor)
+
+
 class Mirror:
     """`local`, a copy of `base` under `layout`. The base may itself look into a mirror, the `parent`."""
 

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from shardmesh.dtensor import tensor as wrapper
+from shardmesh.dtensor.averaging import Own
 from shardmesh.dtensor.layout import Layout, checked_placements
 from shardmesh.dtensor.local_layout import even_shape, fit, gathered_shape, same_replicas
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
+from shardmesh.dtensor.pickling import ForeignPart
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Shard
 from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.torch_private import never_compile
@@ -168,8 +170,12 @@ def _reduction_of_parts(local: Tensor, layout: Layout) -> DTensor:
 
 @never_compile
 def to_local(x: DTensor, grad_placements: Placements | None) -> Tensor:
+    if isinstance(x._mirror, ForeignPart):
+        return x._local_tensor
     if not _tracked(x):
         return x._current()
+    if (mark := x._data_parallel) and grad_placements is None and mark.has_replicas(x._layout):
+        return Own.apply(x, x._layout, mark, True)
     return _ToLocal.apply(x, x._layout, _gradient_layout(x._layout, grad_placements), False)
 
 
@@ -178,6 +184,8 @@ def full_tensor(x: DTensor, grad_placements: Placements | None) -> Tensor:
     whole = x._layout.replicated()
     if not _tracked(x):
         return move(x._current(), x._layout, whole)
+    if x._data_parallel is not None and grad_placements is None:
+        return Own.apply(x, whole, x._data_parallel, False).to(x.device)
     if x._layout.placements != whole.placements:
         x = _Redistribute.apply(x, whole, None)
         return _Unwrap.apply(x, whole, _gradient_layout(whole, grad_placements), False)

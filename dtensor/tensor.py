@@ -11,12 +11,16 @@ from torch import Tensor
 
 from shardmesh.dtensor import boundary
 from shardmesh.dtensor.aliasing import Clock, Mirror, clock_of, sever
+from shardmesh.dtensor.averaging import DataParallel
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.layout import _rebuild as rebuild_layout
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.mesh import _rebuild as rebuild_mesh
+from shardmesh.dtensor.pickling import ForeignPart, is_same_part
 from shardmesh.dtensor.placements import Partial, Placement, Replicate, Shard
+from shardmesh.dtensor.redistribute import arrange
 from shardmesh.dtensor.torch_private import (
+    add_mark_key,
     allow_foreach,
     copy_metadata,
     is_fake,
@@ -27,6 +31,8 @@ from shardmesh.dtensor.torch_private import (
 )
 
 Placements = Sequence[Placement]
+# The attributes that a DTensor keeps for itself.
+FIELDS = frozenset({"_local_tensor", "_layout", "_clock", "_mirror", "_data_parallel", "_is_unpickled"})
 
 
 class DTensor(Tensor):
@@ -41,6 +47,8 @@ class DTensor(Tensor):
     _layout: Layout
     _clock: Clock | None = None
     _mirror: Mirror | None = None
+    _data_parallel: DataParallel | None = None
+    _is_unpickled = False
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
     # `dispatch.py` supplies `__torch_dispatch__`.
@@ -117,7 +125,10 @@ class DTensor(Tensor):
         return boundary.redistribute(self, device_mesh, placements, forward_dtype, backward_dtype)
 
     def full_tensor(self, *, grad_placements: Placements | None = None) -> Tensor:
-        """The whole tensor, on every rank. Differentiable; `grad_placements` is as in `to_local`."""
+        """The whole tensor, on every rank. Differentiable; `grad_placements` is as in `to_local`.
+
+        For a weight under `fully_shard`, the default is the mean of the data-parallel ranks' gradients.
+        """
         return boundary.full_tensor(self, grad_placements)
 
     def tolist(self) -> Any:
@@ -132,15 +143,34 @@ class DTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        """A whole tensor is cut to this rank's part. A weight under `fully_shard` keeps its placements."""
+        value, layout = value.detach(), self._layout.with_dtype(value.dtype)
         if not isinstance(value, DTensor):
-            raise TypeError("the data of a DTensor can only be set to a DTensor; use copy_ to fill it from a whole one")
-        self._become(value.detach())  # type: ignore[arg-type]
+            if value.shape != self.shape:
+                shapes = f"{tuple(self.shape)} cannot be set to a plain tensor of shape {tuple(value.shape)}"
+                raise TypeError(f"the data of a DTensor of shape {shapes}; give it a DTensor")
+            local = value.new_empty(layout.local_shape, device=self.device)
+            value = wrap(arrange(local, layout), layout).copy_(value)
+        elif self._data_parallel is not None and (value.device_mesh, value.shape) == (layout.mesh, layout.shape):
+            value = boundary.moved(value, layout)
+        if self._data_parallel is not None:
+            # A graph from before would gather the new values where one device has kept the old: autograd refuses it.
+            torch.autograd.graph.increment_version(self)
+        self._become(value)  # type: ignore[arg-type]
 
     def _become(self, other: DTensor) -> None:
         """Take over another's values and layout, keeping this object and its place in the autograd graph."""
         copy_metadata(self, other)
         self._local_tensor, self._layout = other._local_tensor, other._layout
         self._clock, self._mirror = other._clock, other._mirror
+        self._mark(self._data_parallel or other._data_parallel)
+
+    def _mark(self, mark: DataParallel | None) -> DTensor:
+        """See `data_parallel.py`."""
+        if mark is not None:
+            add_mark_key(self)
+            self._data_parallel = mark
+        return self
 
     def _current(self) -> Tensor:
         """The local tensor, after any writes to the base of a view that needed communication have reached it."""
@@ -151,7 +181,7 @@ class DTensor(Tensor):
 
     def _extras(self) -> dict[str, Any]:
         """The attributes that others have set, such as the mark of a parameter."""
-        return {k: v for k, v in vars(self).items() if k not in ("_local_tensor", "_layout", "_clock", "_mirror")}
+        return {k: v for k, v in vars(self).items() if k not in FIELDS}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
         if not self.is_leaf:
@@ -159,43 +189,51 @@ class DTensor(Tensor):
         twin = memo[id(self)] = _rebuild(copy.deepcopy(self._current(), memo), self._layout, self.requires_grad)
         vars(twin).update(copy.deepcopy(self._extras(), memo))
         twin.grad = copy.deepcopy(self.grad, memo)
-        return twin
+        return twin._mark(self._data_parallel)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Pickles this rank's part."""
-        return _rebuild, (self._current(), self._layout, self.requires_grad, self._extras())
+        """Pickles this rank's part, and whose it is."""
+        mesh = self._layout.mesh
+        owner = mesh.get_rank(), mesh.get_coordinate()
+        return _unpickle, (self._current(), self._layout, self.requires_grad, self._extras(), *owner)
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[DeviceMesh, tuple[Placement, ...], bool]]:
+    def __copy__(self) -> DTensor:
+        return _rebuild(self._current(), self._layout, self.requires_grad, self._extras())._mark(self._data_parallel)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if not (self._mirror is None or is_fake(self._local_tensor)):
             self._current()
-        return ["_local_tensor"], (self._layout.mesh, self._layout.placements, self._mirror is not None)
+        layout = self._layout
+        return ["_local_tensor"], (layout.mesh, layout.placements, self._mirror is not None, self._data_parallel)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> DTensor:
-        local, (mesh, placements, is_mirrored) = inner["_local_tensor"], context
+        local, (mesh, placements, is_mirrored, mark) = inner["_local_tensor"], context
         tensor = wrap(local, Layout.of(mesh, placements, size, local.dtype, stride))
         if is_mirrored:
             sever(tensor)
-        return tensor
+        return tensor._mark(mark)
 
     def __coerce_tangent_metadata__(self) -> DTensor:
         """The layout that the compiler assumes for this output's gradient."""
-        return boundary.moved(self._unmirrored(), self._layout.settled())
+        return boundary.moved(self._bare(), self._layout.settled())
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected_type: type | None = None) -> Tensor | None:
         """A real gradient, in the layout that the compiler assumed."""
         if expected_type not in (None, DTensor):
             return self.full_tensor() if expected_type is Tensor else None
-        return boundary.moved(self._unmirrored(), self._layout.with_placements(context[1]))
+        return boundary.moved(self._bare(), self._layout.with_placements(context[1]))
 
-    def _unmirrored(self) -> DTensor:
-        return self if self._mirror is None else wrap_view(self._current(), self._layout)
+    def _bare(self) -> DTensor:
+        is_bare = self._mirror is None and self._data_parallel is None
+        return self if is_bare else wrap_view(self._current(), self._layout)
 
     def _stable_hash_for_caching(self) -> str:
         layout = self._layout
-        return f"{layout!r} {layout.stride} {layout.mesh._key} {layout.mesh.get_rank()} {self._mirror is not None}"
+        state = f"{self._mirror is not None} {self._data_parallel}"
+        return f"{layout!r} {layout.stride} {layout.mesh._key} {layout.mesh.get_rank()} {state}"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 and (spec or self._layout.is_whole) else repr(self)
@@ -231,6 +269,17 @@ def _rebuild(local: Tensor, layout: Layout, requires_grad: bool, extras: dict[st
     return tensor
 
 
+def _unpickle(
+    local: Tensor, layout: Layout, requires_grad: bool, extras: dict[str, Any], rank: int, coordinate: Sequence[int]
+) -> DTensor:
+    """Files that do not say whose part they hold name `_rebuild` instead."""
+    tensor = _rebuild(local, layout, requires_grad, extras)
+    tensor._is_unpickled = True
+    if not is_same_part(layout, coordinate):
+        tensor._mirror = ForeignPart(rank, layout.mesh.get_rank())
+    return tensor
+
+
 allow_foreach(DTensor)
 # What a pickled DTensor names, so that `torch.load` reads it with its default of `weights_only=True`.
-torch.serialization.add_safe_globals([_rebuild, rebuild_layout, rebuild_mesh, Shard, Replicate, Partial])
+torch.serialization.add_safe_globals([_rebuild, _unpickle, rebuild_layout, rebuild_mesh, Shard, Replicate, Partial])

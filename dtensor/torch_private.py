@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -40,6 +40,11 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 set_conj, set_neg = torch._C._set_conj, torch._C._set_neg
 _aten = torch.library.Library("aten", "IMPL")
+# A dispatch key ahead of autograd's that torch itself puts on no tensor.
+_MARK_NAME = "TESTING_ONLY_GenericWrapper"
+_MARK_KEY = torch._C._dispatch_key_parse(_MARK_NAME)  # type: ignore[arg-type]
+_MARK = torch._C.DispatchKeySet(_MARK_KEY)
+_marked_libraries: dict[str, torch.library.Library] = {}
 
 
 def size_hint(size: Any) -> int:
@@ -155,6 +160,65 @@ def before_autograd(op: Op, around: Callable[..., Any]) -> None:
         return around(partial(op.redispatch, keys.remove(key)), *args, **kwargs)
 
     _aten.impl(op, kernel, key.name, with_keyset=True)
+
+
+def add_mark_key(tensor: torch.Tensor) -> None:
+    """Send a wrapper's ops through `before_autograd_on_marked`. A tensor takes new keys only from another.
+
+    One on `meta` takes none.
+    """
+    with torch._C._ExcludeDispatchKeyGuard(_MARK), torch.inference_mode(tensor.is_inference()):
+        if not (tensor.is_meta or torch._C._dispatch_keys(tensor).has(_MARK_KEY)):
+            shape, stride, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            like = make_wrapper(
+                type(tensor), shape, stride, None, None, dtype, torch.strided, device, _extra_dispatch_keys=_MARK
+            )
+            set_conj(like, tensor.is_conj())
+            set_neg(like, tensor.is_neg())
+            copy_metadata(tensor, like)
+
+
+def before_autograd_on_marked(
+    run_op: Callable[..., Any], is_watched: Callable[[str], bool], run_function: Callable[..., Any]
+) -> None:
+    """Run ops on marked tensors as `run_op(op, ...)`, and each custom autograd function through `run_function`.
+
+    Torch cannot give a Python fallback a tensor subclass, so each op that is defined by now gets a kernel.
+    """
+    if _marked_libraries:
+        return
+    everything = _marked_libraries["_"] = torch.library.Library("_", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, _MARK_NAME)
+
+    @never_compile
+    def kernel(full_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(_MARK):
+            return run_op(_op_named(full_name), *args, **kwargs)
+
+    for full_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = full_name.partition("::")
+        if is_watched(name.partition(".")[0]):
+            if namespace not in _marked_libraries:
+                _marked_libraries[namespace] = torch.library.Library(namespace, "IMPL")
+            _marked_libraries[namespace].impl(full_name, partial(kernel, full_name), _MARK_NAME)
+
+    # `Function.apply` ends in this class's, so names that were bound to it earlier come here too.
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    @never_compile
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(function, "_aot_id"):  # Compiled code, whose ops came to `run_op` as it was traced.
+            return super(base, function).apply(*args, **kwargs)
+        return run_function(function, super(base, function).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
+
+
+@cache
+def _op_named(full_name: str) -> Op:
+    namespace, _, name = full_name.partition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def before_jiterator(check: Callable[[tuple[Any, ...]], None]) -> None:

@@ -165,8 +165,11 @@ def test_data_can_be_replaced(mesh):
     weight.data = place(seeded(4, 2, dtype=torch.float64), mesh, Shard(1))
     assert (weight.shape, weight.dtype, weight.requires_grad) == ((4, 2), torch.float64, True)
     assert torch.equal((weight + 0).full_tensor(), seeded(4, 2, dtype=torch.float64))
-    with pytest.raises(TypeError, match="use copy_"):
-        weight.data = seeded(4, 2)
+    weight.data = seeded(4, 2, seed=1)
+    assert (weight.placements, weight.dtype) == ((Shard(1),), torch.float32)
+    assert torch.equal(weight.full_tensor(), seeded(4, 2, seed=1))
+    with pytest.raises(TypeError, match="give it a DTensor"):
+        weight.data = seeded(5, 2)
 
 
 @on_mesh(tp=4)
