@@ -19,7 +19,6 @@ from shardmesh.parallel.estimation.ledger import Ledger
 from shardmesh.parallel.estimation.like_cuda import like_cuda
 from shardmesh.parallel.estimation.report import Estimate, Estimates, describe, traffic
 from shardmesh.parallel.estimation.steps import Steps
-from shardmesh.parallel.fsdp.schedule import schedule
 
 Setup = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], object]]]
 
@@ -94,7 +93,6 @@ def _dry_job(mesh: dict[str, int], rank: int) -> Iterator[DeviceMesh]:
     try:
         yield init_device_mesh("cpu", tuple(mesh.values()), mesh_dim_names=tuple(mesh))
     finally:
-        schedule.recover()
         collectives.shutdown()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard, init_device_mesh
+from shardmesh.dtensor.inheritance import keep_through_conversions
 from shardmesh.dtensor.mesh import resolve_mesh
 from shardmesh.dtensor.placements import LayoutError
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp import state_dict
 from shardmesh.parallel.fsdp.module import FSDPModule, sharded_class
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, Settings
-from shardmesh.parallel.fsdp.slots import Sharding, Slot, slots_of
+from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.fsdp.slots import Sharding, Slot, claim_slots, members_of, slots_of
 from shardmesh.parallel.fsdp.unit import Unit
 
 PlacementFn = Callable[[nn.Parameter], Shard | None]
@@ -58,7 +60,7 @@ def fully_shard(
         if not isinstance(policy, kind):
             raise TypeError(f"{name}_policy is a {kind.__name__} of shardmesh.parallel; got {policy!r}")
     settings = Settings(mp_policy, offload_policy, _checked_reshard(reshard_after_forward, mesh))
-    members = dict(_members(modules))
+    members = dict(members_of(modules))
     found = _find_parameters(members, ignored_params or ())
     # Everything that can fail comes before the first change to the module.
     plans: dict[int, Sharding] = {}
@@ -69,7 +71,8 @@ def fully_shard(
     slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
     _move_buffers(members.values(), mesh.device)
 
-    unit = Unit(modules, slots, mesh, settings)
+    unit = Unit(modules, slots, _ignored_places(members.values()), mesh, settings)
+    schedule.watch_backward()
     for member in members.values():
         vars(member)["_fsdp_inside"] = True
     for each in modules:
@@ -117,18 +120,6 @@ def _checked_reshard(value: Any, mesh: DeviceMesh) -> bool | int | None:
     return True if value == ranks else False if value == 1 else value
 
 
-def _members(modules: list[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules of the new unit, each with the prefix of its parameters' names."""
-    waiting = [(f"{index}." if len(modules) > 1 else "", module) for index, module in enumerate(modules)][::-1]
-    seen = set()
-    while waiting:
-        prefix, module = waiting.pop()
-        if module not in seen and not isinstance(module, FSDPModule):
-            seen.add(module)
-            yield prefix, module
-            waiting += [(f"{prefix}{name}.", child) for name, child in module.named_children()][::-1]
-
-
 def _find_parameters(
     members: dict[str, nn.Module], ignored: Iterable[Tensor]
 ) -> dict[str, tuple[nn.Module, str, nn.Parameter]]:
@@ -139,6 +130,15 @@ def _find_parameters(
         for name, parameter in module._parameters.items()
         if parameter is not None and id(parameter) not in left_out
     }
+
+
+def _ignored_places(members: Iterable[nn.Module]) -> list[tuple[nn.Module, str]]:
+    return [
+        (module, name)
+        for module in members
+        for name, parameter in module._parameters.items()
+        if parameter is not None and name not in slots_of(module)
+    ]
 
 
 def _tied_sharding(parameter: Tensor) -> Sharding | None:
@@ -190,6 +190,7 @@ def _slot(module: nn.Module, name: str, parameter: nn.Parameter, sharding: Shard
         return slots_of(module)[name]
     if not slots_of(module):
         state_dict.register_hooks(module)
+        keep_through_conversions(module, claim_slots)
     sharded = sharding.slots[0].sharded() if sharding.slots else sharding.first_shard(parameter)
     vars(parameter)["_fsdp_sharding"] = sharding
     return Slot(module, name, sharding, sharded)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives import Group
-from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.inheritance import attributes_of
+from shardmesh.dtensor.tensor import FIELDS, wrap
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp.delivery import Unsynced
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy
 from shardmesh.parallel.fsdp.slots import Slot
 
@@ -19,6 +21,7 @@ from shardmesh.parallel.fsdp.slots import Slot
 LARGE_BYTES = 1 << 20
 # Compiled kernels assume aligned inputs, and libraries are faster on them.
 ALIGNMENT_BYTES = 256
+_NO_ATTRIBUTES = FIELDS | {"_is_param"}
 
 
 class Entry:
@@ -38,6 +41,9 @@ class Entry:
         self.memory: Any = None
         # Gradients of backward passes without sync, where they are kept in a wider dtype than `gathered.grad`.
         self.accumulated: Tensor | None = None
+        # While the unit holds gradients back, the mark on the `grad` that they belong to.
+        self.unsynced: Unsynced | None = None
+        self._shared_attributes: dict[str, Any] = {}
 
         floating = self.layout.dtype.is_floating_point
         self.dtype: torch.dtype = (floating and precision.param_dtype) or self.layout.dtype
@@ -76,6 +82,23 @@ class Entry:
     def local(self) -> Tensor:
         """The gathered parameter as a plain tensor."""
         return self.gathered if self.gathered_layout is None else self.gathered._local_tensor
+
+    def pass_attributes(self, source: Tensor, target: Tensor) -> None:
+        """Give the gathered parameter the attributes that were set on the shard, or the reverse."""
+        if self._shared_attributes or not _NO_ATTRIBUTES.issuperset(source.__dict__):
+            before, self._shared_attributes = self._shared_attributes, attributes_of(source)
+            for name in before.keys() - self._shared_attributes.keys():
+                vars(target).pop(name, None)
+            vars(target).update(self._shared_attributes)
+
+    def own_part(self) -> Tensor:
+        return self.sharding.own_part(self.local().detach())
+
+    @torch.no_grad()
+    def keep_edits(self, before: Tensor) -> None:
+        """Give the shard each element of `own_part` that is no longer as `before`. All ranks made the same edits."""
+        shard, now = self.sharded._local_tensor, self.own_part()
+        shard.copy_(torch.where((now == before).to(shard.device), shard, now.to(shard.device, shard.dtype)))
 
     @torch.no_grad()
     def write_back(self) -> None:

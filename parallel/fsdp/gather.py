@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardmesh.collectives import Group
 from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.torch_private import version_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 
@@ -54,6 +55,8 @@ class Gatherer:
         self.parameters = [entry.gathered for entry in entries]
         self.locals = [entry.local() for entry in entries]
         self.versions = private.versions(self.parameters)
+        self.shards = [entry.sharded for entry in entries]
+        self.shard_versions = list(map(version_of, self.shards))
         self.free()
 
     def _plan_alone(self, entry: Entry, out: Tensor) -> None:
@@ -91,7 +94,12 @@ class Gatherer:
         self.scratch.untyped_storage().resize_(0)
 
     def allocate(self) -> None:
+        """A gathered parameter counts as changed if its shard has, so autograd refuses a graph from before."""
         self.storage.resize_(self.nbytes)
+        before, self.shard_versions = self.shard_versions, list(map(version_of, self.shards))
+        if before != self.shard_versions:
+            versions = zip(self.versions, before, self.shard_versions, strict=True)
+            private.set_versions(self.parameters, [version + (old != new) for version, old, new in versions])
         self._shift_versions(-_FREED)
 
     def free(self) -> None:
@@ -108,6 +116,7 @@ class Gatherer:
         for entry, old, new in zip(self.entries, before, self.versions, strict=True):
             if old != new or not private.shares_storage(entry.local(), self.buffer):
                 entry.write_back()
+            entry.pass_attributes(entry.gathered, entry.sharded)
 
     def keep_part(self, group: Group) -> None:
         """Before freeing, keep a share of the buffer, from which the smaller `group` can fill it again."""

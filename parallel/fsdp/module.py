@@ -11,7 +11,7 @@ from torch import nn
 
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel.fsdp.schedule import schedule
-from shardmesh.parallel.fsdp.unit import Shown, Unit
+from shardmesh.parallel.fsdp.unit import Unit
 
 _NO_BUFFERS = "is not supported: collectives use the parameters' own memory, not staging buffers. Leave the call out"
 
@@ -26,7 +26,10 @@ class UnshardHandle:
         """Make the current stream wait for it, and register the gathered parameters in the module."""
         if self._unit.is_gathered:
             self._unit.wait()
-            self._unit.show(Shown.REGISTERED)
+            if schedule.is_between_passes:
+                self._unit.hand_out()
+            else:
+                self._unit.show()
 
 
 class FSDPModule:
@@ -49,23 +52,24 @@ class FSDPModule:
         return self._fsdp_run(super().__call__, args, kwargs)  # type: ignore[misc]
 
     def _fsdp_run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call, args, kwargs = schedule.enter(self._fsdp_unit, self._fsdp_more_follow, args, kwargs)
+        call, casts, args, kwargs = schedule.enter(self._fsdp_unit, self._fsdp_more_follow, args, kwargs)
         try:
             output = function(*args, **kwargs)
         except BaseException:
-            schedule.leave(call, None, failed=True)
+            schedule.leave(call, casts, None, failed=True)
             raise
-        return schedule.leave(call, output)
+        return schedule.leave(call, casts, output)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the shards' gradients, even while gathered parameters stand in their place."""
-        schedule.recover()
-        for unit in self._fsdp_units(recurse=True):
+        units = self._fsdp_units(recurse=True)
+        for unit in units:
             unit.hide()
         super().zero_grad(set_to_none)  # type: ignore[misc]
+        for unit in units:
+            unit.drop_cleared_gradients()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        schedule.recover()
         self._fsdp_unit.release()
         super()._apply(*args, **kwargs)  # type: ignore[misc]
         for slot in self._fsdp_unit.slots.values():
@@ -75,8 +79,7 @@ class FSDPModule:
         return self
 
     def __getstate__(self) -> Any:
-        schedule.recover()
-        self._fsdp_unit.show(Shown.NOWHERE)
+        self._fsdp_unit.hide()
         return super().__getstate__()
 
     def _fsdp_units(self, recurse: bool) -> list[Unit]:
@@ -90,8 +93,8 @@ class FSDPModule:
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather this module's own parameters, not those of sharded modules inside it.
 
-        They stay until `reshard`, an optimizer step, or a forward or backward that reshards. They are a copy: set
-        values through `load_state_dict` or the shards. With `async_op`, return a handle; forward waits by itself.
+        They stay until `reshard`, an optimizer step, or a forward or backward that reshards. They are a copy, and
+        edits that all ranks make to it reach the shards then. With `async_op`, return a handle; forward waits by itself.
         """
         schedule.unshard(self._fsdp_unit)
         handle = UnshardHandle(self._fsdp_unit)
@@ -105,7 +108,7 @@ class FSDPModule:
         self._fsdp_unit.release()
 
     def reset_iter_state(self) -> None:
-        """Drop all gradients not yet delivered to the shards. After a failed backward, the next forward does this."""
+        """Drop all gradients not yet delivered to the shards. A backward that fails does this itself."""
         schedule.reset(*self._fsdp_units(recurse=True))
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
@@ -143,6 +146,8 @@ class FSDPModule:
         if not factor > 0:
             raise ValueError(f"the gradient divide factor must be above zero; got {factor!r}")
         self._fsdp_set(False, divide_factor=factor)
+        for slot in self._fsdp_unit.slots.values():
+            slot.claim()
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         """The older name of `set_gradient_divide_factor`."""
@@ -178,9 +183,10 @@ class FSDPModule:
         """Reduce with `comm(output_tensor, input_tensor, group, op, async_op)`, in memory from `comm.allocate`."""
         self._fsdp_set(False, custom_reduce_scatter=comm)
 
-    def set_post_optim_event(self, event: torch.Event) -> None:
+    def set_post_optim_event(self, event: torch.Event | None) -> None:
         """Make the next all-gathers wait for `event`, as well as for the current stream."""
-        event.wait()
+        if event is not None:
+            event.wait()
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Accepted with either value: every backward ends with its gradients delivered, and loses nothing by it."""

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
+import operator
 import types
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from shardmesh.dtensor.torch_private import version_of
 
 _NEVER_ENTERED = (str, int, float, type(None), type, nn.Module, types.ModuleType, types.FunctionType)
 
@@ -22,6 +27,79 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, *, enter_objects
     if isinstance(value, Tensor):
         return change(value)
     return _Walk(change, enter_objects).visit(value)
+
+
+class Casts:
+    """A call's arguments with their floating-point tensors cast, and the way back for what the call does to them.
+
+    The caller's containers and tensors stay as they are, so the module gets copies. But layers also talk through a
+    list, dict or tensor that they are all given, so `write_back` repeats on each original what was done to its copy.
+    """
+
+    def __init__(self, dtype: torch.dtype, arguments: Any) -> None:
+        walk = _Walk(functools.partial(cast, dtype), enter_objects=False)
+        self.arguments = walk.visit(arguments)
+        self._originals = {id(new): (new, old) for old, new in walk.seen.values() if new is not old}
+        self._before = [(new, old, _state(new)) for new, old in self._originals.values() if not isinstance(new, tuple)]
+
+    def write_back(self) -> None:
+        for new, old, before in self._before:
+            if isinstance(new, Tensor):
+                # A leaf that needs a gradient cannot be written to.
+                if version_of(new) != before and not (old.is_leaf and old.requires_grad):
+                    old.copy_(new)
+            elif isinstance(new, list):
+                if len(new) != len(before) or any(map(operator.is_not, new, before)):
+                    old[:] = map(self._original, new)
+            else:
+                self._write_entries(_entries(new), before, _entries(old))
+
+    def _write_entries(self, now: Any, before: dict[Any, Any], original: Any) -> None:
+        for key in before.keys() - now.keys():
+            original.pop(key, None)
+        for key, item in now.items():
+            if key not in before or item is not before[key]:
+                original[key] = self._original(item)
+
+    def _original(self, item: Any) -> Any:
+        return self._originals[id(item)][1] if id(item) in self._originals else item
+
+
+def cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
+
+
+class _Fields(MutableMapping[str, Any]):
+    """A dataclass's attributes as a mapping, whether it has slots or not."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __iter__(self) -> Iterator[str]:
+        declared = (field.name for field in dataclasses.fields(self.value) if hasattr(self.value, field.name))
+        return iter(dict.fromkeys((*declared, *getattr(self.value, "__dict__", ()))))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.value, name)
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        object.__setattr__(self.value, name, item)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self.value, name)
+
+
+def _entries(container: Any) -> Any:
+    return container if isinstance(container, MutableMapping) else _Fields(container)
+
+
+def _state(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return version_of(value)
+    return list(value) if isinstance(value, list) else dict(_entries(value))
 
 
 class _Walk:
@@ -47,18 +125,12 @@ class _Walk:
                 return value
             items = [changed.get(index, item) for index, item in enumerate(value)]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, list | MutableMapping):
-            if changed := self.changes(enumerate(value) if isinstance(value, list) else value.items()):
+        if isinstance(value, list | MutableMapping) or dataclasses.is_dataclass(value):
+            if changed := self.changes(enumerate(value) if isinstance(value, list) else _entries(value).items()):
                 value = copy.copy(value)
+                entries = value if isinstance(value, list) else _entries(value)
                 for key, item in changed.items():
-                    value[key] = item
-            return value
-        if dataclasses.is_dataclass(value):
-            fields = dataclasses.fields(value)
-            if changed := self.changes((field.name, getattr(value, field.name, None)) for field in fields):
-                value = copy.copy(value)
-                for name, item in changed.items():
-                    object.__setattr__(value, name, item)
+                    entries[key] = item
         elif self.enter_objects and hasattr(value, "__dict__"):
             vars(value).update(self.changes(vars(value).items()))
         return value

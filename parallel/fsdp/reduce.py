@@ -14,6 +14,7 @@ from shardmesh.dtensor.mixing import has_values
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp import streams
+from shardmesh.parallel.fsdp.delivery import deliver
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 from shardmesh.parallel.fsdp.gather import call_custom
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, Settings
@@ -196,6 +197,13 @@ class Reducer:
         table = torch.empty(ranks, self.size - self.offsets[self.large], dtype=self.dtype, device=self.device)
         return torch.cat([*columns, flags], dim=1, out=table).view(-1)
 
+    def forget(self, entry: Entry) -> None:
+        """Take an entry's gradient, and its flag, out of the reduce-scatters so far."""
+        if self.partial is not None and entry in self.entries:
+            index = self.entries.index(entry)
+            self.partial[self.offsets[index] : self.offsets[index + 1]].zero_()
+            self.partial[self.offsets[-1] + index].zero_()
+
     def used_anywhere(self, shards: Tensor, had: tuple[bool, ...]) -> Sequence[bool]:
         """Which entries got a gradient on any rank. Waits for the device only if one got none here."""
         if all(had):
@@ -244,27 +252,11 @@ class Reduction:
         reducer = self.reducer
         used = [True] * len(self.had) if self.zeros_for_unused else reducer.used_anywhere(self.shards, self.had)
         shards = self.shards.to(reducer.entries[0].layout.dtype)
-        sums, addends, delivered = [], [], []
+        gradients = []
         for entry, view, is_used in zip(reducer.entries, reducer.views, used, strict=True):
-            if not is_used:
-                continue
-            parameter, local = entry.sharded, shards.as_strided(*view)
-            if entry.dim or not parameter._local_tensor.is_contiguous():
-                local = torch.empty_like(parameter._local_tensor).copy_(local)
-            gradient = wrap(local, entry.layout)
-            for hook in private.gradient_hooks(parameter):
-                changed = hook(gradient)
-                gradient = gradient if changed is None else changed  # type: ignore[assignment]
-            if (old := parameter.grad) is None:
-                parameter.grad = gradient
-            elif old._layout is gradient._layout:
-                sums.append(old._local_tensor)
-                addends.append(gradient._local_tensor)
-            else:
-                parameter.grad = gradient + old
-            delivered.append(parameter)
-        if sums:
-            private.foreach_add(sums, addends)
-        for parameter in delivered:
-            for after in private.accumulation_hooks(parameter):
-                after(parameter)
+            if is_used:
+                parameter, local = entry.sharded, shards.as_strided(*view)
+                if entry.dim or not parameter._local_tensor.is_contiguous():
+                    local = torch.empty_like(parameter._local_tensor).copy_(local)
+                gradients.append((parameter, wrap(local, entry.layout)))
+        deliver(gradients)

@@ -1,9 +1,9 @@
 """When units are gathered, freed and reduced.
 
-A `Call` is one run of a unit's forward. Each of its outputs passes through an autograd node, and the first of those
-to run opens the call's backward. Nothing marks the end of that backward, and nothing needs to: the engine runs nodes
-from the newest to the oldest, so when a call opens, all calls that started after it ended are done. That holds
-whatever a module's inputs are, and whether or not they need gradients.
+A `Call` is one run of a unit's forward. Its backward opens at the first of its nodes to run, which `calls` finds.
+Nothing marks the end of that backward, and nothing needs to: the engine runs nodes from the newest to the oldest, so
+when a call opens, all calls that started after it ended are done. That holds whatever a module's inputs are, and
+whether or not they need gradients.
 
 Every decision here depends only on which modules were called and on the shape of the graph between them, so all
 ranks decide alike. If their programs differ, the watchdog says so.
@@ -13,52 +13,27 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from shardmesh.parallel import torch_private as private
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.data_parallel import forget_gathered
+from shardmesh.parallel import engine
 from shardmesh.parallel.fsdp import streams
-from shardmesh.parallel.fsdp.nested import map_tensors
+from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
+from shardmesh.parallel.fsdp.calls import Call, Reach, Timeline
+from shardmesh.parallel.fsdp.delivery import Collector, deliver
+from shardmesh.parallel.fsdp.nested import Casts, cast, map_tensors
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
-from shardmesh.parallel.fsdp.unit import Shown, Unit
-
-_clock = itertools.count()
-
-
-class Call:
-    """One run of a unit's forward. The graph holds it, and it holds nothing of the graph."""
-
-    def __init__(self, unit: Unit, root: Unit, more_follow: bool) -> None:
-        self.unit, self.root, self.more_follow = unit, root, more_follow
-        self.start = self.end = next(_clock)
-        self.nodes: list[weakref.ref[Any]] = []
-        self.is_outdated = False
-
-    def will_run(self) -> bool:
-        return any((node := ref()) is not None and private.will_run(node) for ref in self.nodes)
-
-
-class _OpenBackward(torch.autograd.Function):
-    """The identity. It detaches because a view made here could not be changed in place."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, call: Call) -> Tensor:
-        ctx.call = call
-        ctx.set_materialize_grads(False)
-        call.nodes.append(weakref.ref(ctx))
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        schedule.open(ctx.call)
-        return gradient, None
+from shardmesh.parallel.fsdp.slots import holder_of
+from shardmesh.parallel.fsdp.unit import Unit, average_additions, owners_of
 
 
 class Order:
@@ -84,15 +59,19 @@ class Order:
 class Backward:
     """One run of the autograd engine. Reentrant checkpointing nests runs; the outermost finishes the job."""
 
-    def __init__(self, order: Order, finish: Callable[[Backward], None]) -> None:
-        self.id, self.order = private.backward_pass(), order
-        self.roots: dict[Unit, None] = {}
-        self.opened: set[Call] = set()
+    def __init__(self, request: engine.Request) -> None:
+        self.makes_graph, self.accumulates = request.create_graph, request.accumulate_grad
+        self.awaited: dict[Unit, set[Call]] = {}  # the calls that it reaches and has not opened yet
         self.running: list[Call] = []
-        self.makes_graph = False
-        callback = functools.partial(finish, self)
-        self.callback = weakref.ref(callback)
-        private.after_backward(callback)
+        # The rest is kept by the outermost run, for all.
+        self.order: Order | None = None
+        self.roots: dict[Unit, None] = {}
+        self.units: dict[Unit, None] = {}
+        self.collector = Collector()
+
+    def family(self) -> dict[Unit, None]:
+        """All units that it may have touched."""
+        return {unit: None for root in self.roots for unit in root.family} | self.units
 
 
 class Schedule:
@@ -100,49 +79,64 @@ class Schedule:
 
     def __init__(self) -> None:
         self.running: list[Call] = []
+        self.timeline = Timeline()
+        self.thread: int | None = None  # that of the last forward
         self.forwards = 0
         self.forward_order: Order | None = None
         self.backwards: list[Backward] = []
         self.in_flight: collections.deque[list[Reduction]] = collections.deque()
         # Gathered on a guess, and freed as soon as the guess proves wrong.
         self.spare: list[Unit] = []
-        self.pinned: weakref.WeakSet[Unit] = weakref.WeakSet()
+        # Those that an optimizer's step concerns: they are kept gathered, or hold gradients back.
+        self.waiting_for_step: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self.hears_optimizers = False
-        self.is_finishing = False
+
+    @property
+    def is_between_passes(self) -> bool:
+        return not (self.running or self.backwards)
+
+    def watch_backward(self) -> None:
+        engine.run_backward_through(self._run_backward)
 
     @torch.compiler.disable
-    def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Any, Any]:
+    def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Casts | None, Any, Any]:
         """Before a unit's forward. `more_follow` says that another module of the unit should be called next."""
-        if private.backward_pass() != -1:
-            order = self._backward(unit).order
+        if self.backwards:
+            order = self._backward_order(unit)
         else:
             if not self.running:
                 self._begin_forward(unit)
             assert self.forward_order is not None
             order = self.forward_order
             self._refresh(unit)
-        call = Call(unit, self.running[0].root if self.running else unit, more_follow)
+        call = Call(unit, self.running[-1] if self.running else None, more_follow)
         call.root.family[unit] = None
-        precision = unit.settings.precision
+        precision, casts = unit.settings.precision, None
         if precision.param_dtype is not None and precision.cast_forward_inputs:
-            args, kwargs = map_tensors(functools.partial(_cast, precision.param_dtype), (args, kwargs))
+            casts = Casts(precision.param_dtype, (args, kwargs))
+            args, kwargs = casts.arguments
         if not unit.is_planned:
             unit.refresh()
         call.more_follow |= self._acquire(unit, order, call.root)
+        call.plan, call.first_node = unit.plan, self.timeline.switch_to(call)
         self.running.append(call)
-        return call, args, kwargs
+        return call, casts, args, kwargs
 
     def _begin_forward(self, root: Unit) -> None:
-        self.recover()
+        if self.thread is None:  # A model from a file has not been through `fully_shard` in this process.
+            self.watch_backward()
+        forget_gathered()
+        self.thread = threading.get_ident()
         self.forwards += 1
         self.forward_order = Order(root, "forward")
 
     def _refresh(self, unit: Unit) -> None:
-        """Gathered parameters are not trusted from one forward pass to the next: `.data` edits leave no trace."""
+        """Gathered parameters are not trusted from one forward pass to the next, unless the user pinned them."""
         if unit.gathered_in != self.forwards and not unit.users:
-            if unit.shown is Shown.AS_ATTRIBUTES:
-                unit.write_back()
-            if not unit.is_pinned:
+            if unit.is_pinned:
+                unit.hide()
+                unit.release_if_stale()
+            else:
                 unit.release()
             unit.refresh()
             unit.gathered_in = self.forwards
@@ -162,7 +156,7 @@ class Schedule:
         if gather:
             unit.gather()
             unit.wait()
-        unit.show(Shown.REGISTERED)
+        unit.show()
         unit.users += 1
         for each in upcoming:
             root.family[each] = None
@@ -171,51 +165,29 @@ class Schedule:
         return again
 
     @torch.compiler.disable
-    def leave(self, call: Call, output: Any, failed: bool = False) -> Any:
+    def leave(self, call: Call, casts: Casts | None, output: Any, failed: bool = False) -> Any:
         """After a unit's forward. Returns the output to pass on."""
         unit = call.unit
         try:
             if failed:
                 return None
             unit.write_back()
-            return self._tie(call, output)
+            if casts is not None:
+                casts.write_back()
+            return _result(call, output)
         finally:
             self.running.pop()
-            call.end = next(_clock)
+            call.note_end()
+            if self.timeline.switch_to(call.parent) != call.first_node:
+                unit.calls.append(call)
             unit.users -= 1
-            if private.backward_pass() != -1:
+            if self.backwards:
                 # A recomputation: this unit's backward is running, or probably comes next.
                 self._set_aside(unit)
             else:
                 self._after_forward(call)
                 if not self.running:
                     self._end_forward(unit)
-
-    def _tie(self, call: Call, output: Any) -> Any:
-        unit, dtype, tracks = call.unit, call.unit.settings.precision.output_dtype, torch.is_grad_enabled()
-
-        def tie(tensor: Tensor) -> Tensor:
-            if dtype is not None:
-                tensor = _cast(dtype, tensor)
-            if unit.holds(tensor):
-                tensor = tensor.clone()
-            return _OpenBackward.apply(tensor, call) if tracks and tensor.requires_grad else tensor
-
-        output = map_tensors(tie, output)
-        if tracks and not call.nodes:
-            output = map_tensors(tie, output, enter_objects=True)
-        if call.nodes:
-            unit.calls.add(call)
-        elif tracks and not unit.is_watched:
-            # Its parameters may still get gradients, through a tensor that left by another way than its output.
-            unit.is_watched = True
-            for entry in unit.trainable:
-                entry.gathered.register_hook(functools.partial(self._notice, weakref.ref(unit)))
-        return output
-
-    def _notice(self, unit: weakref.ref[Unit], gradient: Tensor) -> None:
-        if (alive := unit()) is not None:
-            self._backward(alive)
 
     def _set_aside(self, unit: Unit) -> None:
         if not unit.users:
@@ -228,48 +200,98 @@ class Schedule:
             return
         if reshard is False or (reshard is None and not self.running):
             unit.is_pinned &= reshard is False
-            unit.show(Shown.AS_ATTRIBUTES)
+            unit.is_kept = True
+            unit.hide()
+            unit.note_writes()
         elif call.more_follow and self.running:
             self._set_aside(unit)
         else:
-            _free(unit, keep_among=reshard if call.nodes and not isinstance(reshard, bool) else None)
+            _free(unit, keep_among=reshard if call.has_graph and not isinstance(reshard, bool) else None)
 
     def _end_forward(self, root: Unit) -> None:
         self.spare, self.forward_order = [], None
         for unit in root.family:
-            if unit.is_gathered and unit.shown is Shown.NOWHERE and not unit.is_pinned:
+            if unit.is_gathered and not (unit.is_kept or unit.is_pinned):
                 _free(unit)
         offloads = any(isinstance(unit.settings.offload, CPUOffloadPolicy) for unit in root.family)
         if offloads and root.mesh.device_type == "cuda":
             # The host may write to the shards as soon as we return.
             streams.lane("gather", root.mesh.device).finish()
 
-    def _backward(self, root: Unit) -> Backward:
-        """The run of the engine that this thread is in."""
-        if self.backwards and self.backwards[0].callback() is None:
-            self.reset()
-        if not self.backwards or self.backwards[-1].id != private.backward_pass():
-            order = self.backwards[0].order if self.backwards else Order(root, "backward")
-            self.backwards.append(Backward(order, self._finish_backward))
-        self.backwards[0].roots[root] = None
-        return self.backwards[-1]
+    def _backward_order(self, root: Unit) -> Order:
+        outermost = self.backwards[0]
+        outermost.roots[root] = None
+        outermost.order = outermost.order or Order(root, "backward")
+        return outermost.order
+
+    def _run_backward(self, request: engine.Request, run: engine.Run) -> Any:
+        backward, hooks = Backward(request), []
+        reach = self.timeline.reach(request.tensors)
+        if self.thread != threading.get_ident() and not _has_weights(reach):
+            return run(request)  # Another thread's own affair; its nodes' numbers mean nothing here.
+        self.backwards.append(backward)
+        try:
+            self._prepare(backward, reach)
+            hooks = [
+                node.register_prehook(functools.partial(self._open, backward, call)) for node, call in reach.entries
+            ]
+            result = run_for_inputs(request, run, self.backwards[0].units) if request.inputs else run(request)
+            with torch.no_grad():
+                self._finish(backward)
+        except BaseException:
+            self._abandon(backward)
+            raise
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self.backwards.pop()
+        return result
+
+    def _prepare(self, backward: Backward, reach: Reach) -> None:
+        for _, entered in reach.entries:
+            for call in entered.lineage():
+                # A graph that holds old gathered parameters would send its gradients nowhere.
+                if call.plan != call.unit.plan:
+                    name = call.unit.name
+                    raise RuntimeError(f"the parameters of {name} were replaced between this forward and its backward")
+                backward.awaited.setdefault(call.unit, set()).add(call)
+        # Sorted, since the ranks' graphs may differ inside a module.
+        calls = sorted((call for calls in backward.awaited.values() for call in calls), key=lambda call: call.start)
+        self._prepare_units(backward, (call.unit for call in calls))
+        self._prepare_units(backward, owners_of(reach.leaves))
+        for leaf in reach.leaves if backward.accumulates else ():
+            if type(leaf) is DTensor and leaf._data_parallel is not None and holder_of(leaf):
+                self._collect(backward, leaf)  # The loss uses the shard itself.
+
+    def _collect(self, backward: Backward, parameter: Tensor) -> None:
+        """Its units look at its `grad` first, or they would take it for cleared."""
+        if slot := holder_of(parameter):
+            self._prepare_units(backward, (unit for tied in slot.sharding.slots for unit in tied.units))
+        self.backwards[0].collector.collect(parameter)
+
+    def _prepare_units(self, backward: Backward, units: Iterable[Unit]) -> None:
+        outermost = self.backwards[0]
+        for unit in units:
+            if unit not in outermost.units:
+                outermost.units[unit] = None
+                unit.hide()
+                unit.release_if_stale()
+                unit.prepare_backward()
+                for parameter in unit.collected() if backward.accumulates else ():
+                    self._collect(backward, parameter)
 
     @torch.compiler.disable
-    def open(self, call: Call) -> None:
-        """Before the backward of a call."""
-        backward, unit = self._backward(call.root), call.unit
-        if call in backward.opened:
-            return
-        if call.is_outdated:
-            raise RuntimeError(f"the parameters of {unit.name} were replaced between this forward and its backward")
-        backward.opened.add(call)
-        backward.makes_graph = torch.is_grad_enabled()
-        unit.calls.discard(call)
-        while backward.running and backward.running[-1].start > call.end:
-            self._close(backward, upcoming=unit)
-        self._acquire(unit, backward.order, call.root, unit.settings.unshard_in_backward)
-        backward.running.append(call)
-        unit.owes_reduction |= bool(unit.trainable)
+    def _open(self, backward: Backward, entered: Call, _: object) -> None:
+        """Before a node by which the pass enters a call."""
+        for call in entered.lineage() if entered in backward.awaited[entered.unit] else ():
+            unit = call.unit
+            if call in backward.awaited[unit]:
+                backward.awaited[unit].remove(call)
+                while backward.running and backward.running[-1].start > call.end:
+                    self._close(backward, upcoming=unit)
+                self._acquire(unit, self._backward_order(call.root), call.root, unit.settings.unshard_in_backward)
+                backward.running.append(call)
+                unit.owes_reduction |= backward.accumulates and bool(unit.trainable)
 
     def _close(self, backward: Backward, upcoming: Unit | None) -> None:
         """After the backward of the innermost running call. `upcoming` is None at the end of the engine's run."""
@@ -278,12 +300,12 @@ class Schedule:
         if unit.users:
             return
         # Autograd hands over a parameter's gradient only after its last use.
-        runs_again = upcoming is not None and (unit is upcoming or any(other.will_run() for other in unit.calls))
+        runs_again = upcoming is not None and (unit is upcoming or bool(backward.awaited[unit]))
         if unit is upcoming or (runs_again and unit.settings.reshard_after_forward is False):
             unit.hide()
         else:
             self._after_backward(unit, backward)
-        if not runs_again:
+        if backward.accumulates and not runs_again:
             self._reduce(unit)
 
     def _after_backward(self, unit: Unit, backward: Backward) -> None:
@@ -297,53 +319,60 @@ class Schedule:
     def _reduce(self, unit: Unit) -> None:
         if not unit.trainable:
             return
+        syncs = unit.syncs()
         with torch.no_grad():
-            if not unit.settings.reduce_scatter:
+            if syncs or unit.settings.reduce_scatter:
+                self._deliver(leave=unit.settings.reductions_in_flight - 1)
+                self.in_flight.append(unit.reduce(fully=syncs))
+            else:
                 unit.owes_reduction = True
                 unit.accumulate()
-                return
-            self._deliver(leave=unit.settings.reductions_in_flight - 1)
-            self.in_flight.append(unit.reduce())
 
     def _deliver(self, leave: int) -> None:
         while len(self.in_flight) > leave:
             for reduction in self.in_flight.popleft():
                 reduction.deliver()
 
-    @torch.compiler.disable
-    def _finish_backward(self, backward: Backward) -> None:
-        self.is_finishing = True
-        try:
-            self._finish(backward)
-        finally:
-            self.is_finishing = False
-
     def _finish(self, backward: Backward) -> None:
         while backward.running:
             self._close(backward, upcoming=None)
-        if backward is self.backwards[0]:
-            for unit in {unit: None for root in backward.roots for unit in root.family}:
-                unit.is_held &= backward.makes_graph
-                if unit.is_gathered:
-                    self._after_backward(unit, backward)
-                if unit.has_gradients() or unit.is_overdue():
-                    self._reduce(unit)
-            with torch.no_grad():
-                self._deliver(leave=0)
-            self.spare = []
-        self.backwards.remove(backward)
+        if backward is not self.backwards[0]:
+            return
+        family = backward.family()
+        for unit in family:
+            unit.is_held &= backward.makes_graph
+            if unit.is_gathered:
+                self._after_backward(unit, backward)
+            if backward.accumulates and unit not in backward.units:
+                unit.drop_cleared_gradients()
+            if backward.accumulates and (unit.has_gradients() or unit.is_overdue()):
+                self._reduce(unit)
+        self._deliver(leave=0)
+        self.spare = []
+        if backward.accumulates:
+            average_additions(backward.units)
+        deliver(backward.collector.release())
+        for unit in family:
+            unit.mark_gradients()
+            if unit.holds_back():
+                self._await_step(unit)
+        forget_gathered()
 
-    def recover(self) -> None:
-        """Clean up after a backward that raised, which ran none of our code on its way out."""
-        if self.backwards and not self.is_finishing and private.backward_pass() == -1:
+    def _abandon(self, backward: Backward) -> None:
+        """After a pass that raised. An outer pass gets the same error, and cleans up for both."""
+        if backward is self.backwards[0]:
             self.reset()
+        else:
+            self.backwards.remove(backward)
 
     def reset(self, *units: Unit) -> None:
         """Forget a backward that failed, and the gradients that it and `units` had not delivered."""
         while self.in_flight:
             for reduction in self.in_flight.popleft():
                 reduction.wait()
-        touched = [unit for backward in self.backwards for root in backward.roots for unit in root.family]
+        touched = [unit for backward in self.backwards for unit in backward.family()]
+        for backward in self.backwards:
+            backward.collector.release()
         self.backwards, self.spare = [], []
         for unit in (*touched, *units):
             unit.users = sum(call.unit is unit for call in self.running)
@@ -351,24 +380,44 @@ class Schedule:
             unit.discard_gradients()
 
     def pin(self, unit: Unit) -> None:
-        """Keep `unit` gathered across forward passes, until it is released or an optimizer changes its shards."""
+        """Keep `unit` gathered across forward passes, until it is released or its shards change."""
         unit.is_pinned = True
-        self.pinned.add(unit)
+        unit.note_writes()
+        self._await_step(unit)
+
+    def _await_step(self, unit: Unit) -> None:
+        self.waiting_for_step[id(unit)] = unit
         if not self.hears_optimizers:
             self.hears_optimizers = True
+            register_optimizer_step_pre_hook(self._before_optimizer_step)
             register_optimizer_step_post_hook(self._after_optimizer_step)
+
+    def _stepped_by(self, optimizer: torch.optim.Optimizer) -> list[Unit]:
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        return [unit for unit in self.waiting_for_step.values() if any(id(e.sharded) in stepped for e in unit.entries)]
+
+    @torch.compiler.disable
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if copies := owners_of(parameter for group in optimizer.param_groups for parameter in group["params"]):
+            raise RuntimeError(
+                f"this optimizer holds the gathered copies of {copies[0].name}'s parameters, which get no gradients: "
+                "call reshard() before making it"
+            )
+        for unit in self._stepped_by(optimizer) if self.waiting_for_step and not self.backwards else ():
+            unit.hide()
+            unit.settle()
 
     @torch.compiler.disable
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if pinned := [unit for unit in self.pinned if unit.is_pinned]:
-            stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-            for unit in pinned:
-                if any(id(entry.sharded) in stepped for entry in unit.entries):
-                    unit.release()
+        for unit in self._stepped_by(optimizer) if self.waiting_for_step else ():
+            if unit.is_pinned:
+                unit.release()
+            if not (unit.is_pinned or unit.holds_back()):
+                del self.waiting_for_step[id(unit)]
 
     def unshard(self, unit: Unit) -> None:
         """Start gathering `unit` at the user's request."""
-        if not unit.users and private.backward_pass() == -1:
+        if not unit.users and not self.backwards:
             if not self.running:
                 unit.gathered_in = -1
             self._refresh(unit)
@@ -376,15 +425,36 @@ class Schedule:
         self.pin(unit)
 
 
+def _result(call: Call, output: Any) -> Any:
+    """The output of a call, cast, and changed only where a backward pass or the freeing of the unit requires it."""
+    unit, dtype, tracks = call.unit, call.unit.settings.precision.output_dtype, torch.is_grad_enabled()
+
+    def passed_on(tensor: Tensor) -> Tensor:
+        if dtype is not None:
+            tensor = cast(dtype, tensor)
+        if unit.holds(tensor):
+            tensor = tensor.clone()
+        if tracks and tensor.requires_grad:
+            if not call.made(tensor):
+                # Other ranks may have computed theirs, and all must open the call.
+                is_dense = tensor.layout is torch.strided and not tensor.is_nested
+                tensor = tensor.view_as(tensor) if is_dense else tensor.clone()
+            call.live_with(tensor)
+        return tensor
+
+    output = map_tensors(passed_on, output)
+    return map_tensors(passed_on, output, enter_objects=True) if tracks and not call.has_graph else output
+
+
+def _has_weights(reach: Reach) -> bool:
+    return bool(owners_of(reach.leaves)) or any(map(holder_of, reach.leaves))
+
+
 def _free(unit: Unit, keep_among: int | None = None) -> None:
     if unit.is_held:
         unit.hide()
     else:
         unit.release(keep_among)
-
-
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
 
 schedule = Schedule()

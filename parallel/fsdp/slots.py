@@ -6,6 +6,8 @@ Outside a unit's forward and backward, the module's own tables are the truth: wh
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Replicate, Shard
+from shardmesh.dtensor.averaging import DataParallel
+from shardmesh.dtensor.data_parallel import gather, mark_weight
+from shardmesh.dtensor.inheritance import inherit
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.placements import Placement
 from shardmesh.dtensor.redistribute import move
@@ -82,18 +87,22 @@ class Sharding:
 
     def first_shard(self, parameter: Tensor) -> nn.Parameter:
         """The parameter that replaces the one this was planned for. Replicas take their first rank's values."""
-        local = (parameter._local_tensor if isinstance(parameter, DTensor) else parameter).detach()
-        if self.dim is not None:
-            rows, group = local.shape[self.dim], self.mesh.group(-1)
-            chunk = -(-rows // group.size)
-            start = min(group.rank * chunk, rows)
-            local = local.narrow(self.dim, start, min(chunk, rows - start))
+        local = self.own_part((parameter._local_tensor if isinstance(parameter, DTensor) else parameter).detach())
         if not local.is_meta and (self.dim is None or self.mesh.ndim == 2):
             local = local.to(self.mesh.device, memory_format=torch.contiguous_format, copy=True)
             self.mesh.group(None if self.dim is None else 0).broadcast(local)
         sharded = private.as_parameter(self._keep(local, self.layout), parameter.requires_grad)
-        vars(sharded).update({name: value for name, value in vars(parameter).items() if not hasattr(sharded, name)})
+        inherit(sharded, parameter)
         return sharded
+
+    def own_part(self, gathered: Tensor) -> Tensor:
+        """This rank's shard, as a view of the gathered parameter."""
+        if self.dim is None:
+            return gathered
+        rows, group = gathered.shape[self.dim], self.mesh.group(-1)
+        chunk = -(-rows // group.size)
+        start = min(group.rank * chunk, rows)
+        return gathered.narrow(self.dim, start, min(chunk, rows - start))
 
     def _keep(self, local: Tensor, layout: Layout) -> DTensor:
         device = local.device if local.is_meta else self.device
@@ -103,12 +112,18 @@ class Sharding:
         return wrap(kept.copy_(local), layout)
 
 
+# By the id of a shard, a slot that has held it.
+_holders: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+
+
 class Slot:
     """One name under which one module holds a parameter. A module inside two units has its slots in both."""
 
     def __init__(self, module: nn.Module, name: str, sharding: Sharding, sharded: nn.Parameter) -> None:
         self.module, self.name, self.sharding = module, name, sharding
         self.units: list[Unit] = []
+        # What `torch.func.functional_call` has put in the shard's place, as of the last look.
+        self.substitute: DTensor | None = None
         self._sharded: Any = sharded
         self._lent: dict[Unit, Any] = {}
         sharding.slots.append(self)
@@ -117,20 +132,73 @@ class Slot:
 
     def sharded(self) -> Any:
         if not self._lent:
-            self._sharded = self.module._parameters.get(self.name)
+            held, self.substitute = self.module._parameters.get(self.name), None
+            if held is not self._sharded:
+                if isinstance(held, DTensor) and held.device_mesh == self.sharding.layout.mesh and self._is_loan(held):
+                    self.substitute = held
+                else:
+                    self._sharded = held
         return self._sharded
+
+    def _is_loan(self, held: Any) -> bool:
+        """Whether it is no parameter, or another model's that is only being read, such as a teacher's."""
+        if not isinstance(held, nn.Parameter):
+            return True
+        holder = holder_of(held)
+        is_read_only = not (held.requires_grad and torch.is_grad_enabled())
+        return is_read_only and holder is not None and holder.sharding is not self.sharding
+
+    def mark(self) -> DataParallel:
+        """How a use of the parameter outside its module is to gather it."""
+        sharding, settings = self.sharding, self.units[0].settings
+        inner = sharding.gathered.mesh if sharding.gathered else None
+        return DataParallel(sharding.mesh, inner, settings.precision.param_dtype, self.units[0].gradient_scale)
+
+    def claim(self) -> None:
+        """Make whatever is in the slot now known as a sharded weight."""
+        if self.sharding.fits(sharded := self.sharded()):
+            _holders[id(sharded)] = self
+            mark_weight(sharded, self.mark())
 
     def lend(self, unit: Unit, gathered: Any) -> None:
         """Register a unit's gathered parameter in place of the shard."""
-        if len(self.units) > 1:
-            vars(self.module).pop(self.name, None)  # another unit's, which would be found first
         self.sharded()
+        if self.substitute is not None:
+            gathered = gather(self.substitute, self.mark()).to(gathered.dtype)
         self._lent[unit] = self.module._parameters[self.name] = gathered
 
     def take_back(self, unit: Unit) -> None:
         del self._lent[unit]
-        self.module._parameters[self.name] = next(reversed(self._lent.values())) if self._lent else self._sharded
+        if self._lent:
+            self.module._parameters[self.name] = next(reversed(self._lent.values()))
+        else:
+            self.module._parameters[self.name] = self._sharded if self.substitute is None else self.substitute
+            self.substitute = None
 
 
 def slots_of(module: nn.Module) -> dict[str, Slot]:
     return vars(module).get("_fsdp_slots", {})
+
+
+def holder_of(tensor: Any) -> Slot | None:
+    """A slot whose shard this is."""
+    slot = _holders.get(id(tensor))
+    return slot if slot is not None and slot._sharded is tensor else None
+
+
+def claim_slots(module: nn.Module, _: object = None) -> None:
+    """After anything that may have put other tensors in the module."""
+    for slot in slots_of(module).values():
+        slot.claim()
+
+
+def members_of(modules: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules of a unit, each with the prefix of its parameters' names. Other units' modules are not entered."""
+    waiting = [(f"{index}." if len(modules) > 1 else "", module) for index, module in enumerate(modules)][::-1]
+    seen = set()
+    while waiting:
+        prefix, module = waiting.pop()
+        if module not in seen and ("_fsdp_unit" not in vars(module) or module in modules):
+            seen.add(module)
+            yield prefix, module
+            waiting += [(f"{prefix}{name}.", child) for name, child in module.named_children()][::-1]

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh.parallel.fsdp.schedule import schedule
-from shardmesh.parallel.fsdp.slots import slots_of
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.pickling import require_own_part
+from shardmesh.parallel.fsdp.slots import claim_slots, slots_of
 
 
 def register_hooks(module: nn.Module) -> None:
     """For a module that itself holds sharded parameters."""
     module.register_state_dict_pre_hook(_before_state_dict)
     module.register_load_state_dict_pre_hook(_before_load)
+    module.register_load_state_dict_post_hook(claim_slots)
 
 
 def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    schedule.recover()
     # Only hides what is gathered: a rank that freed it alone would later gather alone.
     for slot in slots_of(module).values():
         for unit in slot.units:
@@ -27,7 +28,6 @@ def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """Drop gathered copies of the old weights, and split whole tensors so that `assign=True` installs shards."""
-    schedule.recover()
     assigns = metadata.get("assign_to_params_buffers", False)
     for name, slot in slots_of(module).items():
         for unit in slot.units:
@@ -35,6 +35,8 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
         value, old, sharding = state.get(prefix + name), slot.sharded(), slot.sharding
         if not isinstance(value, Tensor) or old is None or value.shape != sharding.layout.shape:
             continue  # torch reports it
+        if isinstance(value, DTensor):
+            require_own_part(prefix + name, value)
         if not sharding.fits(value) or (assigns and not value.is_meta and value.device.type != sharding.device.type):
             value = sharding.shard(value)
         if assigns and not torch.__future__.get_swap_module_params_on_conversion():

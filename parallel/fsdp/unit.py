@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import enum
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,12 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.aliasing import write_count
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp import streams
+from shardmesh.parallel.fsdp.additions import Additions, Place, averaged
+from shardmesh.parallel.fsdp.delivery import Unsynced
 from shardmesh.parallel.fsdp.entry import Entry
 from shardmesh.parallel.fsdp.gather import Gatherer
 from shardmesh.parallel.fsdp.gradients import take_gradients
 from shardmesh.parallel.fsdp.policies import Settings
+from shardmesh.parallel.fsdp.private import accumulation_hooks, has_gradient_hooks
 from shardmesh.parallel.fsdp.reduce import Reducer, Reduction
 from shardmesh.parallel.fsdp.slots import Slot
 
@@ -27,28 +31,31 @@ _ADVICE = (
 )
 # Identical blocks send identical shapes, so only their numbers tell the watchdog that ranks have mixed them up.
 _units_made: collections.Counter[tuple[int, ...]] = collections.Counter()
-
-
-class Shown(enum.Enum):
-    """Where the module shows a unit's gathered parameters."""
-
-    NOWHERE = enum.auto()
-    # `module.weight` is gathered, as code that uses the last layer after forward expects, while `parameters()` gives
-    # the shards, as `zero_grad()` and a new optimizer need.
-    AS_ATTRIBUTES = enum.auto()
-    REGISTERED = enum.auto()
+# By the id of a gathered parameter, for as long as its entry lives, and so holds it.
+_owners: dict[int, weakref.ref[Unit]] = {}
+# How many of a unit's calls can still be entered by a tensor other than their result, once that result is gone.
+_CALLS_KEPT = 1024
 
 
 class Unit:
     """Gathers, frees and reduces when told to. Every rank must tell it the same, in the same order."""
 
-    def __init__(self, modules: list[nn.Module], slots: dict[str, Slot], mesh: DeviceMesh, settings: Settings) -> None:
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        slots: dict[str, Slot],
+        ignored: list[Place],
+        mesh: DeviceMesh,
+        settings: Settings,
+    ) -> None:
         self.name = ", ".join(type(module).__name__ for module in modules)
         self.module, self.slots, self.mesh, self.settings = modules[0], slots, mesh, settings
         self.prefetches: dict[str, list[Unit]] = {}
+        self.additions = Additions(modules, ignored, mesh)
         self._reset()
         for slot in slots.values():
             slot.units.append(self)
+            slot.claim()
 
     def _reset(self) -> None:
         self.group = self.mesh.group()
@@ -58,8 +65,11 @@ class Unit:
         self.gatherers: list[Gatherer] = []
         self.reducers: list[Reducer] = []
         self.trainable: list[Entry] = []
-        self.is_planned = self.is_gathered = False
-        self.shown = Shown.NOWHERE
+        self.is_planned = self.is_gathered = self._is_marked = False
+        self.plan = 0  # counts the sets of gathered parameters that it has had
+        self.is_shown = False  # whether the module holds the gathered parameters, in place of the shards
+        self._before_edits: list[Tensor] = []  # while the user has them: this rank's parts as they were handed out
+        self._writes: list[Any] = []  # while they are kept: how often the shards had been written to
         self._places: list[tuple[Slot, Tensor]] = []
         self._arrival: torch.cuda.Event | None = None
         self._lane = streams.lane("gather", self.mesh.device)
@@ -70,40 +80,78 @@ class Unit:
         # A graph made by `create_graph` reads the parameters, and has no nodes of ours to ask for them. They stay
         # until an ordinary backward has ended.
         self.is_held = False
-        self.is_watched = False
+        self.is_kept = False  # gathered from its forward to its backward
         self.gathered_in = -1  # the number of the forward pass
-        self.calls: weakref.WeakSet[Any] = weakref.WeakSet()  # those that still await their backward
+        self.calls: collections.deque[Any] = collections.deque(maxlen=_CALLS_KEPT)
         self.family: dict[Unit, None] = {self: None}  # as a root: the units that have run inside it
         self.orders: dict[str, list[Unit]] = {}  # as a root: the order in which they last ran, by phase
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("name", "module", "slots", "mesh", "settings", "prefetches")}
+        kept = ("name", "module", "slots", "additions", "mesh", "settings", "prefetches")
+        return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "additions" not in state:  # An older file, which does not say what was ignored: nothing is looked for.
+            self.additions = Additions([], [], self.mesh)
         self._reset()
+
+    @property
+    def gradient_scale(self) -> float:
+        """What the mean of the ranks' gradients is multiplied by."""
+        return self.mesh.size() / (self.settings.divide_factor or self.mesh.size())
 
     def refresh(self) -> None:
         """Follow what was done to the module's parameters since the last forward."""
-        changed = not (self.is_planned and all(map(Entry.is_current, self.entries)))
-        if changed:
+        self.drop_cleared_gradients()
+        if not (self.is_planned and all(map(Entry.is_current, self.entries))):
             self._plan()
+        self.additions.refresh()
         for entry in self.entries:
-            if entry.gathered.requires_grad != entry.sharded.requires_grad:
-                entry.gathered.requires_grad_(entry.sharded.requires_grad)
-                changed = True
-        if changed:
-            self._plan_reductions()
+            entry.pass_attributes(entry.sharded, entry.gathered)
+        self._follow_freezing()
+
+    def _follow_freezing(self) -> list[Entry]:
+        """Returns the entries that need gradients."""
+        trainable = []
+        for entry in self.entries:
+            if (trains := entry.sharded.requires_grad) != entry.gathered.requires_grad:
+                entry.gathered.requires_grad_(trains)
+            if trains:
+                trainable.append(entry)
+        return trainable
+
+    def prepare_backward(self) -> None:
+        """As on one device, a parameter gets a gradient if it needed one in the forward pass and needs one now."""
+        self.drop_cleared_gradients()
+        trainable = self._follow_freezing()
+        if len(trainable) != len(self.trainable) or not all(e.sharded.requires_grad for e in self.trainable):
+            self.settle()
+            alike = _grouped(trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas))
+            self.reducers = [Reducer(entries, self.mesh.device) for entries in alike]
+            self.trainable = [entry for reducer in self.reducers for entry in reducer.entries]
+
+    def collected(self) -> list[Tensor]:
+        """The parameters whose gradients are complete only when a backward pass ends."""
+        found = self.additions.trainable() if self.additions.places else []
+        for entry in self._shared:
+            if has_gradient_hooks(entry.sharded) or accumulation_hooks(entry.sharded):
+                found.append(entry.sharded)
+        return found
+
+    @property
+    def _shared(self) -> list[Entry]:
+        """Those that another unit reduces too."""
+        return [e for e in self.trainable if len(e.sharding.slots) > len(e.slots) or len(e.slots[0].units) > 1]
 
     def _plan(self) -> None:
-        for call in self.calls:
-            call.is_outdated = True  # its graph holds the old parameters, so its gradients would go nowhere
-        if self.owes_reduction:
-            raise RuntimeError(f"the parameters of {self.name} were replaced while it held unsynced gradients")
+        self.settle()
+        self.plan += 1
         self.release()
         named = [(name, slot) for name, slot in self.slots.items() if slot.sharded() is not None]
         for name, slot in named:
             self._check(name, slot)
+            slot.claim()
         ties = _grouped(named, lambda item: id(item[1].sharded()))
         precision = self.settings.precision
         self.entries = [Entry(tied[0][0], [slot for _, slot in tied], precision) for tied in ties]
@@ -111,7 +159,10 @@ class Unit:
             alike = _grouped(self.entries, lambda entry: (entry.dtype, entry.group))
             self.gatherers = [Gatherer(entries, self.mesh.device) for entries in alike]
         self._places = [(slot, entry.gathered) for entry in self.entries for slot in entry.slots]
-        self.is_planned, self.is_watched = True, False
+        for entry in self.entries:
+            _owners[id(entry.gathered)] = weakref.ref(self)
+            weakref.finalize(entry, _owners.pop, id(entry.gathered), None)
+        self.is_planned, self.reducers, self.trainable = True, [], []
 
     def _check(self, name: str, slot: Slot) -> None:
         value, where = slot.sharded(), f"parameter {name!r} of {self.name}"
@@ -126,15 +177,6 @@ class Unit:
                 "call to_empty(device={!r}) and initialize or load it" if value.is_meta else "move it with to({!r})"
             )
             raise RuntimeError(f"{where} is on {device}, but its shards belong on {home}: {advice.format(home.type)}")
-
-    def _plan_reductions(self) -> None:
-        if any(reducer.partial is not None for reducer in self.reducers):
-            raise RuntimeError(f"{self.name} was changed while set_requires_all_reduce(False) held back its gradients")
-        trainable = [entry for entry in self.entries if entry.sharded.requires_grad]
-        alike = _grouped(trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas))
-        with torch.inference_mode(False):
-            self.reducers = [Reducer(entries, self.mesh.device) for entries in alike]
-        self.trainable = [entry for reducer in self.reducers for entry in reducer.entries]
 
     def gather(self) -> None:
         """Start the all-gather, unless that is done already."""
@@ -162,35 +204,46 @@ class Unit:
         for gatherer in self.gatherers:
             gatherer.part = None
 
-    def show(self, where: Shown) -> None:
-        if where is self.shown:
-            return
-        if self.shown is Shown.REGISTERED:
-            for slot, _ in self._places:
-                slot.take_back(self)
-        elif self.shown is Shown.AS_ATTRIBUTES:
-            for slot, _ in self._places:
-                vars(slot.module).pop(slot.name, None)
-        if where is Shown.REGISTERED:
+    def show(self) -> None:
+        """Register the gathered parameters in the module."""
+        if not self.is_shown:
             for slot, gathered in self._places:
                 slot.lend(self, gathered)
-        elif where is Shown.AS_ATTRIBUTES:
-            for slot, gathered in self._places:
-                vars(slot.module)[slot.name] = gathered
-        self.shown = where
+            self.is_shown = True
+
+    def hand_out(self) -> None:
+        """`show`, between passes. What the user then does to the parameters reaches the shards in `hide`."""
+        if not self.is_shown:
+            self.show()
+            self._before_edits = [entry.own_part().clone() for entry in self.entries]
 
     def hide(self) -> None:
         """Register the shards again, unless the module is running."""
-        if not self.users and self.shown is Shown.REGISTERED:
-            self.show(Shown.NOWHERE)
+        if self.users or not self.is_shown:
+            return
+        for entry, before in zip(self.entries, self._before_edits, strict=False):
+            entry.keep_edits(before)
+            entry.pass_attributes(entry.gathered, entry.sharded)
+            entry.sharded.requires_grad_(entry.gathered.requires_grad)
+        for slot, _ in self._places:
+            slot.take_back(self)
+        self.is_shown, self._before_edits = False, []
+
+    def note_writes(self) -> None:
+        """For `release_if_stale`, when the gathered parameters are to stay while the user's code runs."""
+        self._writes = [write_count(entry.sharded) for entry in self.entries]
+
+    def release_if_stale(self) -> None:
+        if self._writes and self._writes != [write_count(entry.sharded) for entry in self.entries]:
+            self.release()
 
     def release(self, keep_among: int | None = None) -> None:
         """Show the shards and free the gathered parameters, but for a share of them among `keep_among` ranks."""
         if self.users:
             return
-        self.show(Shown.NOWHERE)
+        self.hide()
         self.wait()
-        self.is_pinned = False
+        self.is_pinned, self.is_kept, self._writes = False, False, []
         if not self.is_gathered:
             self.drop_parts()
             return
@@ -219,21 +272,77 @@ class Unit:
         """Whether earlier backward passes left gradients that the settings no longer hold back."""
         return self.owes_reduction or (self.settings.all_reduce and any(r.partial is not None for r in self.reducers))
 
+    def holds_back(self) -> bool:
+        return self.owes_reduction or any(reducer.partial is not None for reducer in self.reducers)
+
+    def syncs(self) -> bool:
+        """A gradient hook must see each backward's gradient, reduced, whatever the settings say."""
+        return self.settings.all_reduce or any(has_gradient_hooks(entry.sharded) for entry in self.trainable)
+
     def accumulate(self) -> None:
         """Keep this backward's gradients for a later reduction. Autograd does it, unless the dtype is to widen."""
         widened = [entry for entry in self.trainable if entry.reduce_dtype != entry.dtype]
         for entry, gradient in zip(widened, take_gradients(widened), strict=True):
             entry.accumulated = None if gradient is None else gradient.to(entry.reduce_dtype)
 
-    def reduce(self) -> list[Reduction]:
-        """Start reducing the gradients so far."""
+    def reduce(self, fully: bool) -> list[Reduction]:
+        """Start reducing the gradients so far. Unless `fully`, hybrid sharding's all-reduce is left for later."""
+        settings = (
+            self.settings if fully == self.settings.all_reduce else dataclasses.replace(self.settings, all_reduce=fully)
+        )
+        for entry in self.trainable if fully and self._is_marked else ():
+            if entry.unsynced is not None:
+                entry.unsynced.settlers.pop(self, None)
         self.group.agree("the fully sharded module to reduce", self.number, _ADVICE)
         gradients, reductions = take_gradients(self.trainable), []
         for reducer in self.reducers:
             mine, gradients = gradients[: len(reducer.entries)], gradients[len(reducer.entries) :]
-            reductions.append(reducer.start(mine, self.settings, self.name, self.module))
+            reductions.append(reducer.start(mine, settings, self.name, self.module))
         self.owes_reduction = False
         return reductions
+
+    def mark_gradients(self) -> None:
+        """After a backward pass or a reduction: mark the shards' `grad` as incomplete, or no longer so."""
+        holds_back = self.holds_back()
+        if not (holds_back or self._is_marked):
+            return
+        self._is_marked = holds_back
+        for entry in self.trainable:
+            if holds_back:
+                entry.unsynced = Unsynced.of(entry.sharded) or Unsynced(entry.sharded)
+                entry.unsynced.settlers[self] = self.settle
+            else:
+                self._unmark(entry)
+
+    def _unmark(self, entry: Entry) -> None:
+        if (unsynced := entry.unsynced) is not None:
+            entry.unsynced = None
+            unsynced.settlers.pop(self, None)
+            if not unsynced.settlers:
+                unsynced.remove()
+
+    def drop_cleared_gradients(self) -> None:
+        """Forget what is held back for each `grad` that the user has cleared or replaced since."""
+        if not self._is_marked:
+            return
+        for entry in self.trainable:
+            if entry.unsynced is not None and entry.sharded.grad is not entry.unsynced.gradient:
+                self._unmark(entry)
+                entry.gathered.grad = entry.accumulated = None
+                for reducer in self.reducers:
+                    reducer.forget(entry)
+        if all(entry.unsynced is None for entry in self.trainable):
+            self.discard_gradients()
+
+    @torch.compiler.disable
+    def settle(self) -> None:
+        """Reduce what is held back, now, since the gradients are about to be read."""
+        self.drop_cleared_gradients()
+        if self._is_marked:
+            with torch.inference_mode(False), torch.no_grad():
+                for reduction in self.reduce(fully=True):
+                    reduction.deliver()
+                self.mark_gradients()
 
     def discard_gradients(self) -> None:
         for entry in self.entries:
@@ -241,6 +350,27 @@ class Unit:
         for reducer in self.reducers:
             reducer.partial = None
         self.owes_reduction = False
+        self.mark_gradients()
+
+
+def owners_of(tensors: Iterable[Tensor]) -> list[Unit]:
+    """The units whose gathered parameters are among these, in an order that all ranks share."""
+    units = {ref() for tensor in tensors if (ref := _owners.get(id(tensor)))}
+    return sorted(filter(None, units), key=lambda unit: (unit.group.ranks, unit.number))
+
+
+def average_additions(units: Iterable[Unit]) -> None:
+    """Replace the `grad` of the units' added parameters by its mean over the ranks."""
+    buckets: dict[tuple[DeviceMesh, float], dict[int, Tensor]] = {}
+    for unit in units:
+        for parameter in unit.additions.trainable():
+            buckets.setdefault((unit.mesh, unit.gradient_scale), {})[id(parameter)] = parameter
+    for (mesh, scale), bucket in buckets.items():
+        parameters = list(bucket.values())
+        for parameter, mean in zip(
+            parameters, averaged(parameters, [p.grad for p in parameters], mesh, scale), strict=True
+        ):
+            parameter.grad = mean
 
 
 def _grouped(items: Iterable[Any], key: Callable[[Any], object]) -> list[list[Any]]:

@@ -215,9 +215,7 @@ def test_an_auxiliary_loss_kept_on_the_module(mesh):
     reference = nn.Sequential(nn.Linear(6, 6), Net(run, body=block(), router=nn.Linear(6, 3)), block())
     model = sharded_copy(reference, mesh)
     assert_trains_alike(model, reference, mesh, loss=lambda m, x: mean_square(m, x) + m[1].extra)
-    model(seeded(2, 6))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        model[1].extra.backward()
+    assert_trains_alike(model, reference, mesh, loss=lambda m, x: [m(x), m[1].extra][1])
 
 
 @pytest.mark.parametrize("frozen_trunk", [False, True])

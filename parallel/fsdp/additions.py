@@ -1,0 +1,104 @@
+"""Parameters that were added to a module after it was sharded, as adapters are. They are kept as replicas."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.boundary import moved
+from shardmesh.dtensor.mixing import has_values
+from shardmesh.dtensor.tensor import wrap
+from shardmesh.parallel.fsdp.slots import members_of, slots_of
+
+Place = tuple[nn.Module, str]
+
+
+class Additions:
+    """Those of one unit. `ignored` are the places that the user asked to leave alone."""
+
+    def __init__(self, modules: Sequence[nn.Module], ignored: Sequence[Place], mesh: DeviceMesh) -> None:
+        self.modules, self.ignored, self.mesh = modules, ignored, mesh
+        self.places: list[Place] = []
+        self._aligned: list[Place] = []
+        self._tables: list[Any] = []
+        self._contents: list[Any] | None = None  # Held, so that their ids stay theirs.
+        self._ids: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Additions, (self.modules, self.ignored, self.mesh)
+
+    def refresh(self) -> None:
+        """Look again if any member's children or parameters have changed. New replicas take the first's values."""
+        if self._contents is None or self._ids != list(map(id, itertools.chain.from_iterable(self._tables))):
+            self._search()
+        for module, name in self.places:
+            parameter = module._parameters[name]
+            if (module, name) not in self._aligned and _trains(parameter):
+                self._aligned.append((module, name))
+                local = _local(parameter.data)  # type: ignore[union-attr]
+                self.mesh.group().broadcast(sent := local.to(self.mesh.device).contiguous())
+                local.copy_(sent)
+
+    def _search(self) -> None:
+        members = [module for _, module in members_of(self.modules)]
+        self._tables = [table.values() for module in members for table in (module._modules, module._parameters)]
+        self._contents = list(itertools.chain.from_iterable(self._tables))
+        self._ids = list(map(id, self._contents))
+        self.places = [
+            (module, name)
+            for module in members
+            for name, parameter in module._parameters.items()
+            if name not in slots_of(module) and (module, name) not in self.ignored and self._is_own(parameter)
+        ]
+
+    def _is_own(self, parameter: Tensor | None) -> bool:
+        """Whether each rank of the mesh holds it for itself, and not as a part of one DTensor."""
+        if not isinstance(parameter, DTensor):
+            return parameter is not None
+        shared = set(parameter.device_mesh.group().ranks).intersection(self.mesh.group().ranks)
+        return len(shared) == 1 and parameter._data_parallel is None
+
+    def trainable(self) -> list[Tensor]:
+        found = [module._parameters.get(name) for module, name in self.places]
+        return [parameter for parameter in found if parameter is not None and _trains(parameter)]
+
+
+def _trains(parameter: Any) -> bool:
+    return parameter.requires_grad and parameter.is_leaf and not (nn.parameter.is_lazy(parameter) or parameter.is_meta)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def averaged(
+    parameters: Sequence[Any], gradients: Iterable[Any], mesh: DeviceMesh, scale: float
+) -> list[Tensor | None]:
+    """The mean of the ranks' gradients, in one all-reduce; None for a parameter that no rank used."""
+    parts, had = [], []
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        had.append(gradient is not None)
+        if gradient is None:
+            gradient = torch.zeros_like(_local(parameter))
+        elif isinstance(gradient, DTensor):
+            gradient = moved(gradient, parameter._layout)._local_tensor
+        parts.append(gradient.to_dense().to(mesh.device).reshape(-1))
+    flags = [torch.full((1,), float(flag), device=mesh.device) for flag in had]
+    bucket = torch.cat(parts + flags)
+    mesh.group().all_reduce(bucket, "avg")
+    *means, flagged = bucket.split([*map(len, parts), len(had)])
+    used = had if all(had) or not has_values(bucket) else flagged.ne(0).tolist()
+    return [
+        _like(p, mean * scale) if is_used else None for p, mean, is_used in zip(parameters, means, used, strict=True)
+    ]
+
+
+def _like(parameter: Tensor, flat: Tensor) -> Tensor:
+    local = torch.empty_like(_local(parameter))
+    local.copy_((flat if local.is_complex() else flat.real).view(local.shape))
+    return wrap(local, parameter._layout) if isinstance(parameter, DTensor) else local

@@ -1,0 +1,55 @@
+"""The private torch names that only FSDP needs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Autograd numbers a thread's nodes as it makes them. Those that accumulate into a leaf all have the last number.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+LEAF_NUMBER = 2**64 - 1
+
+
+def node_of(root: Any) -> Any:
+    """The node at which a backward pass starts, given a tensor or a `GradientEdge`. None for a leaf."""
+    return root.grad_fn if isinstance(root, Tensor) else getattr(root, "node", None)
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """Those of users and libraries. The styles' own are for parameters that FSDP does not reduce."""
+    hooks = parameter._backward_hooks
+    return [hook for hook in hooks.values() if not getattr(hook, "is_internal", False)] if hooks else []
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
+    hooks = parameter._post_accumulate_grad_hooks
+    return [hook for hook in hooks.values() if not getattr(hook, "is_internal", False)] if hooks else []
+
+
+class _Suspended(OrderedDict[int, Any]):
+    """An empty table in the place of one that has users' hooks."""
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Suspended ones count."""
+    hooks = parameter._backward_hooks
+    return hooks is not None and (isinstance(hooks, _Suspended) or bool(gradient_hooks(parameter)))
+
+
+def suspend_hooks(parameter: Tensor) -> Callable[[], None]:
+    """Hide a parameter's gradient hooks from autograd, until the returned function is called."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    tables = {name: table for name in names if (table := getattr(parameter, name))}
+    empty = _Suspended if gradient_hooks(parameter) else OrderedDict
+    for name in tables:
+        setattr(parameter, name, empty())
+
+    def resume() -> None:
+        for name, table in tables.items():
+            setattr(parameter, name, table)
+
+    return resume
