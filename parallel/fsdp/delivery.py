@@ -57,11 +57,14 @@ class Unsynced(Mirror):
                 self.parameter.grad = None
 
 
-def deliver(gradients: Iterable[tuple[Any, Any]]) -> None:
-    """Add each gradient to its parameter's, between the parameter's hooks, as autograd would."""
+def deliver(gradients: Iterable[tuple[Any, Any]], is_late: bool = False) -> None:
+    """Add each gradient to its parameter's, between the parameter's hooks, as autograd would.
+
+    A late one was held back, so it is older than any hook that could change it.
+    """
     sums, addends, hooks = [], [], []
     for parameter, gradient in gradients:
-        gradient = hooked(parameter, gradient)
+        gradient = gradient if is_late else hooked(parameter, gradient)
         if (old := parameter.grad) is None:
             parameter.grad = gradient
         elif unsynced := Unsynced.of(parameter):

@@ -94,7 +94,8 @@ class FSDPModule:
         """Gather this module's own parameters, not those of sharded modules inside it.
 
         They stay until `reshard`, an optimizer step, or a forward or backward that reshards. They are a copy, and
-        edits that all ranks make to it reach the shards then. With `async_op`, return a handle; forward waits by itself.
+        edits that all ranks make to it reach the shards then. With `async_op`, return a handle; forward waits by
+        itself.
         """
         schedule.unshard(self._fsdp_unit)
         handle = UnshardHandle(self._fsdp_unit)

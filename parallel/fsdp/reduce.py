@@ -244,7 +244,7 @@ class Reduction:
                 self.event.synchronize()
         self.held.clear()
 
-    def deliver(self) -> None:
+    def deliver(self, is_late: bool = False) -> None:
         """Add the shards to the parameters' gradients. Being on the compute stream, it races with no other writer."""
         self.wait()
         if not self.is_final:
@@ -259,4 +259,4 @@ class Reduction:
                 if entry.dim or not parameter._local_tensor.is_contiguous():
                     local = torch.empty_like(parameter._local_tensor).copy_(local)
                 gradients.append((parameter, wrap(local, entry.layout)))
-        deliver(gradients)
+        deliver(gradients, is_late)

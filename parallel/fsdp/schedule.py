@@ -344,7 +344,7 @@ class Schedule:
             if unit.is_gathered:
                 self._after_backward(unit, backward)
             if backward.accumulates and unit not in backward.units:
-                unit.drop_cleared_gradients()
+                unit.close_old_gradients()
             if backward.accumulates and (unit.has_gradients() or unit.is_overdue()):
                 self._reduce(unit)
         self._deliver(leave=0)

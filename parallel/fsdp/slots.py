@@ -123,7 +123,7 @@ class Slot:
         self.module, self.name, self.sharding = module, name, sharding
         self.units: list[Unit] = []
         # What `torch.func.functional_call` has put in the shard's place, as of the last look.
-        self.substitute: DTensor | None = None
+        self.substitute: Any = None
         self._sharded: Any = sharded
         self._lent: dict[Unit, Any] = {}
         sharding.slots.append(self)

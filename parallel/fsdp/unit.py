@@ -123,7 +123,7 @@ class Unit:
 
     def prepare_backward(self) -> None:
         """As on one device, a parameter gets a gradient if it needed one in the forward pass and needs one now."""
-        self.drop_cleared_gradients()
+        self.close_old_gradients()
         trainable = self._follow_freezing()
         if len(trainable) != len(self.trainable) or not all(e.sharded.requires_grad for e in self.trainable):
             self.settle()
@@ -277,7 +277,16 @@ class Unit:
 
     def syncs(self) -> bool:
         """A gradient hook must see each backward's gradient, reduced, whatever the settings say."""
-        return self.settings.all_reduce or any(has_gradient_hooks(entry.sharded) for entry in self.trainable)
+        return self.settings.all_reduce or self._has_hooks()
+
+    def _has_hooks(self) -> bool:
+        return any(has_gradient_hooks(entry.sharded) for entry in self.trainable)
+
+    def close_old_gradients(self) -> None:
+        """Before more are reduced: what is held back must not reach a `grad` that was cleared, or a new hook."""
+        self.drop_cleared_gradients()
+        if self._is_marked and self._has_hooks():
+            self.settle()
 
     def accumulate(self) -> None:
         """Keep this backward's gradients for a later reduction. Autograd does it, unless the dtype is to widen."""
@@ -341,7 +350,7 @@ class Unit:
         if self._is_marked:
             with torch.inference_mode(False), torch.no_grad():
                 for reduction in self.reduce(fully=True):
-                    reduction.deliver()
+                    reduction.deliver(is_late=True)
                 self.mark_gradients()
 
     def discard_gradients(self) -> None:

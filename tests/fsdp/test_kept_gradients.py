@@ -48,6 +48,7 @@ BETWEEN = {
     "one": clear_one,
     "freeze": lambda m, optimizer: m[1][0].requires_grad_(False),
     "freeze-a-unit": lambda m, optimizer: m[1].requires_grad_(False),
+    "hook": lambda m, optimizer: m[1][0].weight.register_hook(torch.sign),
     "clip": lambda m, optimizer: nn.utils.clip_grad_norm_(m.parameters(), 0.01),
     "step": lambda m, optimizer: optimizer.step(),
 }

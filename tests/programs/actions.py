@@ -28,10 +28,6 @@ class Script:
         x = seeded(4, 3, WIDTH, seed=self.rng.randrange(1000), dtype=torch.float64)
         return x if self.share is None else self.share(x)
 
-    def own_rows(self, y):
-        """What to compare of a result: on one device all of it, which the test then cuts."""
-        return {"rows": whole(y).detach()}
-
     def module(self):
         return self.model.get_submodule(self.rng.choice([name for name, _ in self.model.named_modules()]))
 
@@ -67,13 +63,13 @@ def forward(script):
     with script.model.get_submodule(name).register_forward_hook(lambda module, args, output: seen.append(output)):
         result = script.model(script.batch())
     script.graphs.append((result, seen[0]))
-    return script.own_rows(result)
+    return {"rows": result}
 
 
 @action(3)
 def evaluate(script):
     with script.rng.choice([torch.no_grad, torch.inference_mode])():
-        return script.own_rows(script.model(script.batch()))
+        return {"rows": script.model(script.batch())}
 
 
 LOSSES = [
