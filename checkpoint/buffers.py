@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh.checkpoint.emptied import emptied_buffers, models_with_emptied_buffers
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.initializing import Place, first_values, generators_kept, put_values
 from shardmesh.checkpoint.materializing import default_device
 from shardmesh.checkpoint.shards import Local
-from shardmesh.checkpoint.torch_private import non_persistent_buffers
+from shardmesh.dtensor.emptied import emptied_buffers, models_with_emptied_buffers
+from shardmesh.dtensor.torch_private import non_persistent_buffers
 
 
 def restore_after_load(modules: Collection[nn.Module], tensors: Iterable[torch.Tensor]) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from shardmesh.checkpoint.dtypes import as_bits
-from shardmesh.checkpoint.emptied import is_marked, mark
 from shardmesh.checkpoint.hub import is_transformers
 from shardmesh.checkpoint.shards import Local
 from shardmesh.checkpoint.torch_private import put_tensor
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.emptied import is_marked, mark
 
 #: A module, and the name of one of its own parameters or buffers.
 Place = tuple[nn.Module, str]

@@ -8,8 +8,9 @@ from torch import nn
 from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.hub import is_ignorable, is_transformers
 from shardmesh.checkpoint.initializing import Place, first_values, generators_kept, own_tensors, put_values
-from shardmesh.checkpoint.torch_private import convert_tensors, non_persistent_buffers
+from shardmesh.checkpoint.torch_private import convert_tensors
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.torch_private import non_persistent_buffers
 
 
 def ties_of(model: nn.Module) -> list[tuple[Place, Place]]:

@@ -13,12 +13,12 @@ from shardmesh.checkpoint.dtypes import NAMES
 from shardmesh.checkpoint.errors import CheckpointError
 from shardmesh.checkpoint.index import digest
 from shardmesh.checkpoint.plan import Tiling
-from shardmesh.checkpoint.torch_private import is_plain
 from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Shard
 from shardmesh.dtensor.aliasing import written
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.torch_private import is_plain
 
 _IDENTITIES = {"sum": 0, "product": 1}
 

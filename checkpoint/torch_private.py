@@ -13,23 +13,9 @@ IncompatibleKeys = nn.modules.module._IncompatibleKeys
 WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's values are in its own storage, as a wrapper subclass's are not."""
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
 def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Replace every parameter and buffer as `to` does, so that wrappers such as FSDP follow."""
     module._apply(convert)
-
-
-def non_persistent_buffers(module: nn.Module) -> list[str]:
-    """The names of a module's own buffers that its state dict leaves out."""
-    return [
-        name
-        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
-        if name in module._non_persistent_buffers_set
-    ]
 
 
 def put_tensor(module: nn.Module, name: str, tensor: torch.Tensor, is_parameter: bool) -> None:

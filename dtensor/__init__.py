@@ -2,7 +2,7 @@
 
 # `tensor` comes first: it and `boundary` import each other, and only this order resolves.
 from shardmesh.dtensor.tensor import DTensor  # isort: skip
-from shardmesh.dtensor import compiling, dispatch, profiling, rules  # noqa: F401  (imported for what they register)
+from shardmesh.dtensor import compiling, dispatch, emptied, profiling, rules  # noqa: F401  (for what they register)
 from shardmesh.dtensor.distribute import distribute_module, distribute_tensor
 from shardmesh.dtensor.factories import empty, full, ones, rand, randn, zeros
 from shardmesh.dtensor.fallback import GatherError, GatherWarning, strict

@@ -34,7 +34,7 @@ _recent: collections.deque[tuple[DTensor, tuple[Any, ...], Tensor]] = collection
 
 def mark_weight(weight: DTensor, mark: DataParallel) -> None:
     """From now on, ops that join `weight` with a rank's own data gather it."""
-    private.before_autograd_on_marked(_run_op, _is_watched, _run_function)
+    private.before_autograd_on_marked(DTensor, _run_op, _is_watched, _run_function)
     weight._mark(mark)
 
 
@@ -76,10 +76,7 @@ def _run_op(op: private.Op, *args: Any, **kwargs: Any) -> Any:
 @private.never_compile
 def _run_function(function: type, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A custom autograd function is one op: its kernels and its backward get the gathered weight."""
-    for value in args:
-        if type(value) is DTensor and value._data_parallel is not None:
-            return _run(function, apply, args, kwargs, is_own=False)
-    return apply(*args, **kwargs)
+    return _run(function, apply, args, kwargs, is_own=False)
 
 
 def _weights(operands: Sequence[Any]) -> list[DTensor]:

@@ -69,6 +69,20 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are in its own storage, as a wrapper subclass's are not."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def non_persistent_buffers(module: torch.nn.Module) -> list[str]:
+    """The names of a module's own buffers that its state dict leaves out."""
+    return [
+        name
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name in module._non_persistent_buffers_set
+    ]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -179,9 +193,9 @@ def add_mark_key(tensor: torch.Tensor) -> None:
 
 
 def before_autograd_on_marked(
-    run_op: Callable[..., Any], is_watched: Callable[[str], bool], run_function: Callable[..., Any]
+    wrapper: Any, run_op: Callable[..., Any], is_watched: Callable[[str], bool], run_function: Callable[..., Any]
 ) -> None:
-    """Run ops on marked tensors as `run_op(op, ...)`, and each custom autograd function through `run_function`.
+    """Run ops on marked `wrapper`s as `run_op(op, ...)`, and custom autograd functions through `run_function`.
 
     Torch cannot give a Python fallback a tensor subclass, so each op that is defined by now gets a kernel.
     """
@@ -207,9 +221,11 @@ def before_autograd_on_marked(
 
     @never_compile
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(function, "_aot_id"):  # Compiled code, whose ops came to `run_op` as it was traced.
-            return super(base, function).apply(*args, **kwargs)
-        return run_function(function, super(base, function).apply, args, kwargs)
+        for value in args:
+            # The ops of compiled code came to `run_op` as it was traced.
+            if type(value) is wrapper and value._data_parallel is not None and not hasattr(function, "_aot_id"):
+                return run_function(function, super(base, function).apply, args, kwargs)
+        return super(base, function).apply(*args, **kwargs)
 
     base.apply = classmethod(apply)
 

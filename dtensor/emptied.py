@@ -1,7 +1,7 @@
 """Knows which non-persistent buffers `to_empty` has left without values.
 
 No state dict holds such a buffer, so no load fills it, and nothing tells fresh memory from values that the program
-chose. So from this module's import on, `nn.Module.to_empty` writes a mark into that memory, whose contents it never
+chose. So from the package's import on, `nn.Module.to_empty` writes a mark into that memory, whose contents it never
 promised. A buffer that still holds the mark has not been set since, in whatever way it was moved or copied.
 """
 
@@ -12,22 +12,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh.checkpoint.dtypes import as_bits
-from shardmesh.checkpoint.shards import Local
-from shardmesh.checkpoint.torch_private import is_plain, non_persistent_buffers
+from shardmesh.dtensor.tensor import DTensor
+from shardmesh.dtensor.torch_private import is_plain, non_persistent_buffers
 
 # The attribute of a module that names its buffers that were given the mark.
 _MARKED = "_shardmesh_emptied"
-# The mark of an integer or a boolean, by its size in bytes. That of any other number is NaN, which survives `to`.
-_INTEGER_MARKS = {size: int.from_bytes(b"\x5b" * size, "little") for size in (1, 2, 4, 8)}
+# Each byte of the mark of an integer or a boolean. That of any other number is NaN, which survives `to`.
+_BYTE = 0x5B
 
 # The modules on which `to_empty` was called, by their ids. A load of bare tensors finds their model here.
 _models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor | None:
-    data = Local.of(tensor).data
+    data = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
     return data if is_plain(data) and not data.is_meta and data.layout == torch.strided and data.numel() else None
+
+
+def _bytes(data: torch.Tensor) -> torch.Tensor:
+    return data.unsqueeze(-1).view(torch.uint8)
 
 
 def mark(tensor: torch.Tensor) -> None:
@@ -37,7 +40,7 @@ def mark(tensor: torch.Tensor) -> None:
         if data.is_floating_point() or data.is_complex():
             data.fill_(torch.nan)
         else:
-            as_bits(data).fill_(_INTEGER_MARKS[data.itemsize])
+            _bytes(data).fill_(_BYTE)
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
@@ -45,7 +48,7 @@ def is_marked(tensor: torch.Tensor) -> bool:
         return False
     if data.is_floating_point() or data.is_complex():
         return bool(data.isnan().all())
-    return bool((as_bits(data) == _INTEGER_MARKS[data.itemsize]).all())
+    return bool((_bytes(data) == _BYTE).all())
 
 
 def emptied_buffers(module: nn.Module) -> list[str]:
