@@ -64,7 +64,8 @@ def deliver(gradients: Iterable[tuple[Any, Any]], is_late: bool = False) -> None
     """
     sums, addends, hooks = [], [], []
     for parameter, gradient in gradients:
-        gradient = gradient if is_late else hooked(parameter, gradient)
+        if parameter._backward_hooks and not is_late:
+            gradient = hooked(parameter, gradient)
         if (old := parameter.grad) is None:
             parameter.grad = gradient
         elif unsynced := Unsynced.of(parameter):
@@ -74,7 +75,8 @@ def deliver(gradients: Iterable[tuple[Any, Any]], is_late: bool = False) -> None
             addends.append(gradient._local_tensor)
         else:
             parameter.grad = gradient + old
-        hooks += [(hook, parameter) for hook in accumulation_hooks(parameter)]
+        if parameter._post_accumulate_grad_hooks:
+            hooks += [(hook, parameter) for hook in accumulation_hooks(parameter)]
     if sums:
         foreach_add(sums, addends)
     for hook, parameter in hooks:

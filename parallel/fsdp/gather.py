@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from shardmesh.collectives import Group
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.dtensor.torch_private import version_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 
@@ -55,8 +54,10 @@ class Gatherer:
         self.parameters = [entry.gathered for entry in entries]
         self.locals = [entry.local() for entry in entries]
         self.versions = private.versions(self.parameters)
-        self.shards = [entry.sharded for entry in entries]
-        self.shard_versions = list(map(version_of, self.shards))
+        self.is_plain = all(entry.gathered_layout is None for entry in entries)
+        # One that was made in inference mode has no version.
+        self.shards = [self.buffer.new_empty(0) if e.sharded.is_inference() else e.sharded for e in entries]
+        self.shard_versions = private.versions(self.shards)
         self.free()
 
     def _plan_alone(self, entry: Entry, out: Tensor) -> None:
@@ -96,7 +97,7 @@ class Gatherer:
     def allocate(self) -> None:
         """A gathered parameter counts as changed if its shard has, so autograd refuses a graph from before."""
         self.storage.resize_(self.nbytes)
-        before, self.shard_versions = self.shard_versions, list(map(version_of, self.shards))
+        before, self.shard_versions = self.shard_versions, private.versions(self.shards)
         if before != self.shard_versions:
             versions = zip(self.versions, before, self.shard_versions, strict=True)
             private.set_versions(self.parameters, [version + (old != new) for version, old, new in versions])
@@ -107,8 +108,8 @@ class Gatherer:
         self._shift_versions(_FREED)
 
     def _shift_versions(self, by: int) -> None:
-        private.set_versions(self.locals, [version + by for version in private.versions(self.locals)])
-        self.versions = private.versions(self.parameters)
+        private.set_versions(self.locals, shifted := [version + by for version in private.versions(self.locals)])
+        self.versions = shifted if self.is_plain else private.versions(self.parameters)
 
     def write_back(self) -> None:
         """Carry what a forward did to its own weights, such as clipping them, over to the shards."""

@@ -80,6 +80,7 @@ class Reducer:
         # Which entries had a gradient last time, here and on any rank. A CUDA graph repeats that.
         self._had: tuple[bool, ...] = ()
         self._used: list[bool] = []
+        self._ones = torch.ones(self.group.size, len(entries), dtype=self.dtype, device=device)
 
     @staticmethod
     def _shard_view(entry: Entry, offset: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
@@ -189,13 +190,18 @@ class Reducer:
             if not entry.is_even:
                 gradient = torch.cat([gradient, gradient.new_zeros(entry.chunk * ranks - entry.rows, *entry.row_shape)])
             columns.append(gradient.reshape(ranks, entry.piece))
-        flags, at = torch.ones(ranks, len(gradients), dtype=self.dtype, device=self.device), 0
+        table = torch.empty(ranks, self.size - self.offsets[self.large], dtype=self.dtype, device=self.device)
+        return torch.cat([*columns, self._flags()], dim=1, out=table).view(-1)
+
+    def _flags(self) -> Tensor:
+        if all(self._had):
+            return self._ones
+        flags, at = self._ones.clone(), 0
         for had, run in itertools.groupby(self._had):
             start, at = at, at + len(list(run))
             if not had:
                 flags[:, start:at].zero_()
-        table = torch.empty(ranks, self.size - self.offsets[self.large], dtype=self.dtype, device=self.device)
-        return torch.cat([*columns, flags], dim=1, out=table).view(-1)
+        return flags
 
     def forget(self, entry: Entry) -> None:
         """Take an entry's gradient, and its flag, out of the reduce-scatters so far."""

@@ -162,10 +162,12 @@ class Slot:
 
     def lend(self, unit: Unit, gathered: Any) -> None:
         """Register a unit's gathered parameter in place of the shard."""
-        self.sharded()
-        if self.substitute is not None:
-            gathered = gather(self.substitute, self.mark()).to(gathered.dtype)
-        self._lent[unit] = self.module._parameters[self.name] = gathered
+        table = self.module._parameters
+        if self.substitute is not None or table.get(self.name) is not self._sharded:
+            self.sharded()
+            if self.substitute is not None:
+                gathered = gather(self.substitute, self.mark()).to(gathered.dtype)
+        self._lent[unit] = table[self.name] = gathered
 
     def take_back(self, unit: Unit) -> None:
         del self._lent[unit]

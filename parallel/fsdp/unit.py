@@ -64,7 +64,8 @@ class Unit:
         self.entries: list[Entry] = []
         self.gatherers: list[Gatherer] = []
         self.reducers: list[Reducer] = []
-        self.trainable: list[Entry] = []
+        self.trainable: list[Entry] = []  # in the reducers' order
+        self._reduced: list[Entry] = []  # the same, in the order of `entries`
         self.is_planned = self.is_gathered = self._is_marked = False
         self.plan = 0  # counts the sets of gathered parameters that it has had
         self.is_shown = False  # whether the module holds the gathered parameters, in place of the shards
@@ -125,8 +126,9 @@ class Unit:
         """As on one device, a parameter gets a gradient if it needed one in the forward pass and needs one now."""
         self.close_old_gradients()
         trainable = self._follow_freezing()
-        if len(trainable) != len(self.trainable) or not all(e.sharded.requires_grad for e in self.trainable):
+        if trainable != self._reduced:
             self.settle()
+            self._reduced = trainable
             alike = _grouped(trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas))
             self.reducers = [Reducer(entries, self.mesh.device) for entries in alike]
             self.trainable = [entry for reducer in self.reducers for entry in reducer.entries]
@@ -134,15 +136,11 @@ class Unit:
     def collected(self) -> list[Tensor]:
         """The parameters whose gradients are complete only when a backward pass ends."""
         found = self.additions.trainable() if self.additions.places else []
-        for entry in self._shared:
-            if has_gradient_hooks(entry.sharded) or accumulation_hooks(entry.sharded):
+        for entry in self.trainable:
+            is_shared = len(entry.sharding.slots) > len(entry.slots) or len(entry.slots[0].units) > 1
+            if is_shared and (has_gradient_hooks(entry.sharded) or accumulation_hooks(entry.sharded)):
                 found.append(entry.sharded)
         return found
-
-    @property
-    def _shared(self) -> list[Entry]:
-        """Those that another unit reduces too."""
-        return [e for e in self.trainable if len(e.sharding.slots) > len(e.slots) or len(e.slots[0].units) > 1]
 
     def _plan(self) -> None:
         self.settle()
@@ -162,7 +160,7 @@ class Unit:
         for entry in self.entries:
             _owners[id(entry.gathered)] = weakref.ref(self)
             weakref.finalize(entry, _owners.pop, id(entry.gathered), None)
-        self.is_planned, self.reducers, self.trainable = True, [], []
+        self.is_planned, self.reducers, self.trainable, self._reduced = True, [], [], []
 
     def _check(self, name: str, slot: Slot) -> None:
         value, where = slot.sharded(), f"parameter {name!r} of {self.name}"
@@ -221,13 +219,18 @@ class Unit:
         """Register the shards again, unless the module is running."""
         if self.users or not self.is_shown:
             return
-        for entry, before in zip(self.entries, self._before_edits, strict=False):
+        if self._before_edits:
+            self._keep_edits()
+        for slot, _ in self._places:
+            slot.take_back(self)
+        self.is_shown = False
+
+    def _keep_edits(self) -> None:
+        for entry, before in zip(self.entries, self._before_edits, strict=True):
             entry.keep_edits(before)
             entry.pass_attributes(entry.gathered, entry.sharded)
             entry.sharded.requires_grad_(entry.gathered.requires_grad)
-        for slot, _ in self._places:
-            slot.take_back(self)
-        self.is_shown, self._before_edits = False, []
+        self._before_edits = []
 
     def note_writes(self) -> None:
         """For `release_if_stale`, when the gathered parameters are to stay while the user's code runs."""
