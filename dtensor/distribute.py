@@ -12,8 +12,8 @@ from shardmesh.collectives import functional
 from shardmesh.dtensor.layout import Layout, checked_placements, dense_strides, memory_order
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
 from shardmesh.dtensor.placements import LayoutError, Placement
-from shardmesh.dtensor.redistribute import arrange, move
-from shardmesh.dtensor.tensor import DTensor, wrap
+from shardmesh.dtensor.succession import own_share, succession
+from shardmesh.dtensor.tensor import DTensor
 
 
 def distribute_tensor(
@@ -52,9 +52,7 @@ def distribute_tensor(
     whole = tensor.detach()
     if src_data_rank is not None and not whole.is_meta and mesh.size() > 1:
         whole = _from_source(whole.to(mesh.device), mesh, src_data_rank)
-    local = move(whole.resolve_conj().resolve_neg(), layout.replicated(), layout, borrow=True)
-    local = arrange(local if local.is_meta else local.to(mesh.device), layout, copy=True)
-    return wrap(local, layout).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+    return own_share(whole, layout).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
 
 def _from_source(whole: Tensor, mesh: DeviceMesh, source: int) -> Tensor:
@@ -75,7 +73,9 @@ def distribute_module(
     input_fn: Callable[[nn.Module, Any, DeviceMesh], Any] | None = None,
     output_fn: Callable[[nn.Module, Any, DeviceMesh], Any] | None = None,
 ) -> nn.Module:
-    """Make all of a module's parameters and buffers DTensors, in place. Tied ones stay tied.
+    """Make all of a module's parameters and buffers DTensors, in place.
+
+    Tied ones stay tied, and parameters keep their attributes and gradient hooks.
 
     Args:
         module: The module, which is also returned.
@@ -85,6 +85,16 @@ def distribute_module(
         output_fn: The same for its output.
     """
     mesh = resolve_mesh(device_mesh)
+    with succession(module):
+        _distribute_tensors(module, mesh, partition_fn)
+    if input_fn is not None:
+        module.register_forward_pre_hook(lambda module, inputs: input_fn(module, inputs, mesh))
+    if output_fn is not None:
+        module.register_forward_hook(lambda module, inputs, outputs: output_fn(module, outputs, mesh))
+    return module
+
+
+def _distribute_tensors(module: nn.Module, mesh: DeviceMesh, partition_fn: Callable[..., None] | None) -> None:
     # Each tensor stays in this list, so that its id cannot pass to another.
     before = [(owner, name, tensor) for owner in module.modules() for name, tensor in _own_tensors(owner)]
     for name, submodule in module.named_modules() if partition_fn else ():
@@ -103,11 +113,6 @@ def distribute_module(
                     before.append((owner, name, tensor))
                     replaced[id(tensor)] = _replica(tensor, mesh)
                 setattr(owner, name, replaced[id(tensor)])
-    if input_fn is not None:
-        module.register_forward_pre_hook(lambda module, inputs: input_fn(module, inputs, mesh))
-    if output_fn is not None:
-        module.register_forward_hook(lambda module, inputs, outputs: output_fn(module, outputs, mesh))
-    return module
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:

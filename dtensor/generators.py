@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import xxhash
 from torch import Tensor
 
 from shardmesh.dtensor.call_site import call_site
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
-from shardmesh.dtensor.mixing import has_values
+from shardmesh.dtensor.mixing import has_values, lines_checked
 from shardmesh.dtensor.torch_private import in_backward, untraced
 
 _ADVICE = (
     "a random op on a DTensor needs the same generator state on all the mesh's ranks: call manual_seed(seed, mesh) "
     "or torch.manual_seed with one seed everywhere, and make the same draws on every rank"
 )
-_checked: set[tuple[Any, ...]] = set()
 
 
 def manual_seed(seed: int, device_mesh: DeviceMesh) -> None:
@@ -32,15 +29,20 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+def fingerprint_of(generator: torch.Generator) -> int:
+    """Equal for generators that will draw the same numbers."""
+    with untraced():
+        return xxhash.xxh3_64_intdigest(generator.get_state().numpy().data) >> 1
+
+
 def check_in_step(mesh: DeviceMesh, like: Tensor, generator: torch.Generator | None) -> None:
     """Call before a draw. The first from each line asks the other ranks; later ones leave it to the watchdog."""
     if mesh.size() == 1 or not has_values(like):
         return
     generator = generator or default_generator(like.device)
-    with untraced():
-        fingerprint = xxhash.xxh3_64_intdigest(generator.get_state().numpy().data) >> 1
-    key = (call_site(), mesh)
-    if key in _checked or in_backward():
+    fingerprint = fingerprint_of(generator)
+    key = (call_site(), "draw", mesh)
+    if key in lines_checked or in_backward():
         mesh.group().agree("the state of the random generator", fingerprint, _ADVICE)
         return
     seeds, fingerprints = zip(*mesh.group().exchange([generator.initial_seed(), fingerprint]), strict=True)
@@ -49,4 +51,4 @@ def check_in_step(mesh: DeviceMesh, like: Tensor, generator: torch.Generator | N
         generator.manual_seed(seeds[0])
     elif len(set(fingerprints)) > 1:
         raise RuntimeError(f"the ranks' generators differ at {key[0]} (their seeds are {list(seeds)}); {_ADVICE}")
-    _checked.add(key)
+    lines_checked.add(key)

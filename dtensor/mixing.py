@@ -16,8 +16,11 @@ from shardmesh.dtensor.placements import LayoutError
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import Op, hook_first, in_backward, is_fake, untraced
 
-_checked: set[tuple[Any, ...]] = set()
-_all_are_fake = False
+Summary = dict[str, Any]
+
+# The user's lines that have passed a check which is made once for each.
+lines_checked: set[tuple[Any, ...]] = set()
+_all_are_fake = _is_trial = False
 
 
 @torch.utils.hooks.unserializable_hook
@@ -31,6 +34,16 @@ def keep_gradient_plain(tensor: Tensor) -> None:
         hook_first(tensor, _whole_gradient)
 
 
+_whole_gradient.is_internal = True  # type: ignore[attr-defined]
+
+
+def release_gradient(tensor: Tensor) -> None:
+    """Undo `keep_gradient_plain`, before a DTensor takes over the tensor's hooks."""
+    hooks = tensor._backward_hooks or {}
+    for key in [key for key, hook in hooks.items() if hook is _whole_gradient]:
+        del hooks[key]
+
+
 @contextmanager
 def without_values() -> Iterator[None]:
     """Skip the checks that read values, because a dispatch mode is skipping the kernels that would write them."""
@@ -40,6 +53,22 @@ def without_values() -> Iterator[None]:
         yield
     finally:
         _all_are_fake = before
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """Run a model on an example. Checks that are made once, or on a schedule, are left for the real run."""
+    global _is_trial
+    before, checked, _is_trial = _is_trial, set(lines_checked), True
+    try:
+        yield
+    finally:
+        _is_trial = before
+        lines_checked.intersection_update(checked)
+
+
+def is_trial() -> bool:
+    return _is_trial
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -54,7 +83,7 @@ def check_replicated(op: Op, tensors: list[Tensor], mesh: DeviceMesh) -> None:
     if in_backward():
         return
     key = (call_site(), op, mesh)
-    if key in _checked or not all(map(has_values, tensors)):
+    if key in lines_checked or not all(map(has_values, tensors)):
         return
     if (found := _first_difference(tensors, mesh)) is not None:
         rank, first, other = found
@@ -64,29 +93,33 @@ def check_replicated(op: Op, tensors: list[Tensor], mesh: DeviceMesh) -> None:
             f"(shape {first['shape']}). If it is a shard, wrap it with DTensor.from_local; if it is random, "
             "seed all ranks alike; to work on parts, use to_local() or local_map."
         )
-    _checked.add(key)
+    lines_checked.add(key)
 
 
-def differs(tensors: list[Tensor], mesh: DeviceMesh) -> bool:
+def differs(tensors: list[Tensor], mesh: DeviceMesh, tolerance: float = 0.0) -> bool:
     """Whether these plain tensors differ between the mesh's ranks by more than rounding. All get the same answer.
 
-    Every call compares, with one exchange on the host. Tensors whose values cannot be read count as alike.
+    Every call compares, with one exchange on the host. Tensors whose values cannot be read count as alike, and so do
+    those whose relative difference is within about `tolerance`.
     """
-    return mesh.size() > 1 and all(map(has_values, tensors)) and _first_difference(tensors, mesh) is not None
+    can_compare = mesh.size() > 1 and all(map(has_values, tensors))
+    return can_compare and _first_difference(tensors, mesh, tolerance) is not None
 
 
-def _first_difference(tensors: list[Tensor], mesh: DeviceMesh) -> tuple[int, dict[str, Any], dict[str, Any]] | None:
+def _first_difference(
+    tensors: list[Tensor], mesh: DeviceMesh, tolerance: float = 0.0
+) -> tuple[int, Summary, Summary] | None:
     """A rank whose tensor is not the first rank's, with the summaries of the first rank's and of its own."""
-    with untraced():
-        summaries = mesh.group().exchange([_summary(tensor) for tensor in tensors])
+    summaries = mesh.group().exchange([summary(tensor) for tensor in tensors])
     for rank, theirs in zip(mesh.group().ranks, summaries, strict=True):
         for first, other in zip(summaries[0], theirs, strict=True):
-            if not _alike(first, other):
+            if not alike(first, other, tolerance * first["norm"]):
                 return rank, first, other
     return None
 
 
-def _summary(tensor: Tensor) -> dict[str, Any]:
+@untraced()
+def summary(tensor: Tensor) -> Summary:
     """Projections of a tensor on fixed waves. Unlike a hash, they forgive kernels that round differently each run."""
     values = tensor.detach().resolve_conj().resolve_neg()
     values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
@@ -99,9 +132,10 @@ def _summary(tensor: Tensor) -> dict[str, Any]:
     energy, *projections = totals.tolist()
     inexact = values.is_floating_point()
     slack = (max(torch.finfo(values.dtype).eps, 1e-4) if inexact else 1e-12) * math.sqrt(energy)
-    return {"shape": list(tensor.shape), "projections": projections, "slack": slack}
+    return {"shape": list(tensor.shape), "projections": projections, "norm": math.sqrt(energy), "slack": slack}
 
 
-def _alike(a: dict[str, Any], b: dict[str, Any]) -> bool:
+def alike(a: Summary, b: Summary, slack: float = 0.0) -> bool:
+    """Whether two tensors differ by no more than rounding, or by a norm of about `slack`."""
     pairs = zip(a["projections"], b["projections"], strict=True)
-    return a["shape"] == b["shape"] and all(abs(x - y) <= a["slack"] for x, y in pairs)
+    return a["shape"] == b["shape"] and all(abs(x - y) <= max(a["slack"], slack) for x, y in pairs)

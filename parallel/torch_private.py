@@ -25,6 +25,13 @@ shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 backward_pass = torch._C._current_graph_task_id
 # False under `autograd.grad` and `backward(inputs=...)`.
 _fills_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+_HOOK_KINDS = ("forward_pre", "forward", "backward_pre", "backward")
+GLOBAL_HOOK_TABLES = {kind: getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOK_KINDS}
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The module's own hooks, by kind."""
+    return {kind: getattr(module, f"_{kind}_hooks") for kind in _HOOK_KINDS}
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -45,6 +52,11 @@ def version(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view keeps alive."""
+    return tensor._base
+
+
 def is_watched(tensor: torch.Tensor) -> bool:
     """Whether someone asked to see this tensor's gradient."""
     return tensor.retains_grad or bool(tensor._backward_hooks)
@@ -55,16 +67,6 @@ def table_of(module: nn.Module, name: str) -> dict[str, Any]:
     own = module.__dict__
     # FSDP shows the gathered parameters of a unit that it kept after forward as plain attributes.
     return own if name in own else module._parameters
-
-
-def wrap_conversions(module: nn.Module, wrapper: Callable[..., nn.Module]) -> None:
-    """Make `to`, `to_empty` and the like convert this module through `wrapper(fn, recurse)`."""
-    module._apply = wrapper  # type: ignore[method-assign]
-
-
-def convert(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
-    """The conversion that `wrap_conversions` replaced."""
-    return type(module)._apply(module, *args, **kwargs)
 
 
 def written_argument(op: OpOverload) -> str | None:
@@ -81,12 +83,14 @@ def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     }
 
 
-def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
-    """Register a gradient hook in place of any earlier one of its type, also on a tensor that was swapped."""
-    hooks = tensor._backward_hooks or {}
-    # Setting the table binds it to the tensor's present contents.
-    tensor._backward_hooks = OrderedDict((key, old) for key, old in hooks.items() if type(old) is not type(hook))
+def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> None:
+    """Register a gradient hook ahead of the others, in place of any of its type, also on a tensor that was swapped."""
+    hooks: Any = OrderedDict() if tensor._backward_hooks is None else tensor._backward_hooks
+    others = {key: old for key, old in hooks.items() if type(old) is not type(hook)}
+    hooks.clear()  # The table stays, for the handles that point at it.
+    tensor._backward_hooks = hooks  # This binds it to the tensor's present contents.
     tensor.register_hook(hook)
+    hooks.update(others)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -139,6 +143,24 @@ def gradient_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], tor
 
 def accumulation_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    """The names of the parameters and buffers that the user told `DistributedDataParallel` to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def ddp_broadcasts_buffers(ddp: Any) -> bool:
+    """Whether it does so before the coming forward."""
+    return ddp.broadcast_buffers and ddp.require_forward_param_sync
+
+
+def ddp_is_joining(ddp: Any) -> bool:
+    return ddp._join_config.enable
+
+
+def ddp_has_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)
 
 
 def announce_sharding(module: nn.Module) -> None:

@@ -56,7 +56,7 @@ def first_difference(survey: Survey, mesh: DeviceMesh, plan: Mapping[str, Parall
     parallelize_module(
         model, DeviceMesh(next(model.parameters()).device.type, mesh.group(0).ranks), plan, src_data_rank=None
     )
-    for training in survey.modes:
+    for training in dict.fromkeys(mode.training for mode in survey.modes):
         with _WithoutFusedDropout(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real run will give them, from the user's own line.
             try:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from functools import partial
 
 import torch
 from torch import nn
 
 from shardmesh.parallel.auto.regions import Region
-from shardmesh.parallel.auto.survey import Survey
+from shardmesh.parallel.auto.survey import Mode, Survey
 from shardmesh.parallel.tensor.layers import RESHAPES
 from shardmesh.parallel.tensor.trace import Op, Trace, Value, values_in
 
@@ -30,13 +31,13 @@ def mark_regions_that_read_sizes(survey: Survey, regions: list[Region], ranks: i
     for region in regions:
         if region.units % ranks:
             region.needs_dtensors.append(f"its {region.units} heads or features do not divide among {ranks} ranks")
-    for training, whole in zip(survey.modes, survey.traces, strict=True):
+    for mode, whole in zip(survey.modes, survey.traces, strict=True):
         called = {call.name for call in whole.calls}
         for region in regions:
-            if training and not called >= region.cuts.keys():  # As under LayerDrop, which would hide a dropout.
+            if mode.training and not called >= region.cuts.keys():  # As under LayerDrop, which would hide a dropout.
                 region.needs_dtensors.append("the example skipped it in train mode")
         while plain := [region for region in regions if not region.needs_dtensors]:
-            failure = _first_failure(survey, whole, training, plain, ranks)
+            failure = _first_failure(survey, whole, mode, plain, ranks)
             if failure is None:
                 break
             # Like blocks fail alike; finding that out one run at a time would take quadratic time.
@@ -51,10 +52,10 @@ def kind_of(region: Region) -> frozenset[str]:
 
 
 def _first_failure(
-    survey: Survey, whole: Trace, training: bool, regions: list[Region], ranks: int
+    survey: Survey, whole: Trace, mode: Mode, regions: list[Region], ranks: int
 ) -> tuple[Region, str] | None:
     owner = {name: region for region in regions for name in region.cuts}
-    shard = _run_one_rank(survey, training, regions, ranks)
+    shard = _run_one_rank(survey, mode, regions, ranks)
     region_of = {value: region for region in regions for value in region.values}
     last = regions[0]
     shard_ops = _outside(shard.ops, owner)
@@ -75,25 +76,33 @@ def _outside(ops: list[Op], layers: Container[str]) -> Iterator[Op]:
     return (op for op in ops if op.call.name not in layers and op.name not in _BY_STRIDES)
 
 
-def _run_one_rank(survey: Survey, training: bool, regions: list[Region], ranks: int) -> Trace:
+def _run_one_rank(survey: Survey, mode: Mode, regions: list[Region], ranks: int) -> Trace:
     """Row-parallel layers return what they did in a whole run, as their all-reduce would, so routers choose alike."""
     sums: dict[str, list[torch.Tensor]] = defaultdict(list)
     rows = [name for region in regions for name in region.row_names]
 
     def record(model: nn.Module) -> None:
         for name in rows:
-            model.get_submodule(name).register_forward_hook(lambda _, __, y, to=sums[name]: to.append(y.clone()))
+            model.get_submodule(name).register_forward_hook(partial(_record, sums[name]), prepend=True)
 
     def shrink(model: nn.Module) -> None:
         for region in regions:
             for name in region.cuts:
                 _keep_first_share(survey, model.get_submodule(name), name, region, ranks)
         for name, outputs in sums.items():
-            model.get_submodule(name).register_forward_hook(lambda _, __, y, of=outputs: of.pop(0))
+            model.get_submodule(name).register_forward_hook(partial(_replay, outputs), prepend=True)
 
     if not survey.weight(rows[0]).is_meta:
-        survey.run(training, record)
-    return survey.run(training, shrink, may_fail=True)
+        survey.run(mode, record)
+    return survey.run(mode, shrink, may_fail=True)
+
+
+def _record(outputs: list[torch.Tensor], module: nn.Module, args: object, y: torch.Tensor) -> None:
+    outputs.append(y.clone())
+
+
+def _replay(outputs: list[torch.Tensor], *_: object) -> torch.Tensor:
+    return outputs.pop(0)
 
 
 def _keep_first_share(survey: Survey, module: nn.Module, name: str, region: Region, ranks: int) -> None:
@@ -102,10 +111,11 @@ def _keep_first_share(survey: Survey, module: nn.Module, name: str, region: Regi
     dim = out_dim if name in region.columns else 1 - out_dim
     runs = region.cuts[name].ranges(weight.shape[dim], ranks, 0)
     share = torch.cat([weight.narrow(dim, run.start, len(run)) for run in runs], dim)
+    trains = any(parameter.requires_grad for parameter in module.parameters())
     if layer is None:
-        module.weight = nn.Parameter(share)
+        module.weight = nn.Parameter(share, trains)
     else:
-        matrix = share if out_dim else share.t()
+        matrix = (share if out_dim else share.t()).requires_grad_(trains)
         module.forward = lambda *args, **kwargs: (*args, *kwargs.values())[0].to(matrix.dtype) @ matrix  # type: ignore[method-assign]
 
 

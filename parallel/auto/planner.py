@@ -17,6 +17,7 @@ from shardmesh.parallel.auto.survey import Survey
 from shardmesh.parallel.state import Example
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
 from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.hooks import Membership
 from shardmesh.parallel.tensor.prepare import PrepareModuleOutput
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, check_mesh
@@ -97,6 +98,10 @@ class _Planner:
         self.reasons = reasons | survey.whole
         self.vocabulary = self._vocabulary_layers()
         self.experts = find_experts(survey)
+        self.handlers: dict[Value, list[str]] = {}  # The modules that take or return each value.
+        for call in (call for trace in survey.traces for call in trace.calls):
+            for value in values_in((call.arguments, call.result)):
+                self.handlers.setdefault(value, []).append(call.name)
         # What is kept or given up together when a check fails.
         kinds: dict[frozenset[str], set[str]] = {}
         for region in self.regions:
@@ -177,6 +182,8 @@ class _Planner:
                 styles[name] = RowwiseParallel(input_layouts=region.cuts[name], **output(name))
             for name, dim in region.norm_dims.items():
                 styles[name] = SequenceParallel(sequence_dim=dim, use_local_output=plain)
+            if plain:
+                self._note_members(region, styles)
         for name in names & survey.attentions:
             styles[name] = MultiheadAttentionParallel(**output(name))
         for name in names & self.experts.keys():
@@ -189,6 +196,13 @@ class _Planner:
         plan.update((name, styles[name]) for name in survey.modules if name in styles)
         self._explain(plan)
         return plan
+
+    def _note_members(self, region: Region, styles: dict[str, ParallelStyle]) -> None:
+        """What it takes to move the region to DTensors later, when a hook is put on one of its modules."""
+        makers = (*region.columns, *region.norm_dims)
+        modules = tuple(sorted({name for value in region.values for name in self.handlers.get(value, ())}))
+        for name in makers:
+            styles[name]._membership = Membership(name, makers, modules)
 
     def _stream(self, regions: list[Region], names: set[str]) -> Stream:
         survey = self.survey

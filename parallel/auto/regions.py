@@ -115,6 +115,9 @@ class _Flow:
     def _inside(self, op: Op, region: Region) -> None:
         place = op.call.name or "the model's forward"
         outputs = self.follower.follow(op)
+        if outputs is None and op.outputs and not any(x.shape for x in op.outputs):
+            region.needs_dtensors.append(f"{op.name} in {place} reduces over all the features")
+            return
         if outputs is None or op.call.name in self.survey.attentions:
             region.problems.append(f"{op.name} in {place} needs all the features")
             return
@@ -184,6 +187,11 @@ class _Flow:
         for call in sorted(around, key=lambda call: call.name):
             if any(value in region.unit_of for value in values_in(call.result)):
                 region.needs_dtensors.append(f"{call.name or 'the model'} returns a value from inside it")
+        for trace in self.survey.traces:
+            for escaped, how in ((trace.kept, "outlives the forward"), (trace.watched, "is read or hooked")):
+                for value in filter(escaped.__contains__, region.values):
+                    place = value.maker.call.name if value.maker else ""
+                    region.needs_dtensors.append(f"a value from {place or 'the model'} {how}")
 
     def _place_values(self, region: Region, classes: Labels, unit: Labels) -> None:
         for value in region.values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -18,24 +19,29 @@ from shardmesh.parallel.tensor.trace import Call, Trace, Value, stand_in, values
 _OF_A_MATMUL = RESHAPES | {"t", "transpose", "permute", "mm", "addmm"}
 
 
+class Mode(NamedTuple):
+    training: bool
+    with_gradients: bool
+
+
 class Survey:
-    """The traces of a model in train and eval mode, and its layers by kind."""
+    """The traces of a model in train and eval mode, with and without gradients, and its layers by kind."""
 
     def __init__(self, model: nn.Module, example: Example) -> None:
         self.model, self.example = model, example
         self.modules = dict(model.named_modules())
-        self.modes: list[bool] = []
+        self.modes: list[Mode] = []
         self.traces: list[Trace] = []
         for training in (model.training, not model.training):
-            try:
-                self.traces.append(self.run(training))
-                self.modes.append(training)
-            except Exception as error:
-                if training == model.training:
-                    failure = f"could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
-                    if any(parameter.is_meta for parameter in model.parameters()):
-                        failure += ". If its code reads values, plan it with real weights and not on meta"
-                    raise PlanError(f"auto_plan {failure}") from error
+            error = self._add(Mode(training, True))
+            if error is not None or not training:
+                without = self._add(Mode(training, False))
+                error = error and without
+            if error is not None and training == model.training:
+                failure = f"could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
+                if any(parameter.is_meta for parameter in model.parameters()):
+                    failure += ". If its code reads values, plan it with real weights and not on meta"
+                raise PlanError(f"auto_plan {failure}") from error
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for trace in self.traces:
             for call in trace.calls:
@@ -47,14 +53,22 @@ class Survey:
         self.norms: set[str] = set()
         self._sort()
 
-    def run(self, training: bool, prepare: Callable[[nn.Module], None] | None = None, may_fail: bool = False) -> Trace:
+    def _add(self, mode: Mode) -> Exception | None:
+        try:
+            self.traces.append(self.run(mode))
+        except Exception as error:  # The model is the user's, and may refuse a mode in any way.
+            return error
+        self.modes.append(mode)
+        return None
+
+    def run(self, mode: Mode, prepare: Callable[[nn.Module], None] | None = None, may_fail: bool = False) -> Trace:
         """Trace a copy of the model that shares its weights, so that its buffers and attributes stay as they are."""
-        twin = stand_in(self.model, lambda _, parameter: parameter.detach()).train(training)
+        twin = stand_in(self.model, lambda _, parameter: parameter.detach()).train(mode.training)
         if prepare is not None:
             prepare(twin)
         trace = Trace(twin)
         with seeded_generators(self.model), suppress(Exception) if may_fail else nullcontext():
-            trace.run(*self.example.fresh())
+            trace.run(*self.example.fresh(), mode.with_gradients)
         return trace
 
     def weight(self, name: str) -> torch.Tensor:

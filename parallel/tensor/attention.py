@@ -15,6 +15,7 @@ from shardmesh.parallel.tensor.carry import WHOLE
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import replace_forward
+from shardmesh.parallel.tensor.hooks import Side
 from shardmesh.parallel.tensor.linear import Columns, Rows
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.styles import (
@@ -53,6 +54,9 @@ class MultiheadAttentionParallel(ParallelStyle):
         refusal = why_not_by_heads(module)
         if refusal:
             raise PlanError(f"MultiheadAttentionParallel cannot split this {type(module).__name__}: {refusal}")
+
+    def _sides(self, module: nn.Module, device_mesh: DeviceMesh) -> tuple[Side, Side]:
+        return Side(device_mesh, self.input_layouts[0], count=3), Side(device_mesh, self.output_layouts[0])
 
     def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)

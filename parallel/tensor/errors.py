@@ -1,4 +1,16 @@
-"""The error for a plan, style or input that does not fit."""
+"""The error and the warnings for a plan, style or input that does not fit."""
+
+import warnings
+from typing import Any
+
+from shardmesh.dtensor.call_site import call_site
+
+_shown: dict[Any, Any] = {}
+
+
+def warn(message: str) -> None:
+    """From the user's own line, however many of torch's frames lie between."""
+    warnings.warn_explicit(message, UserWarning, *call_site(), registry=_shown)
 
 
 class PlanError(ValueError, RuntimeError):

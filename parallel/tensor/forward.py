@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -11,11 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh.dtensor import DeviceMesh, DTensor, LayoutError
-from shardmesh.dtensor.mixing import check_replicated
+from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.profiling import noting_nodes
-from shardmesh.parallel.tensor.step import Step
-from shardmesh.parallel.torch_private import profiler, pytree
+from shardmesh.parallel.tensor.carry import WHOLE
+from shardmesh.parallel.tensor.hooks import Side, Sides, adopt_global_hooks, flow
+from shardmesh.parallel.torch_private import GLOBAL_HOOK_TABLES, profiler, pytree
+from shardmesh.parallel.verification.drift import Layer
+
+_GLOBAL_HOOKS = tuple(GLOBAL_HOOK_TABLES.values())
+Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
 def is_styled(module: nn.Module) -> bool:
@@ -23,41 +26,52 @@ def is_styled(module: nn.Module) -> bool:
     return "_parallel_style" in vars(module)
 
 
-def replace_forward(module: nn.Module, style: Any, mesh: DeviceMesh, forward: Callable[..., Any]) -> None:
-    """Install `forward` behind a method, which Dynamo knows by its code; any other callable ties a graph to it."""
+def replace_forward(
+    module: nn.Module, style: Any, mesh: DeviceMesh, forward: Callable[..., Any], is_overridden: bool = False
+) -> None:
+    """Install `forward` behind a method, which Dynamo knows by its code; any other callable ties a graph to it.
+
+    Where a subclass prepares the inputs and outputs, the style's layouts may not say how they are placed.
+    """
+    (given,), (wanted,) = style.input_layouts, style.output_layouts
+    is_known, gives_shards = not is_overridden, style.use_local_output and not wanted.is_replicate()
     vars(module).update(
         forward=_bound(module),
         __getstate__=partial(_state, module),
         _parallel_forward=forward,
         _parallel_style=type(style).__name__,
-        _replicas_to_check=mesh if style.input_layouts[0].is_replicate() else None,
+        _parallel_layer=Layer(mesh, is_known and given == WHOLE, is_known and wanted == WHOLE, gives_shards),
+        _parallel_sides=_sides(style.use_local_output, *style._sides(module, mesh)) if is_known else None,
     )
 
 
+def _sides(is_plain: bool, inputs: Side, outputs: Side) -> Sides:
+    """Each term of a pending sum gets the whole gradient."""
+    outputs = outputs if is_plain else Side(outputs.mesh, WHOLE)
+    values = [None if side.placement == WHOLE else side for side in (inputs, outputs)]
+    return Sides(*values, *(side if side.placement.is_shard() else None for side in (inputs, outputs)))
+
+
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        if module._replicas_to_check is not None:
-            _check_first_input(module, next(iter((*args, *kwargs.values())), None))
-        if profiler._is_profiler_enabled:
-            with noting_nodes():
-                return module._parallel_forward(*args, **kwargs)
-    return module._parallel_forward(*args, **kwargs)
-
-
-def _check_first_input(module: Any, x: Any) -> None:
-    """Ranks with different batches or dropout masks would sum unrelated terms, and train on without an error."""
-    mesh, module._replicas_to_check = module._replicas_to_check, None
-    if not isinstance(x, torch.Tensor) or isinstance(x, DTensor) or mesh.size() == 1:
-        return
-    try:
-        check_replicated(module._parallel_style, [x], mesh)
-    except LayoutError:
-        warnings.warn(
-            f"a {type(module).__name__} under {module._parallel_style} takes its input as replicated, but the ranks of "
-            f"{mesh} gave it different values, so its results are not one device's. Give those ranks the same batch "
-            "and the same seed, or say with input_layouts how the input is split.",
-            stacklevel=5,
-        )
+    if torch.compiler.is_dynamo_compiling():
+        return module._parallel_forward(*args, **kwargs)
+    layer = module._parallel_layer
+    drift, last = layer.drift, layer.round
+    if last == drift.round or last is None or drift.is_alert:
+        drift.before(layer, module, next(iter((*args, *kwargs.values())), None))
+    else:
+        layer.round = drift.round
+    if any(_GLOBAL_HOOKS):
+        adopt_global_hooks()
+    if profiler._is_profiler_enabled:
+        with noting_nodes():
+            result = module._parallel_forward(*args, **kwargs)
+    else:
+        result = module._parallel_forward(*args, **kwargs)
+    flow.on_shards = layer.gives_shards
+    if drift.is_alert:
+        drift.after(layer, module, result)
+    return result
 
 
 def _bound(module: nn.Module) -> MethodType:
@@ -79,7 +93,9 @@ def _state(module: nn.Module) -> dict[str, Any]:
     return state | {"forward": _Rebinding(module)} if state["forward"] == _bound(module) else state
 
 
-def forward_between(forward: Callable[..., Any], enter: Step, leave: Step, /, *args: Any, **kwargs: Any) -> Any:
+def forward_between(
+    forward: Callable[..., Any], enter: Conversion, leave: Conversion, /, *args: Any, **kwargs: Any
+) -> Any:
     """The module's own forward, between conversions of its first argument and of the tensors that it returns."""
     if args:
         args = (enter(args[0]) if isinstance(args[0], torch.Tensor) else args[0], *args[1:])

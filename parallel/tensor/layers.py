@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.trace import Op, Trace, Value, on_meta, stand_in, values_in
 
 T = TypeVar("T")
@@ -40,6 +41,11 @@ def mixed_dims(op: Op) -> list[int] | None:
     return [dim % max(ndim, 1) for dim in op.arguments.get("dim") or range(ndim)]
 
 
+def is_setting(name: str) -> bool:
+    """Whether a module's attribute is its own, and not torch's or one that parallelizing added."""
+    return name not in _OF_EVERY_MODULE and not name.startswith(("_parallel_", "_fsdp_", "register_"))
+
+
 def _once_for_like_modules(probe: Callable[[nn.Module], T]) -> Callable[[nn.Module], T]:
     """A probe takes milliseconds, and a model repeats a few kinds of layer hundreds of times."""
     answers: dict[Any, tuple[T, Any]] = {}
@@ -47,7 +53,7 @@ def _once_for_like_modules(probe: Callable[[nn.Module], T]) -> Callable[[nn.Modu
     @functools.wraps(probe)
     def answer(module: nn.Module) -> T:
         tensors = [(name, x.shape, x.dtype) for name, x in (*module.named_parameters(), *module.named_buffers())]
-        settings = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+        settings = {name: value for name, value in vars(module).items() if is_setting(name)}
         key = (
             type(module),
             *tensors,
@@ -99,10 +105,11 @@ def _probed_projection(module: nn.Module) -> Projection | None:
 
 def _probe(module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> Trace | None:
     try:
+        twin = stand_in(module, on_meta).train()
+        for table in private.hook_tables(twin).values():  # A style replaces only the forward.
+            table.clear()
         with torch.random.fork_rng(devices=[]):
-            return Trace(stand_in(module, on_meta).train(), "meta").run(
-                (torch.empty(shape, dtype=dtype, device="meta"),), {}
-            )
+            return Trace(twin, "meta").run((torch.empty(shape, dtype=dtype, device="meta"),), {})
     except Exception:  # The module is the user's, and may refuse such an input in any way.
         return None
 

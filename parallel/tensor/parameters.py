@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
-import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, distribute_tensor
+from shardmesh.dtensor.succession import succeed
 from shardmesh.parallel.tensor.errors import PlanError
 
 # What each original parameter became. An entry lasts while some module still holds the original, which is how
@@ -32,17 +29,7 @@ def distribute(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placem
         data = distribute_tensor(original.detach(), mesh, [placement], src_data_rank=source)
         successor = _successors[original] = nn.Parameter(data, requires_grad=original.requires_grad)
     setattr(module, name, successor)
-    module.register_load_state_dict_pre_hook(partial(_split_loaded, name))
-
-
-def _split_loaded(name: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A whole tensor in a state dict is cut to this rank's share, so that `assign=True` keeps the module split."""
-    value, parameter = state.get(prefix + name), getattr(module, name)
-    if not isinstance(value, torch.Tensor) or isinstance(value, DTensor):
-        return
-    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
-        mesh, placements = parameter.device_mesh, parameter.placements
-        state[prefix + name] = distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
+    succeed(module, successor, original)
 
 
 def ties(root: nn.Module) -> list[list[tuple[nn.Module, str]]]:

@@ -5,20 +5,28 @@ from __future__ import annotations
 import copy
 import difflib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.mesh import resolve_mesh
+from shardmesh.dtensor.succession import succession
+from shardmesh.parallel.ddp import accept_split_models
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import is_styled
+from shardmesh.parallel.tensor.hooks import Membership, Switch, adopting_hooks
 from shardmesh.parallel.tensor.parameters import retie, ties
+from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
+from shardmesh.parallel.verification.audit import audit
 
 M = TypeVar("M", bound=nn.Module)
+
+accept_split_models()
 
 
 class _Target(NamedTuple):
@@ -62,18 +70,55 @@ def parallelize_module(
             style._check(submodule, mesh)
         except PlanError as error:
             raise PlanError(f"{'.'.join(path) or type(module).__name__}: {error}") from None
+    with adopting_hooks(module):
+        return _apply_all(module, targets, mesh)
+
+
+def _apply_all(root: M, targets: list[_Target], mesh: DeviceMesh) -> M:
     on_dtensors = _uneven_regions(targets, mesh)
-    tied, result = ties(module), module
-    for path, submodule, style in targets:
-        if path in on_dtensors and isinstance(style, ColwiseParallel):
-            style = copy.copy(style)
-            style.use_local_output = False
-        applied = style._apply(submodule, mesh)
-        if not path and applied is not None:
-            result = applied  # type: ignore[assignment]
-    retie(tied)
-    _avoid_fused_kernels(module)
+    switched = _switchable_regions(root, targets, mesh, on_dtensors)
+    tied, result = ties(root), root
+    with succession(root):
+        for path, module, style in targets:
+            applied = (_returning_dtensors(style) if path in on_dtensors else style)._apply(module, mesh)
+            if not path and applied is not None:
+                result = applied  # type: ignore[assignment]
+        retie(tied)
+    for module, switch, other in switched:
+        vars(module)["_parallel_forward"] = partial(switch.choose, vars(module)["_parallel_forward"], other)
+        vars(module)["_parallel_layer"].gives_shards = False
+    _avoid_fused_kernels(root)
+    audit(root, mesh)
     return result
+
+
+def _returning_dtensors(style: Any) -> Any:
+    if isinstance(style, ColwiseParallel | SequenceParallel):
+        style = copy.copy(style)
+        style.use_local_output = False
+    return style
+
+
+def _switchable_regions(
+    root: nn.Module, targets: list[_Target], mesh: DeviceMesh, on_dtensors: set[tuple[str, ...]]
+) -> list[tuple[nn.Module, Switch, Callable[..., Any]]]:
+    """For each layer that makes a value of one of `auto_plan`'s plain regions, its switch and its other forward.
+
+    A region that the user has edited counts as written by hand.
+    """
+    regions: dict[tuple[str, Membership], dict[str, _Target]] = {}
+    for target in targets:
+        path, member = ".".join(target.path), target.style._membership
+        if member is not None and f".{path}".endswith(f".{member.name}") and target.path not in on_dtensors:
+            regions.setdefault((path.removesuffix(member.name), member._replace(name="")), {})[member.name] = target
+    found = []
+    modules = dict(root.named_modules(remove_duplicate=False)) if regions else {}
+    for (prefix, region), layers in regions.items():
+        if layers.keys() == set(region.layers):
+            switch = Switch(modules[prefix + name] for name in region.modules if prefix + name in modules)
+            for _, module, style in layers.values():
+                found.append((module, switch, _returning_dtensors(style)._forward(module, mesh)))
+    return found
 
 
 def _avoid_fused_kernels(root: nn.Module) -> None:

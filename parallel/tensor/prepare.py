@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh, Placement
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.tensor.hooks import note_handed
+from shardmesh.parallel.tensor.overrides import Place, overrides
 from shardmesh.parallel.tensor.styles import ParallelStyle, check_mesh, checked_placement
 
 Layouts = Placement | tuple[Placement | None, ...]
@@ -48,6 +50,7 @@ class PrepareModuleInput(ParallelStyle):
         self.input_kwarg_layouts = dict(input_kwarg_layouts or {})
         self.desired_input_kwarg_layouts = dict(desired_input_kwarg_layouts or {})
         self.use_local_output = use_local_output
+        self.with_kwargs = input_kwarg_layouts is not None
         if self.input_kwarg_layouts.keys() != self.desired_input_kwarg_layouts.keys():
             raise PlanError(
                 f"input_kwarg_layouts names {list(self.input_kwarg_layouts)} but desired_input_kwarg_layouts names "
@@ -66,6 +69,9 @@ class PrepareModuleInput(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
+        if overrides(self, "_prepare_input_fn", "_prepare_input_arg", "_prepare_input_kwarg_fn"):
+            module.register_forward_pre_hook(partial(self._call_overrides, device_mesh), with_kwargs=True)
+            return module
         step = partial(_step, device_mesh, self.use_local_output)
         by_position = tuple(map(step, self.input_layouts, self.desired_input_layouts))
         by_name = {k: step(v, self.desired_input_kwarg_layouts[k]) for k, v in self.input_kwarg_layouts.items()}
@@ -73,6 +79,35 @@ class PrepareModuleInput(ParallelStyle):
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
         module.register_forward_pre_hook(partial(_prepare_inputs, by_position, by_name, names), with_kwargs=True)
         return module
+
+    def _call_overrides(self, mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.with_kwargs:
+            return self._prepare_input_kwarg_fn(args, kwargs, mesh)
+        prepared = self._prepare_input_fn(args, mesh)
+        return None if prepared is None else (prepared if isinstance(prepared, tuple) else (prepared,), kwargs)
+
+    def _prepare_input_arg(
+        self, input: Any, mesh: DeviceMesh, input_layout: Placement | None, desired_layout: Placement | None
+    ) -> Any:
+        if input_layout is None:
+            return input
+        return _converted(Place(mesh, input_layout, desired_layout, self.use_local_output), input)
+
+    def _prepare_input_fn(self, inputs: Any, device_mesh: DeviceMesh) -> Any:
+        if not self.input_layouts:
+            return inputs
+        inputs = inputs if isinstance(inputs, tuple) else (inputs,)
+        if len(inputs) != len(self.input_layouts):
+            raise _miscounted(len(self.input_layouts), "the module", len(inputs))
+        each = zip(inputs, self.input_layouts, self.desired_input_layouts, strict=True)
+        return tuple([self._prepare_input_arg(x, device_mesh, given, wanted) for x, given, wanted in each])
+
+    def _prepare_input_kwarg_fn(self, inputs: Any, kwarg_inputs: dict[str, Any], device_mesh: DeviceMesh) -> Any:
+        given, wanted = self.input_kwarg_layouts, self.desired_input_kwarg_layouts
+        return self._prepare_input_fn(inputs, device_mesh), {
+            name: self._prepare_input_arg(value, device_mesh, given.get(name), wanted.get(name))
+            for name, value in kwarg_inputs.items()
+        }
 
 
 class PrepareModuleOutput(ParallelStyle):
@@ -96,10 +131,21 @@ class PrepareModuleOutput(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
+        if overrides(self, "_prepare_out_fn"):
+            module.register_forward_hook(partial(self._call_override, device_mesh))
+            return module
         step = partial(_step, device_mesh, self.use_local_output)
         steps = tuple(map(step, self.output_layouts, self.desired_output_layouts))
         module.register_forward_hook(partial(_prepare_outputs, steps))
         return module
+
+    def _call_override(self, mesh: DeviceMesh, module: nn.Module, args: Any, result: Any) -> Any:
+        return self._prepare_out_fn(result, mesh)
+
+    def _prepare_out_fn(self, outputs: Any, device_mesh: DeviceMesh) -> Any:
+        pairs = zip(self.output_layouts, self.desired_output_layouts, strict=True)
+        steps = [Place(device_mesh, given, wanted, self.use_local_output) if given else None for given, wanted in pairs]
+        return _placed_outputs(steps, "the module", outputs)
 
 
 class PrepareModuleInputOutput(ParallelStyle):
@@ -157,7 +203,7 @@ def _step(mesh: DeviceMesh, plain: bool, given: Placement | None, wanted: Placem
     return None if given is None else Convert(mesh, given, wanted, plain)
 
 
-def _converted(step: Convert | None, value: Any, nested: bool = False) -> Any:
+def _converted(step: Convert | Place | None, value: Any, nested: bool = False) -> Any:
     if step is None or value is None:
         return value
     if isinstance(value, torch.Tensor):
@@ -195,6 +241,13 @@ def _rebuilt(value: Any, parts: list[Any]) -> Any:
     return result
 
 
+def _miscounted(count: int, who: str, given: int) -> PlanError:
+    return PlanError(
+        f"input_layouts has {count} entries but {who} was called with {given} positional "
+        "arguments; give one entry for each, and None for an argument to leave alone"
+    )
+
+
 def _prepare_inputs(
     by_position: tuple[Convert | None, ...],
     by_name: dict[str, Convert | None],
@@ -203,15 +256,13 @@ def _prepare_inputs(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    note_handed(by_position)
     count = len(by_position)
     if len(args) == count and not kwargs and not by_name:
         return tuple(map(_converted, by_position, args)), kwargs
     as_keywords = [name for name in names[len(args) : count] if name in kwargs]
     if count and len(args) + len(as_keywords) != count:
-        raise PlanError(
-            f"input_layouts has {count} entries but {type(module).__name__} was called with {len(args)} positional "
-            "arguments; give one entry for each, and None for an argument to leave alone"
-        )
+        raise _miscounted(count, type(module).__name__, len(args))
     steps = {**by_name, **{name: step for name, step in zip(names, by_position, strict=False) if step is not None}}
     in_order = [by_position[i] if count else None for i in range(len(args))]
     args = tuple(
@@ -224,12 +275,17 @@ def _prepare_inputs(
 
 
 def _prepare_outputs(steps: tuple[Convert | None, ...], module: nn.Module, args: Any, result: Any) -> Any:
+    note_handed(steps)
+    return _placed_outputs(steps, type(module).__name__, result)
+
+
+def _placed_outputs(steps: Sequence[Convert | Place | None], who: str, result: Any) -> Any:
     parts = _parts(result)
     if len(steps) == 1 and not isinstance(result, tuple):
         return _converted(steps[0], result)
     if parts is None or len(parts) != len(steps):
         raise PlanError(
-            f"output_layouts has {len(steps)} entries but {type(module).__name__} returned "
+            f"output_layouts has {len(steps)} entries but {who} returned "
             f"{1 if parts is None else len(parts)} values; give one entry for each, and None for a value to leave alone"
         )
     return _rebuilt(result, [_converted(step, part) for step, part in zip(steps, parts, strict=True)])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from functools import partial
 from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.inheritance import keep_through_conversions
 from shardmesh.dtensor.redistribute import arrange
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
@@ -26,14 +26,8 @@ def sum_gradients_together(module: nn.Module) -> None:
         if next(owner.parameters(recurse=False), None) is not None:
             _hook_parameters(owner)
             # Both of these can make new parameters, or swap the old ones' contents and lose their hooks.
-            private.wrap_conversions(owner, partial(_convert_and_hook, owner))
+            keep_through_conversions(owner, _hook_parameters)
             owner.register_load_state_dict_post_hook(_hook_parameters)
-
-
-def _convert_and_hook(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    private.convert(module, *args, **kwargs)
-    _hook_parameters(module)
-    return module
 
 
 def _hook_parameters(module: nn.Module, _: object = None) -> None:
@@ -47,20 +41,30 @@ def _hook_parameters(module: nn.Module, _: object = None) -> None:
 
 
 class _Notice:
-    """The hook that runs before a gradient is added to a parameter's."""
+    """The first hook that runs before a gradient is added to a parameter's."""
 
     __torch_unserializable__ = True
+    is_internal = True
 
     def __init__(self, module: weakref.ref[nn.Module], name: str) -> None:
         # A weak reference to the parameter itself would forbid swapping it.
         self.module, self.name = module, name
 
-    def __call__(self, grad: torch.Tensor | None) -> None:
-        if grad is None or torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or not _is_pending(grad):
-            return
+    def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if grad is None or torch.compiler.is_dynamo_compiling() or not _is_pending(grad):
+            return None
         parameter = getattr(self.module(), self.name, None)
         if parameter is None:
-            return
+            return None
+        hooks = (*private.gradient_hooks(parameter), *private.accumulation_hooks(parameter))
+        if not all(getattr(hook, "is_internal", False) for hook in hooks):
+            # A user's hook must see the sum, and so this gradient gets an all-reduce of its own.
+            return grad.redistribute(placements=[WHOLE])
+        if not torch.is_grad_enabled():
+            self._postpone(parameter)
+        return None
+
+    def _postpone(self, parameter: torch.Tensor) -> None:
         earlier = parameter.grad
         if isinstance(earlier, DTensor) and earlier.placements == (WHOLE,):
             # As one term of a sum, the gradient so far takes the new terms without a collective.

@@ -12,17 +12,20 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
+from shardmesh.dtensor.succession import succession
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.entry import hand_over
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, replace_forward
 from shardmesh.parallel.tensor.layers import works_on_shards
+from shardmesh.parallel.tensor.overrides import Place, forward_through, overrides
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.replicas import local_replica, sum_gradients_together
 from shardmesh.parallel.tensor.step import Step
 from shardmesh.parallel.tensor.styles import (
     ParallelStyle,
+    Placements,
     check_unstyled,
     checked_placement,
 )
@@ -51,18 +54,32 @@ class SequenceParallel(ParallelStyle):
         input_layouts: Placement | None = None,
         output_layouts: Placement | None = None,
     ) -> None:
-        self._split = Shard(sequence_dim)
+        self.sequence_sharding = (Shard(sequence_dim),)
         self.sequence_dim, self.use_local_output = sequence_dim, use_local_output
         self.input_layouts = (checked_placement(input_layouts or self._split, "input_layouts"),)
         self.output_layouts = (checked_placement(output_layouts or self._split, "output_layouts"),)
         if self.input_layouts[0].is_partial() or self.output_layouts[0].is_partial():
             raise PlanError("SequenceParallel takes and gives Shard or Replicate; pass a pending sum as a DTensor")
 
+    @property
+    def _split(self) -> Shard:
+        return self.sequence_sharding[0]
+
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         check_unstyled(module, device_mesh)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
+        is_overridden = overrides(self, "_prepare_input_fn", "_prepare_output_fn", "_replicate_module_fn")
+        forward = (self._overridden_forward if is_overridden else self._forward)(module, device_mesh)
+        with succession(module):
+            for name, owner in module.named_modules():
+                self._replicate_module_fn(name, owner, device_mesh)
+        sum_gradients_together(module)
+        replace_forward(module, self, device_mesh, forward, is_overridden)
+        return module
+
+    def _forward(self, module: nn.Module, device_mesh: DeviceMesh) -> Callable[..., Any]:
         (given,), (wanted,) = self.input_layouts, self.output_layouts
         settings = device_mesh, given, wanted, self.use_local_output, self._split
         enter, leave = _Enter(*settings), _Leave(*settings)
@@ -72,12 +89,35 @@ class SequenceParallel(ParallelStyle):
                 forward = partial(_torch_norm, module, _Norm(*settings))
             elif works_on_shards(module):
                 forward = partial(_own_norm, module, enter, forward)
-        for owner in module.modules():
-            for name, _ in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-                distribute(owner, name, device_mesh, WHOLE, self.src_data_rank)
-        sum_gradients_together(module)
-        replace_forward(module, self, device_mesh, forward)
-        return module
+        return forward
+
+    def _overridden_forward(self, module: nn.Module, device_mesh: DeviceMesh) -> Callable[..., Any]:
+        """PyTorch's functions take and give a split sequence; other layouts are converted around them."""
+        (given,), (wanted,), plain = self.input_layouts, self.output_layouts, self.use_local_output
+        moves_output = wanted != Shard(self.sequence_dim)
+        prepare_input = partial(self._prepare_input_fn, self.sequence_sharding)
+        prepare_output = partial(self._prepare_output_fn, plain and not moves_output)
+        forward = partial(forward_through, module.forward, prepare_input, prepare_output, module, device_mesh)
+        enter = Place(device_mesh, given, None, False) if given != Shard(self.sequence_dim) else _unchanged
+        leave = Place(device_mesh, self._split, wanted, plain) if moves_output else _unchanged
+        return partial(forward_between, forward, enter, leave)
+
+    def _replicate_module_fn(self, name: str, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        for own, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            distribute(module, own, device_mesh, WHOLE, self.src_data_rank)
+
+    @staticmethod
+    def _prepare_input_fn(sequence_sharding: Placements, mod: nn.Module, inputs: Any, device_mesh: Any) -> Any:
+        """The first input, as a DTensor."""
+        return Place(device_mesh, sequence_sharding[0], sequence_sharding[0], False)(inputs[0])
+
+    @staticmethod
+    def _prepare_output_fn(use_local_output: bool, mod: nn.Module, outputs: Any, device_mesh: Any) -> Any:
+        return Place(device_mesh, WHOLE, None, use_local_output)(outputs)
+
+
+def _unchanged(x: torch.Tensor) -> torch.Tensor:
+    return x
 
 
 @dataclass(frozen=True)

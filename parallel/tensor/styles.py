@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,17 +12,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh.dtensor import DeviceMesh, Partial, Placement, Replicate, Shard
+from shardmesh.dtensor import DeviceMesh, Partial, Placement, Replicate, Shard, distribute_module
 from shardmesh.parallel.tensor.carry import WHOLE, is_even
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, is_styled, replace_forward
+from shardmesh.parallel.tensor.hooks import Membership, Side
 from shardmesh.parallel.tensor.layers import Projection, projection
 from shardmesh.parallel.tensor.linear import Columns, Rows
 from shardmesh.parallel.tensor.lookup import Lookup, look_up, only_looks_up
+from shardmesh.parallel.tensor.overrides import Place, forward_through, overrides
 from shardmesh.parallel.tensor.parameters import distribute
 from shardmesh.parallel.tensor.step import Step
 from shardmesh.parallel.torch_private import table_of
+
+Placements = Sequence[Placement]
+_PYTORCHS_METHODS = ("_prepare_input_fn", "_prepare_output_fn", "_partition_linear_fn", "_partition_embedding_fn")
 
 
 class ParallelStyle(ABC):
@@ -29,6 +35,7 @@ class ParallelStyle(ABC):
 
     src_data_rank: int | None = 0
     _replaces_forward = False  # A module can have only one style that does.
+    _membership: Membership | None = None  # Set by `auto_plan`, for the layers of a region on plain tensors.
 
     @abstractmethod
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -36,6 +43,10 @@ class ParallelStyle(ABC):
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:  # noqa: B027
         """Raise if the style does not fit. A whole plan is checked before any of it is applied."""
+
+    def _sides(self: Any, module: nn.Module, device_mesh: DeviceMesh) -> tuple[Side, Side]:
+        """For a style that replaces the forward: how its plain input and output are placed."""
+        return Side(device_mesh, self.input_layouts[0]), Side(device_mesh, self.output_layouts[0])
 
     def __repr__(self) -> str:
         """The call that would make this style, if its attributes are named as its arguments are."""
@@ -85,6 +96,7 @@ class _SplitLayer(ParallelStyle):
         self.input_layouts = (checked_placement(input_layouts, "input_layouts"),)
         self.output_layouts = (checked_placement(output_layouts, "output_layouts"),)
         self.use_local_output = use_local_output
+        self.desired_input_layouts: Placements = (WHOLE if self._splits_output else self._features,)
         for placement in (input_layouts, output_layouts):
             if placement.is_partial() and not placement.is_partial("sum"):
                 raise PlanError(f"{type(self).__name__} cannot take or give {placement!r}; use Partial('sum')")
@@ -132,12 +144,38 @@ class _SplitLayer(ParallelStyle):
     def _is_uneven(self, module: nn.Module, device_mesh: DeviceMesh) -> bool:
         return not is_even(self._features, self._size(module), device_mesh.size())
 
+    def _cut(self, module: nn.Module, device_mesh: DeviceMesh) -> Shard:
+        """The features in the form that layouts hold, so that a call finds at a glance that nothing has to move."""
+        return self._features.simplest([self._size(module)], device_mesh.size())
+
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._check(module, device_mesh)
-        layer, by_columns = self._layer(module), self._splits_output
+        is_table = isinstance(module, nn.Embedding)
+        partition = self._partition_embedding_fn if is_table else self._partition_linear_fn
+        if not overrides(self, *_PYTORCHS_METHODS):
+            forward = self._forward(module, device_mesh)
+            partition("", module, device_mesh)
+            replace_forward(module, self, device_mesh, forward)
+            return module
+        desired = (WHOLE,) if is_table else self.desired_input_layouts
+        prepare_input = partial(self._prepare_input_fn, self.input_layouts, desired)
+        prepare_output = partial(self._prepare_output_fn, self.output_layouts, self.use_local_output)
+        distribute_module(module, device_mesh, partition)
+        forward = partial(forward_through, module.forward, prepare_input, prepare_output, module, device_mesh)
+        replace_forward(module, self, device_mesh, forward, is_overridden=True)
+        return module
+
+    def _sides(self, module: nn.Module, device_mesh: DeviceMesh) -> tuple[Side, Side]:
+        inputs, outputs = super()._sides(module, device_mesh)
+        if self._splits_output or isinstance(module, nn.Embedding) or inputs.placement != self._features:
+            return inputs, outputs
+        size = self._size(module)
+        width = sum(map(len, self._features.ranges(size, device_mesh.size(), device_mesh.get_local_rank())))
+        return replace(inputs, size=size, width=width), outputs
+
+    def _forward(self, module: nn.Module, device_mesh: DeviceMesh) -> Callable[..., Any]:
+        layer, by_columns, features = self._layer(module), self._splits_output, self._cut(module, device_mesh)
         (given,), (wanted,), plain = self.input_layouts, self.output_layouts, self.use_local_output
-        # In the form that layouts hold it, so that a call finds at a glance that there is nothing to move.
-        features = self._features.simplest([self._size(module)], device_mesh.size())
         if by_columns and wanted == self._features:
             wanted, plain = features, plain and not self._is_uneven(module, device_mesh)
         elif not by_columns and given == self._features:
@@ -152,12 +190,32 @@ class _SplitLayer(ParallelStyle):
             forward = partial(forward_between, module.forward, enter, Convert(device_mesh, WHOLE, wanted, plain))
             if not by_columns and only_looks_up(module) and features == Shard(-1):
                 forward = partial(look_up, module, Lookup(device_mesh, given, wanted, plain), forward)
-        source = self.src_data_rank
+        return forward
+
+    def _partition_linear_fn(self, name: str, module: nn.Module, device_mesh: DeviceMesh) -> None:
+        """Split the layer's parameters. Of a layer's children, only those that are layers themselves have any."""
+        if name and not isinstance(module, nn.Linear | nn.Embedding):
+            return
+        layer, features, source = self._layer(module), self._cut(module, device_mesh), self.src_data_rank
         distribute(module, layer.weight, device_mesh, replace(features, dim=self._split_dim(layer)), source)
         if layer.bias:
-            distribute(module, layer.bias, device_mesh, replace(features, dim=0) if by_columns else WHOLE, source)
-        replace_forward(module, self, device_mesh, forward)
-        return module
+            placement = replace(features, dim=0) if self._splits_output else WHOLE
+            distribute(module, layer.bias, device_mesh, placement, source)
+
+    _partition_embedding_fn = _partition_linear_fn
+
+    @staticmethod
+    def _prepare_input_fn(
+        input_layouts: Placements, desired_input_layouts: Placements, mod: nn.Module, inputs: Any, device_mesh: Any
+    ) -> Any:
+        """The first input, as a DTensor."""
+        return Place(device_mesh, input_layouts[0], desired_input_layouts[0], False)(inputs[0])
+
+    @staticmethod
+    def _prepare_output_fn(
+        output_layouts: Placements, use_local_output: bool, mod: nn.Module, outputs: Any, device_mesh: Any
+    ) -> Any:
+        return Place(device_mesh, WHOLE, output_layouts[0], use_local_output)(outputs)
 
 
 class ColwiseParallel(_SplitLayer):

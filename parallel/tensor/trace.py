@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import copy
+import gc
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor.call import meta_kernel
+from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.torch_private import OpOverload, TorchDispatchMode, pytree
 
@@ -101,19 +105,26 @@ class Trace(TorchDispatchMode):
         self.module = module
         self.calls: list[Call] = []
         self.current: Call | None = None
+        self.kept: set[Value] = set()  # Those that outlive the run, other than in a key-value cache.
+        self.watched: set[Value] = set()  # Those whose numbers or gradient the model's code asked to see.
         self._real = torch.device(real)
         self._values = WeakIdKeyDictionary()
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool = False) -> Trace:
         self._real = next((x.device for x in _tensors((args, kwargs)) if not x.is_meta), self._real)
         for name, parameter in self.module.named_parameters():
             self._value(parameter).parameter = name
-        with ExitStack() as hooks, torch.no_grad():
+        with ExitStack() as stack, torch.set_grad_enabled(with_gradients):
             for name, module in self.module.named_modules():
-                hooks.enter_context(module.register_forward_pre_hook(self._opener(name), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(self._close))
-            with self:
-                self.module(*args, **kwargs)
+                # What a layer's own hooks do is no part of the layer, whose forward alone a style replaces.
+                is_layer = module is not self.module and next(module.parameters(recurse=False), None) is not None
+                stack.enter_context(module.register_forward_pre_hook(self._opener(name), with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._close, prepend=is_layer))
+            with _leaving_no_garbage(), _Watching(self), self:
+                result = self.module(*args, **kwargs)
+            cached = set(map(id, _in_caches([result, *((call.arguments, call.result) for call in self.calls)])))
+            cached |= {id(private.base_of(x)) for x in self._values if id(x) in cached}
+            self.kept = {value for x, value in self._values.items() if id(x) not in cached}
         return self
 
     @property
@@ -154,6 +165,9 @@ class Trace(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.current is None:
             return func(*args, **kwargs)
+        if func is aten.detach.default:  # Autograd detaches what it saves; that is no part of the model's code.
+            self._values[result := func(*args)] = self._value(args[0])
+            return result
         op = Op(func, self._described(private.named_arguments(func, args, kwargs)), self.current)
         result = _run_beside_meta(func, args, kwargs, self._real)
         op.written = next(iter(values_in(op.arguments.get(private.written_argument(func) or ""))), None)
@@ -163,6 +177,54 @@ class Trace(TorchDispatchMode):
         for call in self.current.lineage():
             call.ops.append(op)
         return result
+
+
+class _Watching(TorchFunctionMode):
+    """Notes the methods that read a tensor without an op."""
+
+    _READERS = frozenset({"register_hook", "retain_grad", "tolist", "numpy", "__array__"})
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in self._READERS:
+            self.trace.watched.add(self.trace._value(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _leaving_no_garbage() -> Iterator[None]:
+    """Afterwards a tensor that was made inside is alive only if the model's code kept it."""
+
+    def alias(x: torch.Tensor) -> torch.Tensor:
+        with untraced():
+            return x.detach()
+
+    was_enabled = gc.isenabled()
+    gc.disable()  # All new objects then stay in the youngest generation, which is quick to collect.
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(alias, lambda x: x):
+            yield
+        gc.collect(0)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _in_caches(tree: Any) -> Iterator[torch.Tensor]:
+    """The tensors in transformers' key-value caches, which only the attention that filled them reads."""
+    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
+    waiting, seen = _found(kind, tree) if kind else [], set()
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, torch.Tensor):
+            yield part
+        elif id(part) not in seen and not callable(part):
+            seen.add(id(part))
+            held = part if isinstance(part, dict) else getattr(part, "__dict__", {})
+            waiting += part if isinstance(part, tuple | list) else held.values()
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

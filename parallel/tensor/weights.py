@@ -25,7 +25,8 @@ class ParameterParallel(ParallelStyle):
     """
 
     _replaces_forward = True
-    input_layouts = (Replicate(),)
+    input_layouts = output_layouts = (Replicate(),)
+    use_local_output = True
 
     def __init__(self, *, placements: dict[str, Shard]) -> None:
         if not isinstance(placements, dict) or not all(isinstance(each, Shard) for each in placements.values()):

@@ -14,6 +14,7 @@ from torch import nn
 
 from shardmesh.collectives import Group, functional, world
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
+from shardmesh.dtensor.mixing import trial
 from shardmesh.parallel.state import Example, checksum
 from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.measure import (
@@ -106,7 +107,8 @@ def _meshes(model: nn.Module) -> list[DeviceMesh]:
 def compare(reference: nn.Module, model: nn.Module, example: Example, group: Group) -> Report:
     """`verify`, among the ranks of `group`."""
     comparison = _Comparison(reference, model, example, group)
-    return Report(tuple(comparison.weights() or comparison.results()))
+    with trial():
+        return Report(tuple(comparison.weights() or comparison.results()))
 
 
 class _Comparison:

@@ -1,0 +1,191 @@
+"""Checks on what a plan leaves to plain tensors: activations that modules keep, and unstyled parameters' gradients.
+
+Each takes an exchange among the mesh's ranks, so it is made at a model's first steps and then at growing intervals.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.mixing import Summary, alike, has_values, is_trial, summary
+from shardmesh.dtensor.torch_private import never_compile
+from shardmesh.parallel.engine import call_after_backward
+from shardmesh.parallel.tensor.errors import PlanError, warn
+from shardmesh.parallel.tensor.hooks import flow
+from shardmesh.parallel.tensor.layers import is_setting
+from shardmesh.parallel.verification.drift import TOLERANCE, can_compare, drift_on
+
+_LONGEST_INTERVAL = 256
+_MOST_ENTRIES, _MOST_ITEMS = 1 << 16, 64
+# In the order of their making, which is the same on all ranks.
+_audits: weakref.WeakKeyDictionary[_Audit, None] = weakref.WeakKeyDictionary()
+
+
+def audit(root: nn.Module, mesh: DeviceMesh) -> None:
+    """Watch a module to which a plan has been applied."""
+    drift_on(mesh).restart()
+    if mesh.size() == 1:
+        return
+    if "_parallel_audit" not in vars(root):
+        root.register_forward_pre_hook(_before_forward, prepend=True)
+        root.register_forward_hook(_after_forward)
+    vars(root)["_parallel_audit"] = _Audit(root, mesh)
+
+
+def _is_due(count: int) -> bool:
+    return count <= 4 or count & (count - 1) == 0 or count % _LONGEST_INTERVAL == 0
+
+
+class _Audit:
+    def __init__(self, root: nn.Module, mesh: DeviceMesh) -> None:
+        self.root, self.mesh, self.drift = root, mesh, drift_on(mesh)
+        self.forwards: dict[tuple[bool, bool], int] = {}  # By train mode and grad mode.
+        self.round: int | None = None  # That in which its last forward ended.
+        self.backwards = self.polls = 0
+        self.places: list[tuple[str, nn.Module, str]] = []
+        self.is_replica: dict[str, bool] = {}  # Whether the ranks held the same values when it first had a gradient.
+        self.reported: set[str] = set()
+        _audits[self] = None
+        call_after_backward(_after_backward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Audit, (self.root, self.mesh)
+
+    def check_kept(self) -> None:
+        """Warn of a plain tensor in a module's attributes that is not the same on all ranks."""
+        mode = self.root.training, torch.is_grad_enabled()
+        count = self.forwards[mode] = self.forwards.get(mode, 0) + 1
+        if not _is_due(count):
+            return
+        first, *others = self.mesh.group().exchange({name: summary(_sample(x)) for name, x in _kept(self.root)})
+        for name in (name for name in first if name not in self.reported):
+            if not all(alike(first[name], o[name], TOLERANCE * first[name]["norm"]) for o in others if name in o):
+                self.reported.add(name)
+                warn(
+                    f"{name} is kept on the module, and differs between the ranks of {self.mesh}: if it comes from "
+                    "between split layers, it is only this rank's share. Give the layers before it "
+                    "use_local_output=False, and it will be a DTensor."
+                )
+
+    def _is_unstyled(self, parameter: Tensor | None) -> bool:
+        """Whether each rank of the mesh holds it for itself: plain, or sharded only along other axes."""
+        if not isinstance(parameter, DTensor):
+            return parameter is not None
+        return len(set(parameter.device_mesh.group().ranks).intersection(self.mesh.group().ranks)) == 1
+
+    def poll(self) -> None:
+        """After any backward pass. Only a new gradient shows that it was this model's, and so made by all its ranks."""
+        self.polls += 1
+        if _is_due(self.polls):  # Adapters may have been added since.
+            self.places = [
+                (f"{prefix}.{name}" if prefix else name, module, name)
+                for prefix, module in self.root.named_modules()
+                for name, parameter in module._parameters.items()
+                if self._is_unstyled(parameter)
+            ]
+        found = ((path, module._parameters.get(name)) for path, module, name in self.places)
+        trained: dict[str, Any] = {path: p for path, p in found if p is not None and p.grad is not None}
+        marks = [vars(parameter.grad).setdefault("_audited_by", set()) for parameter in trained.values()]
+        if all(id(self) in mark for mark in marks) or not all(has_values(_local(p.grad)) for p in trained.values()):
+            return
+        for mark in marks:
+            mark.add(id(self))
+        self.backwards += 1
+        if not self.drift.has_warned and (_is_due(self.backwards) or trained.keys() - self.is_replica.keys()):
+            self._check_gradients(trained)
+
+    def _check_gradients(self, trained: dict[str, Any]) -> None:
+        own = {path: [summary(_sample(x)) for x in (p, p.grad)] for path, p in trained.items()}
+        first, *others = self.mesh.group().exchange(own)
+        scales = _scales({path: gradient for path, (_, gradient) in first.items()})
+        faults = []
+        for path, (values, gradient) in first.items():
+            theirs = [other[path] for other in others if path in other]
+            if self.is_replica.setdefault(path, all(alike(values, other) for other, _ in theirs)):
+                slack = TOLERANCE * scales[path.rpartition(".")[0]]
+                faults += [path] if not all(alike(gradient, other, slack) for _, other in theirs) else []
+        # Under `fully_shard`, other data-parallel ranks may hold no entry of it.
+        for mesh in dict.fromkeys(p.device_mesh for p in trained.values() if isinstance(p, DTensor)):
+            faults = list(dict.fromkeys(path for told in mesh.group().exchange(faults) for path in told))
+        if faults:
+            self.is_replica.clear()
+            more = f" and {len(faults) - 1} more, up to {faults[-1]}," if len(faults) > 1 else ""
+            raise PlanError(
+                f"{type(self.root).__name__}'s parameter {faults[0]}{more} has no style and so is a replica, but its "
+                f"gradient differs between the ranks of {self.mesh}. If it works on split activations, as a norm over "
+                "each head does, every rank has only its own term: give its module SequenceParallel(sequence_dim=the "
+                "split dim, use_local_output=True), or the layers before it use_local_output=False. If not, the ranks' "
+                "batches or random generators differ."
+            )
+
+
+def _scales(gradients: dict[str, Summary]) -> dict[str, float]:
+    """By module, the largest norm. A gradient that should be zero holds only the rounding of its neighbours' terms."""
+    scales: dict[str, float] = {}
+    for path, gradient in gradients.items():
+        module = path.rpartition(".")[0]
+        scales[module] = max(scales.get(module, 0.0), gradient["norm"])
+    return scales
+
+
+def _local(x: Tensor) -> Tensor:
+    return x._local_tensor if isinstance(x, DTensor) else x
+
+
+def _sample(x: Tensor) -> Tensor:
+    """Evenly spaced entries of this rank's part."""
+    x = _local(x).detach()
+    flat = (x.coalesce().values() if x.is_sparse else x).reshape(-1)
+    return flat[:: len(flat) // _MOST_ENTRIES | 1]
+
+
+def _kept(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in root.named_modules(prefix=type(root).__name__):
+        for name in filter(is_setting, vars(module)):
+            yield from _plain_tensors(vars(module)[name], f"{prefix}.{name}")
+
+
+def _plain_tensors(value: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Tensor]]:
+    """An attribute may be any structure, so only the last few entries of the first few levels are read."""
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_nested and has_values(value):
+        yield path, value
+    elif depth and isinstance(value, dict | list | tuple):
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        for key in keys[-_MOST_ITEMS:]:
+            yield from _plain_tensors(value[key], f"{path}[{key!r}]", depth - 1)
+
+
+@never_compile
+def _before_forward(root: Any, args: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        drift = root._parallel_audit.drift
+        if root._parallel_audit.round == drift.round or not drift.has_begun:
+            flow.on_shards = False  # A step starts here, so that was the last step's.
+        if drift.is_young and can_compare():
+            drift.sample()
+
+
+@never_compile
+def _after_forward(root: Any, args: Any, result: Any) -> None:
+    if torch.compiler.is_dynamo_compiling() or not can_compare():
+        return
+    drift = root._parallel_audit.drift
+    root._parallel_audit.round = drift.round
+    has_drawn = (drift.is_young or drift.is_alert) and drift.sample()
+    # A dropout after the last styled layer. A draw by only some ranks is no dropout.
+    if drift.is_alert and not flow.on_shards and all(drift.mesh.group().exchange(has_drawn)):
+        _, output = next(_plain_tensors(result, ""), ("", None))
+        drift.require_alike(output, f"the output of {type(root).__name__}")
+    root._parallel_audit.check_kept()
+
+
+def _after_backward() -> None:
+    if not is_trial():
+        for each in list(_audits):
+            each.poll()
