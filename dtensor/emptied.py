@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardmesh.dtensor.mixing import has_values
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import is_plain, non_persistent_buffers
 
@@ -26,7 +27,7 @@ _models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictio
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor | None:
     data = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-    return data if is_plain(data) and not data.is_meta and data.layout == torch.strided and data.numel() else None
+    return data if is_plain(data) and has_values(data) and data.layout == torch.strided and data.numel() else None
 
 
 def _bytes(data: torch.Tensor) -> torch.Tensor:

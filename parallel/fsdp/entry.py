@@ -39,6 +39,7 @@ class Entry:
         # The `Gatherer` sets these: the parameter that the module computes with, and its padded, flat memory.
         self.gathered: Any = None
         self.memory: Any = None
+        self.aliases: list[Tensor] = []  # see `data_writes`
         # Gradients of backward passes without sync, where they are kept in a wider dtype than `gathered.grad`.
         self.accumulated: Tensor | None = None
         # While the unit holds gradients back, the mark on the `grad` that they belong to.
@@ -98,6 +99,7 @@ class Entry:
     def keep_edits(self, before: Tensor) -> None:
         """Give the shard each element of `own_part` that is no longer as `before`. All ranks made the same edits."""
         shard, now = self.sharded._local_tensor, self.own_part()
+        self.aliases.clear()
         shard.copy_(torch.where((now == before).to(shard.device), shard, now.to(shard.device, shard.dtype)))
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardmesh.collectives import Group
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp.data_writes import watch, were_written
 from shardmesh.parallel.fsdp.entry import Entry, aligned_offsets
 
 # Added to a freed parameter's version, so that autograd raises if it is about to read a saved view of it.
@@ -45,6 +46,7 @@ class Gatherer:
             end = offset + entry.piece * self.group.size
             entry.memory = self.buffer[offset:end]
             entry.gathered = _gathered_parameter(entry)
+            entry.aliases = watch(entry.gathered, entry)
             if entry.travels_alone():
                 self._plan_alone(entry, entry.memory)
             elif entry.piece:
@@ -115,7 +117,8 @@ class Gatherer:
         """Carry what a forward did to its own weights, such as clipping them, over to the shards."""
         before, self.versions = self.versions, private.versions(self.parameters)
         for entry, old, new in zip(self.entries, before, self.versions, strict=True):
-            if old != new or not private.shares_storage(entry.local(), self.buffer):
+            through_data = entry.aliases and were_written(entry.aliases)
+            if through_data or old != new or not private.shares_storage(entry.local(), self.buffer):
                 entry.write_back()
             entry.pass_attributes(entry.gathered, entry.sharded)
 

@@ -34,6 +34,7 @@ from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
 from shardmesh.parallel.fsdp.slots import holder_of
 from shardmesh.parallel.fsdp.unit import Unit, average_additions, owners_of
+from shardmesh.parallel.torch_private import after_backward
 
 
 class Order:
@@ -63,6 +64,7 @@ class Backward:
         self.makes_graph, self.accumulates = request.create_graph, request.accumulate_grad
         self.awaited: dict[Unit, set[Call]] = {}  # the calls that it reaches and has not opened yet
         self.running: list[Call] = []
+        self.has_opened = self.is_finished = False
         # The rest is kept by the outermost run, for all.
         self.order: Order | None = None
         self.roots: dict[Unit, None] = {}
@@ -236,7 +238,7 @@ class Schedule:
                 node.register_prehook(functools.partial(self._open, backward, call)) for node, call in reach.entries
             ]
             result = run_for_inputs(request, run, self.backwards[0].units) if request.inputs else run(request)
-            with torch.no_grad():
+            if not backward.is_finished:
                 self._finish(backward)
         except BaseException:
             self._abandon(backward)
@@ -283,6 +285,9 @@ class Schedule:
     @torch.compiler.disable
     def _open(self, backward: Backward, entered: Call, _: object) -> None:
         """Before a node by which the pass enters a call."""
+        if not backward.has_opened:
+            backward.has_opened = True
+            after_backward(functools.partial(self._finish, backward))  # Others' callbacks then see the gradients.
         for call in entered.lineage() if entered in backward.awaited[entered.unit] else ():
             unit = call.unit
             if call in backward.awaited[unit]:
@@ -333,7 +338,9 @@ class Schedule:
             for reduction in self.in_flight.popleft():
                 reduction.deliver()
 
+    @torch.no_grad()
     def _finish(self, backward: Backward) -> None:
+        backward.is_finished = True
         while backward.running:
             self._close(backward, upcoming=None)
         if backward is not self.backwards[0]:

@@ -94,6 +94,22 @@ def test_edits_between_unshard_and_reshard_reach_the_shards(mesh):
     assert_trains_alike(model, reference, mesh, steps=1)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@on_mesh(dp=2)
+def test_a_forward_that_clips_its_weight_through_data(mesh, compiled):
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(-0.1, 0.1)
+            return super().forward(x) * self.bias.data.new_ones(())
+
+    reference = nn.Sequential(nn.Linear(6, 6), Clipped(6, 2))
+    model = sharded_copy(reference, mesh, ["1"])
+    if compiled:
+        model[1].compile(backend="aot_eager", fullgraph=True)
+    calls = 1 if compiled else 2
+    assert_trains_alike(model, reference, mesh, loss=lambda m, x: sum(mean_square(m, x + i) for i in range(calls)))
+
+
 @on_mesh(dp=2)
 def test_a_weight_changed_in_place_before_backward_raises_as_on_one_device(mesh):
     reference = stack(blocks=1)

@@ -135,6 +135,16 @@ def test_a_layer_added_after_sharding_is_averaged(mesh, parent):
 
 
 @on_mesh(dp=2)
+def test_a_callback_at_the_end_of_backward_sees_every_gradient(mesh):
+    model, seen = sharded_copy(stack(), mesh), []
+    x = seeded(4, 6).requires_grad_()
+    engine = torch.autograd.Variable._execution_engine
+    x.register_hook(lambda _: engine.queue_callback(lambda: seen.extend(p.grad for p in model.parameters())))
+    mean_square(model, x).backward()
+    assert [id(gradient) for gradient in seen] == [id(p.grad) for p in model.parameters()]
+
+
+@on_mesh(dp=2)
 def test_no_event_after_the_optimizer(mesh):
     reference = stack(blocks=1)
     model = sharded_copy(reference, mesh)
