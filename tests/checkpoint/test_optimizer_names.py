@@ -210,7 +210,8 @@ def test_an_empty_model_state_sets_the_optimizer_alone(mesh):
         optimizer = adam(model, WEIGHTS, BIASES)
         found = set_state_dict(model, optimizer, model_state_dict={}, optim_state_dict=given, options=options)
         assert found == ([], [])
-        assert_close(by_name(model, optimizer), by_name(first, saved), rtol=0, atol=0)
+        # Adam keeps `step` on the host, but for one that it makes while CUDA is the default device.
+        assert_close(by_name(model, optimizer), by_name(first, saved), rtol=0, atol=0, check_device=False)
     for optimizers, given, message in ((optimizer, weights, "optim_state_dict is empty"), ([], {}, "it lacks")):
         with pytest.raises(CheckpointError, match=message):
             set_state_dict(model, optimizers, model_state_dict=given, optim_state_dict={})

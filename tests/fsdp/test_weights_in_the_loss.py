@@ -53,7 +53,7 @@ LOSSES = {
     "linear": lambda m, x: scored(m(x), m.head.weight),
     "transposed": lambda m, x: (m(x) @ m.head.weight.T + m.head.bias).square().mean(),
     "normalized": lambda m, x: scored(m(x), F.normalize(m.head.weight)),
-    "full-tensor": lambda m, x: scored(m(x), whole(m.head.weight)),
+    "full-tensor": lambda m, x: scored(m(x), whole(m.head.weight).to(x.device)),
     "function": lambda m, x: Fused.apply(m(x), m.head.weight),
     "layer": lambda m, x: m.body[0](m(x)).square().mean(),
     "rows": lambda m, x: (m(x) * m.head.weight[x.argmax(1) % 5]).mean(),
