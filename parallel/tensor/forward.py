@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,7 +18,7 @@ from shardmesh.parallel.tensor.hooks import Side, Sides, adopt_global_hooks, flo
 from shardmesh.parallel.torch_private import GLOBAL_HOOK_TABLES, profiler, pytree
 from shardmesh.parallel.verification.drift import Layer
 
-_GLOBAL_HOOKS = tuple(GLOBAL_HOOK_TABLES.values())
+_GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = GLOBAL_HOOK_TABLES["forward_pre"], GLOBAL_HOOK_TABLES["forward"]
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -56,21 +57,24 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return module._parallel_forward(*args, **kwargs)
     layer = module._parallel_layer
-    drift, last = layer.drift, layer.round
-    if last == drift.round or last is None or drift.is_alert:
-        drift.before(layer, module, next(iter((*args, *kwargs.values())), None))
-    else:
+    drift = layer.drift
+    is_watched = drift.is_alert or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS or profiler._is_profiler_enabled
+    if layer.round < drift.round and not is_watched:
         layer.round = drift.round
-    if any(_GLOBAL_HOOKS):
-        adopt_global_hooks()
-    if profiler._is_profiler_enabled:
-        with noting_nodes():
-            result = module._parallel_forward(*args, **kwargs)
-    else:
         result = module._parallel_forward(*args, **kwargs)
+    else:
+        result = _watched_forward(module, layer, args, kwargs)
     flow.on_shards = layer.gives_shards
-    if drift.is_alert:
-        drift.after(layer, module, result)
+    return result
+
+
+def _watched_forward(module: Any, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    layer.drift.before(layer, module, next(iter((*args, *kwargs.values())), None))
+    adopt_global_hooks()
+    with noting_nodes() if profiler._is_profiler_enabled else nullcontext():
+        result = module._parallel_forward(*args, **kwargs)
+    if layer.drift.is_alert:
+        layer.drift.after(layer, module, result)
     return result
 
 

@@ -38,13 +38,10 @@ class _Flow:
 flow = _Flow()
 
 
-def note_handed(steps: Sequence[Any]) -> None:
-    """These conversions have just placed a module's inputs or outputs."""
-    if not torch.compiler.is_dynamo_compiling():
-        for step in steps:
-            if step is not None:
-                flow.on_shards = step.plain and not (step.wanted or step.given).is_replicate()
-                return
+def hands_shards(steps: Sequence[Any]) -> bool | None:
+    """Whether the first of these conversions gives a plain shard. None if there is none."""
+    step = next(filter(None, steps), None)
+    return None if step is None else step.plain and not (step.wanted or step.given).is_replicate()
 
 
 class Membership(NamedTuple):

@@ -22,7 +22,7 @@ from shardmesh.parallel.tensor.hooks import Membership, Switch, adopting_hooks
 from shardmesh.parallel.tensor.parameters import retie, ties
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
-from shardmesh.parallel.verification.audit import audit
+from shardmesh.parallel.verification.audit import start_audit
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -88,7 +88,7 @@ def _apply_all(root: M, targets: list[_Target], mesh: DeviceMesh) -> M:
         vars(module)["_parallel_forward"] = partial(switch.choose, vars(module)["_parallel_forward"], other)
         vars(module)["_parallel_layer"].gives_shards = False
     _avoid_fused_kernels(root)
-    audit(root, mesh)
+    start_audit(root, mesh)
     return result
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh, Placement
 from shardmesh.parallel.tensor.entry import Convert
 from shardmesh.parallel.tensor.errors import PlanError
-from shardmesh.parallel.tensor.hooks import note_handed
+from shardmesh.parallel.tensor.hooks import flow, hands_shards
 from shardmesh.parallel.tensor.overrides import Place, overrides
 from shardmesh.parallel.tensor.styles import ParallelStyle, check_mesh, checked_placement
 
@@ -77,7 +77,8 @@ class PrepareModuleInput(ParallelStyle):
         by_name = {k: step(v, self.desired_input_kwarg_layouts[k]) for k, v in self.input_kwarg_layouts.items()}
         parameters = inspect.signature(partial(type(module).forward, module)).parameters.values()
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-        module.register_forward_pre_hook(partial(_prepare_inputs, by_position, by_name, names), with_kwargs=True)
+        hook = partial(_prepare_inputs, hands_shards([*by_position, *by_name.values()]), by_position, by_name, names)
+        module.register_forward_pre_hook(hook, with_kwargs=True)
         return module
 
     def _call_overrides(self, mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -136,7 +137,7 @@ class PrepareModuleOutput(ParallelStyle):
             return module
         step = partial(_step, device_mesh, self.use_local_output)
         steps = tuple(map(step, self.output_layouts, self.desired_output_layouts))
-        module.register_forward_hook(partial(_prepare_outputs, steps))
+        module.register_forward_hook(partial(_prepare_outputs, hands_shards(steps), steps))
         return module
 
     def _call_override(self, mesh: DeviceMesh, module: nn.Module, args: Any, result: Any) -> Any:
@@ -249,6 +250,7 @@ def _miscounted(count: int, who: str, given: int) -> PlanError:
 
 
 def _prepare_inputs(
+    on_shards: bool | None,
     by_position: tuple[Convert | None, ...],
     by_name: dict[str, Convert | None],
     names: tuple[str, ...],
@@ -256,7 +258,8 @@ def _prepare_inputs(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    note_handed(by_position)
+    if on_shards is not None and not torch.compiler.is_dynamo_compiling():
+        flow.on_shards = on_shards
     count = len(by_position)
     if len(args) == count and not kwargs and not by_name:
         return tuple(map(_converted, by_position, args)), kwargs
@@ -274,8 +277,11 @@ def _prepare_inputs(
     return args, {name: _converted(steps.get(name), value) for name, value in kwargs.items()}
 
 
-def _prepare_outputs(steps: tuple[Convert | None, ...], module: nn.Module, args: Any, result: Any) -> Any:
-    note_handed(steps)
+def _prepare_outputs(
+    on_shards: bool | None, steps: tuple[Convert | None, ...], module: nn.Module, args: Any, result: Any
+) -> Any:
+    if on_shards is not None and not torch.compiler.is_dynamo_compiling():
+        flow.on_shards = on_shards
     return _placed_outputs(steps, type(module).__name__, result)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.mixing import Summary, alike, has_values, is_trial, summary
-from shardmesh.dtensor.torch_private import never_compile
+from shardmesh.dtensor.torch_private import in_backward, never_compile
 from shardmesh.parallel.engine import call_after_backward
 from shardmesh.parallel.tensor.errors import PlanError, warn
 from shardmesh.parallel.tensor.hooks import flow
@@ -27,7 +27,7 @@ _MOST_ENTRIES, _MOST_ITEMS = 1 << 16, 64
 _audits: weakref.WeakKeyDictionary[_Audit, None] = weakref.WeakKeyDictionary()
 
 
-def audit(root: nn.Module, mesh: DeviceMesh) -> None:
+def start_audit(root: nn.Module, mesh: DeviceMesh) -> None:
     """Watch a module to which a plan has been applied."""
     drift_on(mesh).restart()
     if mesh.size() == 1:
@@ -57,12 +57,17 @@ class _Audit:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Audit, (self.root, self.mesh)
 
+    def check_output(self, result: Any) -> None:
+        """For a dropout after the last styled layer. A draw by only some ranks is no dropout."""
+        if not can_compare():
+            return
+        drift, has_drawn = self.drift, self.drift.sample()
+        if drift.is_alert and not flow.on_shards and all(self.mesh.group().exchange(has_drawn)):
+            _, output = next(_plain_tensors(result, ""), ("", None))
+            drift.require_alike(output, f"the output of {type(self.root).__name__}")
+
     def check_kept(self) -> None:
         """Warn of a plain tensor in a module's attributes that is not the same on all ranks."""
-        mode = self.root.training, torch.is_grad_enabled()
-        count = self.forwards[mode] = self.forwards.get(mode, 0) + 1
-        if not _is_due(count):
-            return
         first, *others = self.mesh.group().exchange({name: summary(_sample(x)) for name, x in _kept(self.root)})
         for name in (name for name in first if name not in self.reported):
             if not all(alike(first[name], o[name], TOLERANCE * first[name]["norm"]) for o in others if name in o):
@@ -89,6 +94,8 @@ class _Audit:
                 for name, parameter in module._parameters.items()
                 if self._is_unstyled(parameter)
             ]
+        if not self.places:
+            return
         found = ((path, module._parameters.get(name)) for path, module, name in self.places)
         trained: dict[str, Any] = {path: p for path, p in found if p is not None and p.grad is not None}
         marks = [vars(parameter.grad).setdefault("_audited_by", set()) for parameter in trained.values()]
@@ -164,25 +171,28 @@ def _plain_tensors(value: Any, path: str, depth: int = 3) -> Iterator[tuple[str,
 @never_compile
 def _before_forward(root: Any, args: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        drift = root._parallel_audit.drift
-        if root._parallel_audit.round == drift.round or not drift.has_begun:
+        audit = root._parallel_audit
+        drift = audit.drift
+        if audit.round == drift.round or not drift.has_begun:
             flow.on_shards = False  # A step starts here, so that was the last step's.
-        if drift.is_young and can_compare():
+        if drift.is_eager and can_compare():
             drift.sample()
 
 
 @never_compile
 def _after_forward(root: Any, args: Any, result: Any) -> None:
-    if torch.compiler.is_dynamo_compiling() or not can_compare():
+    if torch.compiler.is_dynamo_compiling() or in_backward() or is_trial():
         return
-    drift = root._parallel_audit.drift
-    root._parallel_audit.round = drift.round
-    has_drawn = (drift.is_young or drift.is_alert) and drift.sample()
-    # A dropout after the last styled layer. A draw by only some ranks is no dropout.
-    if drift.is_alert and not flow.on_shards and all(drift.mesh.group().exchange(has_drawn)):
-        _, output = next(_plain_tensors(result, ""), ("", None))
-        drift.require_alike(output, f"the output of {type(root).__name__}")
-    root._parallel_audit.check_kept()
+    audit, mode = root._parallel_audit, (root.training, torch.is_grad_enabled())
+    drift = audit.drift
+    audit.round = drift.round
+    count = audit.forwards[mode] = audit.forwards.get(mode, 0) + 1
+    if not drift.has_begun:  # The styled layers are compiled, or were not called.
+        drift.is_eager = False
+    if drift.is_eager or drift.is_alert:
+        audit.check_output(result)
+    if _is_due(count) and can_compare():
+        audit.check_kept()
 
 
 def _after_backward() -> None:

@@ -9,6 +9,7 @@ Whatever decides on an exchange is the same on all the mesh's ranks: counts of c
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from shardmesh.parallel.tensor.errors import PlanError, warn
 # A program that draws is compared in each of its first rounds. After those, and if it draws nothing, at intervals.
 _FIRST_ROUNDS, _INTERVAL = 64, 16
 _LONGEST_REST = 1024
+_NEVER = sys.maxsize
 # Kernels that round differently on each run stay well below this, and another dropout mask is far above it.
 TOLERANCE = 0.02
 _NOTHING = torch.empty(0, device="cpu")
@@ -44,6 +46,7 @@ class Drift:
     def restart(self) -> None:
         """For a new model."""
         self.is_alert = False  # Values are compared in this round.
+        self.is_eager = True  # The generators are compared in every round.
         self.has_warned = False
         self._first = self._next_look = self.round + 1
         self._next_alert, self._rest = 0, 1
@@ -53,10 +56,6 @@ class Drift:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return drift_on, (self.mesh,)
-
-    @property
-    def is_young(self) -> bool:
-        return self.round < self._first + _FIRST_ROUNDS
 
     @property
     def has_begun(self) -> bool:
@@ -71,15 +70,25 @@ class Drift:
         self._has_drawn |= has_drawn
         return has_drawn
 
+    def _starts_idle_round(self, layer: Layer, training: bool) -> bool:
+        """Start a round in which nothing is due, if this is one."""
+        is_idle = self.round + 1 < self._next_look and training == self._training and not self.is_alert
+        if is_idle and layer.round == self.round and not (in_backward() or is_trial()):
+            layer.round = self.round = self.round + 1
+            return True
+        return False
+
     def _start_round(self, training: bool) -> None:
         self.round, self.is_alert = self.round + 1, False
         if training != self._training:
             self._training, self._next_look, self._next_alert, self._rest = training, 0, 0, 1
+            self._first = self.round  # Another mode may draw, so it starts as a new model does.
         if self.round < self._next_look:
             return
         states, drawn = zip(*self.mesh.group().exchange([self._state, self._has_drawn]), strict=True)
         is_lively, self._has_drawn = any(drawn) or self.round == self._first, False
-        self._next_look = self.round + (1 if is_lively and self.is_young else _INTERVAL)
+        self.is_eager = is_lively and self.round < self._first + _FIRST_ROUNDS
+        self._next_look = self.round + (1 if self.is_eager else _INTERVAL)
         if all(state == states[0] for state in states):
             self._next_alert, self._rest = 0, 1
         elif is_lively and self.round >= self._next_alert:
@@ -87,11 +96,13 @@ class Drift:
             self._next_alert, self._rest = self.round + self._rest, min(2 * self._rest, _LONGEST_REST)
 
     def before(self, layer: Layer, module: nn.Module, x: Any) -> None:
-        """Called for a layer that is new or comes again, and in an alert round for every one."""
+        """Needed for a layer that is new or comes again, and in an alert round for every one."""
+        if self._starts_idle_round(layer, module.training):
+            return
         if not isinstance(x, Tensor) or self.mesh.size() == 1 or not can_compare(x):
             return
-        is_new, has_drawn = layer.round is None, self.sample()
-        if layer.round == self.round or not self.has_begun:
+        is_new, has_drawn = layer.round == _NEVER, self.sample()
+        if self.round <= layer.round < _NEVER or not self.has_begun:
             self._start_round(module.training)
         layer.round = self.round
         if not layer.takes_replica or isinstance(x, DTensor):
@@ -132,7 +143,7 @@ class Layer:
     def __init__(self, mesh: DeviceMesh, takes_replica: bool, gives_replica: bool, gives_shards: bool) -> None:
         self.drift = drift_on(mesh)
         self.takes_replica, self.gives_replica, self.gives_shards = takes_replica, gives_replica, gives_shards
-        self.round: int | None = None  # That of its last call.
+        self.round = _NEVER  # That of its last call.
 
 
 _by_mesh: dict[DeviceMesh, Drift] = {}

@@ -228,3 +228,18 @@ def test_a_hook_that_was_written_for_shards_still_gets_them(mesh):
     with pytest.warns(UserWarning, match="gets only this rank's share, since it failed on a DTensor"):
         assert_matches(model, reference, x)
     assert_close(seen, [reference[0](x)], **CLOSE)
+
+
+@on_mesh(tp=2)
+def test_a_hook_that_sums_over_the_ranks_itself_does_not_count_twice(mesh):
+    reference, x, seen = mlp(), seeded(3, 6), []
+    model = parallel_copy(reference, mesh, mlp_plan())
+
+    def total(_, __, y):
+        torch.distributed.all_reduce(energy := y.detach().square().sum(), group=mesh.get_group())
+        seen.append(whole(energy))
+
+    model[0].register_forward_hook(total)
+    with pytest.warns(UserWarning, match="failed on a DTensor"):
+        model(x)
+    assert_close(seen, [reference[0](x).square().sum()], **CLOSE)
