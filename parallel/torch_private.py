@@ -65,7 +65,7 @@ def is_watched(tensor: torch.Tensor) -> bool:
 def table_of(module: nn.Module, name: str) -> dict[str, Any]:
     """The dict in which `getattr` would find a parameter, far more slowly. Unlike `setattr`, it takes any tensor."""
     own = module.__dict__
-    # FSDP shows the gathered parameters of a unit that it kept after forward as plain attributes.
+    # Pruning, for one, puts the weight that it computes in a plain attribute.
     return own if name in own else module._parameters
 
 

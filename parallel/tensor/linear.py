@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from shardmesh.dtensor import DTensor, Placement, Shard
+from shardmesh.dtensor.data_parallel import as_in_its_module
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
@@ -33,6 +34,7 @@ class _Matmul(Step):
 
     def parameter(self, tensor: Any, placement: Placement) -> Any:
         """The parameter as this layer needs it. It is so already unless it is tied to one that is split otherwise."""
+        tensor = as_in_its_module(tensor)
         way = move_of(tensor, self.mesh, WHOLE, placement)
         return tensor if way.send is None and isinstance(tensor, DTensor) else way(tensor, False)
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import Placement, Shard
+from shardmesh.dtensor.data_parallel import as_in_its_module
 from shardmesh.parallel.tensor.carry import PENDING, WHOLE, move_of
 from shardmesh.parallel.tensor.step import Step
 
@@ -25,6 +26,7 @@ class Lookup(Step):
 
     def run(self, indices: torch.Tensor, weight: torch.Tensor, padding: int | None) -> torch.Tensor:
         indices = move_of(indices, self.mesh, self.given, WHOLE)(indices, True)
+        weight = as_in_its_module(weight)
         # It is split so already, unless it is tied to a weight that is split otherwise.
         table = move_of(weight, self.mesh, WHOLE, _BY_ROWS)(weight, True)
         rows, held = len(weight), len(table)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor.data_parallel import as_in_its_module
 from shardmesh.dtensor.inheritance import keep_through_conversions
 from shardmesh.dtensor.redistribute import arrange
 from shardmesh.dtensor.tensor import wrap
@@ -80,6 +81,7 @@ def _is_pending(grad: torch.Tensor | None) -> TypeGuard[DTensor]:
 
 def local_replica(parameter: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """The parameter as a plain tensor, whose gradient is this rank's term of a sum."""
+    parameter = as_in_its_module(parameter)
     if type(parameter) is DTensor and private.only_hook(parameter) is _Notice and torch.is_grad_enabled():
         return _apply_replica(parameter)
     return move_of(parameter, mesh, WHOLE, WHOLE)(parameter, True, pending=True)
