@@ -52,6 +52,13 @@ def gather(x: DTensor, mark: DataParallel) -> Tensor:
     return DTensor.from_local(local, mark.inner, layout.placements[mark.mesh.ndim :], shape=layout.shape)
 
 
+def as_in_its_module(weight: Any) -> Any:
+    """For a layer that is called outside its unit: a sharded weight as the unit would have gathered it."""
+    if type(weight) is not DTensor or (mark := weight._data_parallel) is None:
+        return weight
+    return _gather_once(weight, mark, mark.dtype if weight.is_floating_point() else None)
+
+
 def _is_watched(name: str) -> bool:
     """Optimizers' ops on lists are not, and their other results are no weights."""
     is_for_lists = name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_")) and name.endswith("_")
