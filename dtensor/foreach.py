@@ -49,7 +49,19 @@ def plan_foreach(call: Call) -> Plan:
         return _with_dense_gradients(plan, [slot for slot in call.sharded if slot.name == "grads"], moves)
     if name.startswith("_amp_"):
         return _with_shared_verdict(plan, [tensor._layout for tensor in call.sharded.values()])
-    return plan
+    return _counting_writes(plan, {slot.position for slot in call.writes}) if call.writes else plan
+
+
+def _counting_writes(plan: Plan, lists: set[Any]) -> Plan:
+    """Autograd leaves it to these ops' kernels to count their writes, by which it refuses a graph from before."""
+
+    def run(given: Any, local: list[Any]) -> Any:
+        result = plan(given, local)
+        for position in lists:
+            torch.autograd.graph.increment_version(given[position])
+        return result
+
+    return run
 
 
 def _plan_item(call: Call, name: str, slots: list[Slot], shared: int) -> tuple[list[Move], Output | None]:

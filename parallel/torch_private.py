@@ -110,16 +110,12 @@ def would_only_store_gradient(leaf: torch.Tensor, hooks: int = 0) -> bool:
     """Whether the backward pass now running would just set `leaf.grad`, after this many hooks that the caller knows."""
     return (
         leaf.grad is None
+        and leaf.requires_grad
         and len(leaf._backward_hooks or ()) == hooks
         and not leaf._post_accumulate_grad_hooks
         and _fills_every_gradient()
         and not compiled_autograd.in_compiled_autograd_region
     )
-
-
-def will_run(node: Any) -> bool:
-    """Whether an autograd node is part of the current run of the engine."""
-    return torch._C._will_engine_execute_node(node)
 
 
 def versions(tensors: list[torch.Tensor]) -> list[int]:

@@ -134,3 +134,13 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(mesh, fused):
             scaler.update()
     assert [scaler.get_scale() for scaler in scalers] == [2.0, 2.0]
     assert_close(whole(sides[0]), sides[1])
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@on_mesh(tp=2)
+def test_a_step_between_a_forward_and_its_backward_raises_as_on_one_device(mesh, foreach):
+    for weight in (nn.Parameter(seeded(4, 3)), nn.Parameter(place(seeded(4, 3), mesh, Shard(0)))):
+        weight.grad, loss = torch.ones_like(weight), weight.square().sum()
+        torch.optim.SGD([weight], foreach=foreach).step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

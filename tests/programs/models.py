@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shardmesh.dtensor import Replicate, Shard
-from shardmesh.parallel import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
+from shardmesh.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, fully_shard, parallelize_module
 
 WIDTH = 5
 
@@ -20,7 +20,7 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    hookable = ("", "first", "blocks.0", "blocks.1", "blocks.0.norm", "blocks.1.down", "blocks.0.down")
+    hookable = ("", "first", "blocks.0", "blocks.1", "blocks.0.norm", "blocks.0.up", "blocks.1.up", "blocks.1.down")
 
     def __init__(self, rng):
         super().__init__()
@@ -43,6 +43,9 @@ def split_layers(model, mesh, rng):
     plan = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
     if rng.random() < 0.5:
         plan["head"] = ColwiseParallel(output_layouts=Replicate())
+    if rng.random() < 0.3:
+        whole = {"input_layouts": Replicate(), "output_layouts": Replicate()}
+        plan["blocks.*.norm"] = SequenceParallel(**whole, use_local_output=True)
     parallelize_module(model, mesh, plan)
 
 

@@ -243,3 +243,12 @@ def test_a_hook_that_sums_over_the_ranks_itself_does_not_count_twice(mesh):
     with pytest.warns(UserWarning, match="failed on a DTensor"):
         model(x)
     assert_close(seen, [reference[0](x).square().sum()], **CLOSE)
+
+
+@on_mesh(tp=2)
+def test_a_weight_that_is_frozen_before_backward_gets_no_gradient(mesh):
+    model = parallelize_module(nn.Linear(6, 4), mesh, ColwiseParallel())
+    loss = model(seeded(3, 6)).sum()
+    model.weight.requires_grad_(False)
+    loss.backward()
+    assert (model.weight.grad, model.bias.grad.tolist()) == (None, [3.0] * 4)
