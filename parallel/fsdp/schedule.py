@@ -125,8 +125,6 @@ class Schedule:
         return call, casts, args, kwargs
 
     def _begin_forward(self, root: Unit) -> None:
-        if self.thread is None:  # A model from a file has not been through `fully_shard` in this process.
-            self.watch_backward()
         forget_gathered()
         self.thread = threading.get_ident()
         self.forwards += 1

@@ -93,8 +93,6 @@ class Unit:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "additions" not in state:  # An older file, which does not say what was ignored: nothing is looked for.
-            self.additions = Additions([], [], self.mesh)
         self._reset()
 
     @property

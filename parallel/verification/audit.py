@@ -5,12 +5,14 @@ Each takes an exchange among the mesh's ranks, so it is made at a model's first 
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.mixing import Summary, alike, has_values, is_trial, summary
@@ -20,6 +22,7 @@ from shardmesh.parallel.tensor.errors import PlanError, warn
 from shardmesh.parallel.tensor.hooks import flow
 from shardmesh.parallel.tensor.layers import is_setting
 from shardmesh.parallel.verification.drift import TOLERANCE, can_compare, drift_on
+from shardmesh.parallel.verification.own_sums import caller_sums_gradients
 
 _LONGEST_INTERVAL = 256
 _MOST_ENTRIES, _MOST_ITEMS = 1 << 16, 64
@@ -51,6 +54,8 @@ class _Audit:
         self.places: list[tuple[str, nn.Module, str]] = []
         self.is_replica: dict[str, bool] = {}  # Whether the ranks held the same values when it first had a gradient.
         self.reported: set[str] = set()
+        self.waits_for_step = False  # The program may sum gradients itself, so they are compared when they are used.
+        self.until_step: dict[str, Any] = {}
         _audits[self] = None
         call_after_backward(_after_backward)
 
@@ -105,9 +110,27 @@ class _Audit:
             mark.add(id(self))
         self.backwards += 1
         if not self.drift.has_warned and (_is_due(self.backwards) or trained.keys() - self.is_replica.keys()):
-            self._check_gradients(trained)
+            if self.waits_for_step:
+                self.until_step = trained
+            elif faults := self._unequal_gradients(trained):
+                self.waits_for_step = any(self.mesh.group().exchange(caller_sums_gradients()))
+                if not self.waits_for_step:
+                    self._refuse(faults)
+                self.until_step = trained
+                _check_before_steps()
+                warn(
+                    f"the gradient of {faults[0]} differs between the ranks of {self.mesh}. The program seems to sum "
+                    "gradients itself; an optimizer's step will raise if it has not summed this one by then."
+                )
 
-    def _check_gradients(self, trained: dict[str, Any]) -> None:
+    def check_before_step(self, stepped: set[int]) -> None:
+        trained = {path: p for path, p in self.until_step.items() if id(p) in stepped and p.grad is not None}
+        if trained and can_compare():
+            self.until_step = {path: p for path, p in self.until_step.items() if path not in trained}
+            if faults := self._unequal_gradients(trained):
+                self._refuse(faults)
+
+    def _unequal_gradients(self, trained: dict[str, Any]) -> list[str]:
         own = {path: [summary(_sample(x)) for x in (p, p.grad)] for path, p in trained.items()}
         first, *others = self.mesh.group().exchange(own)
         scales = _scales({path: gradient for path, (_, gradient) in first.items()})
@@ -120,16 +143,28 @@ class _Audit:
         # Under `fully_shard`, other data-parallel ranks may hold no entry of it.
         for mesh in dict.fromkeys(p.device_mesh for p in trained.values() if isinstance(p, DTensor)):
             faults = list(dict.fromkeys(path for told in mesh.group().exchange(faults) for path in told))
-        if faults:
-            self.is_replica.clear()
-            more = f" and {len(faults) - 1} more, up to {faults[-1]}," if len(faults) > 1 else ""
-            raise PlanError(
-                f"{type(self.root).__name__}'s parameter {faults[0]}{more} has no style and so is a replica, but its "
-                f"gradient differs between the ranks of {self.mesh}. If it works on split activations, as a norm over "
-                "each head does, every rank has only its own term: give its module SequenceParallel(sequence_dim=the "
-                "split dim, use_local_output=True), or the layers before it use_local_output=False. If not, the ranks' "
-                "batches or random generators differ."
-            )
+        return faults
+
+    def _refuse(self, faults: list[str]) -> NoReturn:
+        self.is_replica.clear()
+        more = f" and {len(faults) - 1} more, up to {faults[-1]}," if len(faults) > 1 else ""
+        raise PlanError(
+            f"{type(self.root).__name__}'s parameter {faults[0]}{more} has no style and so is a replica, but its "
+            f"gradient differs between the ranks of {self.mesh}. If it works on split activations, as a norm over "
+            "each head does, every rank has only its own term: give its module SequenceParallel(sequence_dim=the "
+            "split dim, use_local_output=True), or the layers before it use_local_output=False. If not, the ranks' "
+            "batches or random generators differ."
+        )
+
+
+@functools.cache
+def _check_before_steps() -> None:
+    @torch.compiler.disable
+    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for audit in [audit for audit in _audits if audit.until_step]:
+            audit.check_before_step({id(p) for group in optimizer.param_groups for p in group["params"]})
+
+    register_optimizer_step_pre_hook(check)
 
 
 def _scales(gradients: dict[str, Summary]) -> dict[str, float]:

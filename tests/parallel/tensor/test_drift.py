@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -71,6 +72,31 @@ def test_a_norm_over_heads_that_the_plan_leaves_out_raises(mesh, how):
         model.norm.requires_grad_(True)
     with pytest.raises(PlanError, match=r"parameter norm\.weight has no style.*SequenceParallel"):
         model(x).square().sum().backward()
+
+
+def sum_by_hand(parameters, mesh):
+    for parameter in parameters:
+        dist.all_reduce(parameter.grad, group=mesh.get_group())
+
+
+@on_mesh(tp=2)
+def test_a_program_that_sums_such_gradients_itself_is_checked_at_its_step(mesh):
+    reference, x = Heads(), seeded(2, 3, 6)
+    model = parallel_copy(reference, mesh, heads_plan())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    reference(x).square().sum().backward()
+    with pytest.warns(UserWarning, match="seems to sum gradients itself"):
+        model(x).square().sum().backward()
+    optimizer.zero_grad()
+    for _ in range(2):
+        model(x).square().sum().backward()
+        sum_by_hand(model.norm.parameters(), mesh)
+        optimizer.step()
+        torch.testing.assert_close(model.norm.weight.grad, reference.norm.weight.grad)
+        optimizer.zero_grad()
+    model(x).square().sum().backward()
+    with pytest.raises(PlanError, match=r"parameter norm\.weight has no style"):
+        optimizer.step()
 
 
 @on_mesh(tp=2, timeout=400)
