@@ -100,10 +100,17 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def only_hook(tensor: torch.Tensor) -> type | None:
-    """The type of the tensor's gradient hook, if it has exactly one."""
+def has_hook(tensor: torch.Tensor, kind: type) -> bool:
     hooks = tensor._backward_hooks
-    return type(next(iter(hooks.values()))) if hooks and len(hooks) == 1 else None
+    return bool(hooks) and kind in map(type, hooks.values())
+
+
+def with_version_of(wrapper: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """An alias of `local` that counts as changed when `wrapper` is, so that autograd refuses a graph from before."""
+    with torch._C._DisableTorchDispatch():
+        alias = wrapper.detach()
+    alias.data = local
+    return alias
 
 
 def would_only_store_gradient(leaf: torch.Tensor, hooks: int = 0) -> bool:

@@ -101,8 +101,9 @@ class Gatherer:
         self.storage.resize_(self.nbytes)
         before, self.shard_versions = self.shard_versions, private.versions(self.shards)
         if before != self.shard_versions:
-            versions = zip(self.versions, before, self.shard_versions, strict=True)
-            private.set_versions(self.parameters, [version + (old != new) for version, old, new in versions])
+            for entry, old, new in zip(self.entries, before, self.shard_versions, strict=True):
+                if old != new:
+                    torch.autograd.graph.increment_version((entry.gathered, entry.local()))
         self._shift_versions(-_FREED)
 
     def free(self) -> None:

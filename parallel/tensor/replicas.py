@@ -82,7 +82,7 @@ def _is_pending(grad: torch.Tensor | None) -> TypeGuard[DTensor]:
 def local_replica(parameter: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """The parameter as a plain tensor, whose gradient is this rank's term of a sum."""
     parameter = as_in_its_module(parameter)
-    if type(parameter) is DTensor and private.only_hook(parameter) is _Notice and torch.is_grad_enabled():
+    if type(parameter) is DTensor and private.has_hook(parameter, _Notice) and torch.is_grad_enabled():
         return _apply_replica(parameter)
     return move_of(parameter, mesh, WHOLE, WHOLE)(parameter, True, pending=True)
 
@@ -93,7 +93,7 @@ class _Replica(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: DTensor) -> torch.Tensor:
         ctx.parameter = parameter
-        return parameter._local_tensor.detach()
+        return private.with_version_of(parameter, parameter._local_tensor)
 
     @staticmethod
     def backward(ctx: Any, term: torch.Tensor) -> torch.Tensor | None:

@@ -159,7 +159,13 @@ def hook_a_parameter(script):
 
 @action(1)
 def read_gradients(script):
-    return {name: whole(p.grad) for name, p in script.model.named_parameters()}
+    gradients = {name: whole(p.grad) for name, p in script.model.named_parameters()}
+    # Only by reducing a gradient that was held back do the ranks learn that none of them used its parameter.
+    for name, parameter in script.model.named_parameters():
+        if parameter.grad is None and gradients[name] is not None:
+            assert not gradients[name].any()
+            gradients[name] = None
+    return gradients
 
 
 @action(1)

@@ -118,3 +118,15 @@ def test_one_ranks_pickled_shards_are_refused_by_all(mesh, way, tmp_path):
     model.load_state_dict(torch.load(tmp_path / f"{rank}.pt"))
     with pytest.raises(LayoutError, match=r"1\.0\.weight: rank 1 loaded a DTensor that holds rank 0's part"):
         model.load_state_dict(torch.load(tmp_path / "0.pt"))
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["styled", "also-sharded"])
+@on_mesh(dp=2, tp=2)
+def test_a_norm_that_changed_since_its_forward_refuses_the_backward(mesh, sharded):
+    model = styles(normed(), mesh["tp"])
+    if sharded:
+        fully_shard(model, mesh=mesh["dp"])
+    loss = model(seeded(2, 4, 6)).sum()
+    nn.init.constant_(model[0].weight, 2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
