@@ -29,3 +29,11 @@ def call_site() -> CallSite:
             return CallSite(file, frame.f_lineno)
         frame = frame.f_back
     return CallSite("the backward pass", 0)
+
+
+def is_called_by_engine() -> bool:
+    """In a backward pass: whether this op is autograd's or shardmesh's, and not a hook's or a recomputation's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("shardmesh.dtensor."):
+        frame = frame.f_back
+    return frame is None or frame.f_globals.get("__name__", "").startswith(("shardmesh.", "torch.autograd.graph"))

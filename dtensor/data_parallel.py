@@ -10,7 +10,7 @@ The gather must be part of the graph, so marked tensors carry a dispatch key tha
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,17 +19,16 @@ from torch import Tensor
 from shardmesh.dtensor import torch_private as private
 from shardmesh.dtensor.aliasing import write_count
 from shardmesh.dtensor.averaging import DataParallel, Own
-from shardmesh.dtensor.call_site import call_site
-from shardmesh.dtensor.mixing import differs, has_values
+from shardmesh.dtensor.call_site import is_called_by_engine
+from shardmesh.dtensor.mixing import has_values
+from shardmesh.dtensor.own_data import are_own_numbers, are_own_tensors, tensors_beside
 from shardmesh.dtensor.schema import leaves, schema_of
 from shardmesh.dtensor.tensor import DTensor
 
 # They read only the shape or dtype of their second tensor.
 _BY_EXAMPLE = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_", "set_", "set_data"})
-# For each line and op that has run, whether its plain tensors are each rank's own.
-_verdicts: dict[tuple[Any, ...], bool] = {}
-# A loss that is taken in slices gathers its weight and bias once.
-_recent: collections.deque[tuple[DTensor, tuple[Any, ...], Tensor]] = collections.deque(maxlen=2)
+# A loss that is taken in slices gathers its head's weights once, so the ranks need not have as many slices.
+_recent: collections.deque[tuple[DTensor, tuple[Any, ...], Tensor]] = collections.deque(maxlen=16)
 
 
 def mark_weight(weight: DTensor, mark: DataParallel) -> None:
@@ -93,8 +92,11 @@ def _weights(operands: Sequence[Any]) -> list[DTensor]:
 def _run(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_own: bool) -> Any:
     operands = [x for x in leaves((*args, *kwargs.values())) if isinstance(x, Tensor)]
     weights = _weights(operands)
-    data = list(_data(operands, weights[0]._data_parallel)) if weights and len(operands) > 1 else []
-    if not data or not _is_own_data(op, weights, data, is_own):
+    # Autograd's own formulas follow a forward that stayed sharded.
+    if not weights or (private.in_backward() and is_called_by_engine()):
+        return _marked(call(*args, **kwargs), weights)
+    data = list(tensors_beside(operands, weights[0]._data_parallel))
+    if not (are_own_tensors(op, weights, data, is_own) if data else are_own_numbers(op, weights[0], args)):
         return _marked(call(*args, **kwargs), weights)
     marks = {weight.device_mesh: weight._data_parallel for weight in weights}
 
@@ -103,59 +105,19 @@ def _run(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], i
         if mark is None:
             return x
         # As in its module, a weight takes the dtype of the activations that the module made.
-        casts = x.ndim and x.is_floating_point() and any(y.ndim and y.dtype == mark.dtype for y in data)
+        meets_activations = not data or any(y.ndim and y.dtype == mark.dtype for y in data)
+        casts = x.ndim and x.is_floating_point() and meets_activations
         return _gather_once(x, mark, mark.dtype if casts and x._layout.dtype == weights[0].dtype else None)
 
     args, kwargs = private.tree_map_only(DTensor, gathered, (args, kwargs))
     return call(*args, **kwargs)
 
 
-def _data(operands: list[Tensor], mark: Any) -> Iterator[Tensor]:
-    """The operands that the ranks of the data-parallel axes do not hold together."""
-    for x in operands:
-        if not isinstance(x, DTensor):
-            yield x
-        elif x._data_parallel is None and x.device_mesh != mark.mesh:
-            shared = set(x.device_mesh.group().ranks).intersection(mark.mesh.group().ranks)
-            if len(shared) == 1 and (mark.mesh.size() > 1 or x.device_mesh == mark.inner):
-                yield x
-
-
-def _is_own_data(op: Any, weights: list[DTensor], data: list[Tensor], is_own: bool) -> bool:
-    """Gathering is always right. Where the ranks' data is one and the same, as a mask is, the op stays sharded."""
-    mesh = weights[0]._data_parallel.mesh  # type: ignore[union-attr]
-    key = call_site(), op, mesh
-    if private.in_backward():  # A recomputation does as its forward did; autograd's own formulas stay sharded.
-        return _verdicts.get(key, False)
-    is_like_weight = _is_like_weight(op, weights, data)
-    if is_own or any(isinstance(x, DTensor) or (x.requires_grad and not is_like_weight) for x in data):
-        is_own = True
-    elif not all(map(has_values, data)):
-        is_own = _verdicts.get(key, True) and not (is_like_weight and not any(x.ndim for x in data))
-    elif key in _verdicts and (_verdicts[key] or is_like_weight):
-        is_own = _verdicts[key]
-    else:
-        is_own = differs(data, mesh)
-    _verdicts[key] = is_own
-    return is_own
-
-
-def _is_like_weight(op: Any, weights: list[DTensor], data: list[Tensor]) -> bool:
-    """Whether the op works entry by entry on tensors no larger than the weight, as a mask or an anchor is."""
-    if not isinstance(op, private.Op) or not (schema_of(op).is_pointwise or schema_of(op).is_foreach):
-        return False
-    largest = max(weights, key=lambda weight: weight.ndim)
-    return largest.ndim > 0 and all(any(_fits(x.shape, weight.shape) for weight in weights) for x in data)
-
-
-def _fits(shape: torch.Size, within: torch.Size) -> bool:
-    return len(shape) <= len(within) and all(a in (1, b) for a, b in zip(shape[::-1], within[::-1], strict=False))
-
-
 def _gather_once(x: DTensor, mark: DataParallel, dtype: torch.dtype | None) -> Tensor:
     if not (x.is_leaf and x.ndim and has_values(x._local_tensor)):
         return gather(x, mark).to(dtype)
-    facts = write_count(x), dtype, x.requires_grad and torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    writes = write_count(x), private.version_of(x._local_tensor)
+    facts = writes, dtype, x.requires_grad and torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     for weight, known, whole in _recent:
         if weight is x and known == (*facts, private.version_of(whole)):
             return whole

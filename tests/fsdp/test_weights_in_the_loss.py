@@ -38,8 +38,29 @@ class Fused(torch.autograd.Function):
         return tuple(grad * gradient for gradient in ctx.gradients)
 
 
-def scored(hidden, weight):
-    return F.linear(hidden, weight).square().mean()
+class Recomputed(torch.autograd.Function):
+    """Like a tiled loss: it meets the weight again in its backward, on another line."""
+
+    @staticmethod
+    def forward(ctx, hidden, head):
+        ctx.hidden, ctx.head = hidden.detach().requires_grad_(), head
+        return head(hidden).square().mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            scored(ctx.hidden, ctx.head.weight, ctx.head.bias).backward(grad)
+        return ctx.hidden.grad, None
+
+
+def with_a_projected_gradient(m, x):
+    hidden = m(x)
+    hidden.register_hook(lambda grad: grad @ m.head.weight.T @ m.head.weight)
+    return hidden.square().mean()
+
+
+def scored(hidden, weight, bias=None):
+    return F.linear(hidden, weight, bias).square().mean()
 
 
 def accumulated_in_place(m, x):
@@ -58,6 +79,9 @@ LOSSES = {
     "layer": lambda m, x: m.body[0](m(x)).square().mean(),
     "rows": lambda m, x: (m(x) * m.head.weight[x.argmax(1) % 5]).mean(),
     "recomputed": lambda m, x: checkpoint(scored, m(x), m.head.weight, use_reentrant=False),
+    "recomputed-layer": lambda m, x: checkpoint(m.head, m(x), use_reentrant=False).square().mean(),
+    "in-a-backward": lambda m, x: Recomputed.apply(m(x), m.head),
+    "in-a-hook": with_a_projected_gradient,
     "penalty": lambda m, x: m(x).square().mean() + 0.1 * sum(p.square().sum() for p in m.parameters()),
     "penalty-in-place": accumulated_in_place,
     "penalty-alone": lambda m, x: sum(p.abs().sum() for p in m.parameters()),
@@ -130,3 +154,59 @@ def test_a_weight_and_a_mask_that_all_ranks_share_stay_sharded(mesh):
         masked = model.head.weight * mask
     assert (masked.placements, counts) == (model.head.weight.placements, {})
     assert_close(masked.full_tensor(), reference.head.weight * mask)
+
+
+def in_slices(m, x, rank, step):
+    return sum(m.head(m.body[0](part)).square().mean() for part in m(x).chunk(2 + 2 * rank))
+
+
+# Each is the same on all ranks at step 0, and then is not.
+BY_RANK = {
+    "number": lambda m, x, rank, step: m.head.weight.square().sum() / (2 + rank * step),
+    "index": lambda m, x, rank, step: (m(x) @ m.head.weight[rank * step]).square().mean(),
+    "columns": lambda m, x, rank, step: m.head.weight[:, : 2 + rank * step].square().sum(),
+    "tensor": lambda m, x, rank, step: (m.head.bias - torch.full((5,), 1.0 * rank * step)).square().sum(),
+    "activation": lambda m, x, rank, step: (m.head.bias * ((y := m(x).mean(0)[:5]) - y.detach() + step * y)).sum(),
+    "slices": in_slices,
+}
+
+
+@pytest.mark.parametrize("name", BY_RANK)
+@on_mesh(dp=2)
+def test_what_differs_by_rank_only_later(mesh, name):
+    reference, loss, x = Lm(), BY_RANK[name], seeded(8, 6)
+    model = sharded_copy(reference, mesh)
+    for step in range(3):
+        loss(model, share(x, mesh), mesh.get_local_rank(), step).backward()
+        (sum(loss(reference, part, rank, step) for rank, part in enumerate(x.chunk(2))) / 2).backward()
+        assert_same_gradients(model, reference)
+
+
+@on_mesh(dp=2)
+def test_a_mask_is_compared_again_only_when_it_has_changed(mesh, monkeypatch):
+    weight, mask = sharded_copy(Lm(), mesh).head.weight, torch.ones(5, 6)
+    exchange, asked = type(mesh.group()).exchange, []
+    monkeypatch.setattr(type(mesh.group()), "exchange", lambda *args: asked.append(step) or exchange(*args))
+    for step in range(3):
+        if step == 2:
+            mask.mul_(mesh.get_local_rank())
+        assert isinstance(weight * mask, DTensor) == (step < 2)
+    assert set(asked) == {0, 2}
+
+
+@on_mesh(dp=2)
+def test_a_weight_that_was_gathered_follows_a_write_to_its_shard(mesh):
+    head, hidden = sharded_copy(Lm(), mesh).head, seeded(3, 6, seed=mesh.get_rank())
+    with torch.no_grad():
+        before = hidden @ head.weight.T
+        head.weight.to_local().mul_(2)
+        assert_close(hidden @ head.weight.T, 2 * before)
+
+
+@on_mesh(dp=2)
+def test_a_plain_parameter_refuses_a_shard_for_its_data(mesh):
+    average = Lm()
+    weight = sharded_copy(average, mesh).head.weight
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        average.head.weight.data = weight.data
+    assert_close(average.head.weight, weight.full_tensor())
