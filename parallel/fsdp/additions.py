@@ -24,6 +24,7 @@ class Additions:
     def __init__(self, modules: Sequence[nn.Module], ignored: Sequence[Place], mesh: DeviceMesh) -> None:
         self.modules, self.ignored, self.mesh = modules, ignored, mesh
         self.places: list[Place] = []
+        self.hook_tables: list[Any] = []  # The members' forward hooks.
         self._aligned: list[Place] = []
         self._tables: list[Any] = []
         self._contents: list[Any] | None = None  # Held, so that their ids stay theirs.
@@ -33,9 +34,8 @@ class Additions:
         return Additions, (self.modules, self.ignored, self.mesh)
 
     def refresh(self) -> None:
-        """Look again if any member's children or parameters have changed. New replicas take the first's values."""
-        if self._contents is None or self._ids != list(map(id, itertools.chain.from_iterable(self._tables))):
-            self._search()
+        """New replicas take the first's values."""
+        self._look()
         for module, name in self.places:
             parameter = module._parameters[name]
             if (module, name) not in self._aligned and _trains(parameter):
@@ -44,8 +44,18 @@ class Additions:
                 self.mesh.group().broadcast(sent := local.to(self.mesh.device).contiguous())
                 local.copy_(sent)
 
+    def includes(self, parameter: Tensor) -> bool:
+        self._look()
+        return any(module._parameters[name] is parameter for module, name in self.places)
+
+    def _look(self) -> None:
+        """Search again if any member's children or parameters have changed."""
+        if self._contents is None or self._ids != list(map(id, itertools.chain.from_iterable(self._tables))):
+            self._search()
+
     def _search(self) -> None:
         members = [module for _, module in members_of(self.modules)]
+        self.hook_tables = [module._forward_hooks for module in members]
         self._tables = [table.values() for module in members for table in (module._modules, module._parameters)]
         self._contents = list(itertools.chain.from_iterable(self._tables))
         self._ids = list(map(id, self._contents))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -73,8 +74,6 @@ class Timeline:
     def switch_to(self, call: Call | None) -> int:
         """The nodes made from now on are those of `call`. Returns the number of the next."""
         now, starts, calls = next_node_number(), self._starts, self._calls
-        if now < starts[-1]:  # Another thread has taken over, and counts for itself.
-            del starts[1:], calls[1:]
         if now != starts[-1]:
             starts.append(now)
             calls.append(None)
@@ -116,3 +115,10 @@ class Timeline:
                         elif (leaf := getattr(earlier, "variable", None)) is not None:
                             reach.leaves.append(leaf)
         return reach
+
+
+class Timelines(threading.local):
+    """Each thread numbers its nodes for itself."""
+
+    def __init__(self) -> None:
+        self.own = Timeline()

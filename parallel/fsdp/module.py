@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DTensor
+from shardmesh.parallel.fsdp.private import guard_on_hooks
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.fsdp.unit import Unit
 
@@ -52,13 +53,16 @@ class FSDPModule:
         return self._fsdp_run(super().__call__, args, kwargs)  # type: ignore[misc]
 
     def _fsdp_run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            guard_on_hooks()
+        given = args, kwargs
         call, casts, args, kwargs = schedule.enter(self._fsdp_unit, self._fsdp_more_follow, args, kwargs)
         try:
             output = function(*args, **kwargs)
         except BaseException:
-            schedule.leave(call, casts, None, failed=True)
+            schedule.leave(call, casts, given, None, failed=True)
             raise
-        return schedule.leave(call, casts, output)
+        return schedule.leave(call, casts, given, output)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the shards' gradients, even while gathered parameters stand in their place."""

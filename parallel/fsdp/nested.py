@@ -18,15 +18,36 @@ from shardmesh.dtensor.torch_private import version_of
 _NEVER_ENTERED = (str, int, float, type(None), type, nn.Module, types.ModuleType, types.FunctionType)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any, *, enter_objects: bool = False) -> Any:
+def map_tensors(
+    change: Callable[[Tensor], Tensor], value: Any, *, shared: Shared | None = None, enter_objects: bool = False
+) -> Any:
     """`value` with `change` applied once to each tensor in its tuples, lists, mappings and dataclasses.
 
-    A container is copied only if something in it changes. With `enter_objects`, the attributes of any other object
-    are searched too, and replaced in place.
+    A container is copied only if something in it changes, and never if it is `shared`. With `enter_objects`, the
+    attributes of any other object are searched too, and replaced in place.
     """
     if isinstance(value, Tensor):
         return change(value)
-    return _Walk(change, enter_objects).visit(value)
+    return _Walk(change, enter_objects, shared).visit(value)
+
+
+class Shared:
+    """The containers in a call's arguments. Later layers may write to one that the call returns, so it stays itself."""
+
+    def __init__(self, arguments: Any, casts: Casts | None) -> None:
+        self.arguments, self.casts = arguments, casts
+        self._seen: dict[int, Any] | None = None
+
+    def __contains__(self, container: Any) -> bool:
+        if self._seen is None:
+            walk = _Walk(lambda tensor: tensor, enter_objects=False)
+            walk.visit(self.arguments)
+            self._seen = walk.seen
+        return id(container) in self._seen
+
+    def original(self, container: Any) -> Any:
+        """The caller's container, for the copy of it that mixed precision made."""
+        return container if self.casts is None else self.casts.original(container)
 
 
 class Casts:
@@ -50,7 +71,7 @@ class Casts:
                     old.copy_(new)
             elif isinstance(new, list):
                 if len(new) != len(before) or any(map(operator.is_not, new, before)):
-                    old[:] = map(self._original, new)
+                    old[:] = map(self.original, new)
             else:
                 self._write_entries(_entries(new), before, _entries(old))
 
@@ -59,9 +80,9 @@ class Casts:
             original.pop(key, None)
         for key, item in now.items():
             if key not in before or item is not before[key]:
-                original[key] = self._original(item)
+                original[key] = self.original(item)
 
-    def _original(self, item: Any) -> Any:
+    def original(self, item: Any) -> Any:
         return self._originals[id(item)][1] if id(item) in self._originals else item
 
 
@@ -103,8 +124,8 @@ def _state(value: Any) -> Any:
 
 
 class _Walk:
-    def __init__(self, change: Callable[[Tensor], Tensor], enter_objects: bool) -> None:
-        self.change, self.enter_objects = change, enter_objects
+    def __init__(self, change: Callable[[Tensor], Tensor], enter_objects: bool, shared: Shared | None = None) -> None:
+        self.change, self.enter_objects, self.shared = change, enter_objects, shared
         # Each original is held beside its result, so that its id is not reused during the walk.
         self.seen: dict[int, tuple[Any, Any]] = {}
 
@@ -126,11 +147,19 @@ class _Walk:
             items = [changed.get(index, item) for index, item in enumerate(value)]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, list | MutableMapping) or dataclasses.is_dataclass(value):
-            if changed := self.changes(enumerate(value) if isinstance(value, list) else _entries(value).items()):
-                value = copy.copy(value)
-                entries = value if isinstance(value, list) else _entries(value)
-                for key, item in changed.items():
-                    entries[key] = item
-        elif self.enter_objects and hasattr(value, "__dict__"):
+            return self.rebuild_mutable(value if self.shared is None else self.shared.original(value))
+        if self.enter_objects and hasattr(value, "__dict__"):
             vars(value).update(self.changes(vars(value).items()))
+        return value
+
+    def rebuild_mutable(self, value: Any) -> Any:
+        if not (changed := self.changes(enumerate(value) if isinstance(value, list) else _entries(value).items())):
+            return value
+        is_shared = self.shared is not None and value in self.shared
+        value = value if is_shared else copy.copy(value)
+        entries = value if isinstance(value, list) else _entries(value)
+        for key, item in changed.items():
+            # The caller keeps its own tensors, rather than views of them.
+            if not (is_shared and isinstance(item, Tensor) and item._base is not None):
+                entries[key] = item
         return value

@@ -53,3 +53,9 @@ def suspend_hooks(parameter: Tensor) -> Callable[[], None]:
             setattr(parameter, name, table)
 
     return resume
+
+
+@torch.compiler.assume_constant_result
+def guard_on_hooks() -> None:
+    """With a graph break at each unit, like blocks share compiled code: it must tell those that have hooks."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False

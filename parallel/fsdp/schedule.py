@@ -27,13 +27,13 @@ from shardmesh.dtensor.data_parallel import forget_gathered
 from shardmesh.parallel import engine
 from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
-from shardmesh.parallel.fsdp.calls import Call, Reach, Timeline
+from shardmesh.parallel.fsdp.calls import Call, Reach, Timelines
 from shardmesh.parallel.fsdp.delivery import Collector, deliver
-from shardmesh.parallel.fsdp.nested import Casts, cast, map_tensors
+from shardmesh.parallel.fsdp.nested import Casts, Shared, cast, map_tensors
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
 from shardmesh.parallel.fsdp.slots import holder_of
-from shardmesh.parallel.fsdp.unit import Unit, average_additions, owners_of
+from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, owners_of
 from shardmesh.parallel.torch_private import after_backward
 
 
@@ -81,8 +81,9 @@ class Schedule:
 
     def __init__(self) -> None:
         self.running: list[Call] = []
-        self.timeline = Timeline()
-        self.thread: int | None = None  # that of the last forward
+        self.timelines = Timelines()
+        # Those of the last forward that made a graph.
+        self.timeline, self.thread = self.timelines.own, threading.get_ident()
         self.forwards = 0
         self.forward_order: Order | None = None
         self.backwards: list[Backward] = []
@@ -120,13 +121,12 @@ class Schedule:
         if not unit.is_planned:
             unit.refresh()
         call.more_follow |= self._acquire(unit, order, call.root)
-        call.plan, call.first_node = unit.plan, self.timeline.switch_to(call)
+        call.plan, call.first_node = unit.plan, self.timelines.own.switch_to(call)
         self.running.append(call)
         return call, casts, args, kwargs
 
     def _begin_forward(self, root: Unit) -> None:
         forget_gathered()
-        self.thread = threading.get_ident()
         self.forwards += 1
         self.forward_order = Order(root, "forward")
 
@@ -165,8 +165,8 @@ class Schedule:
         return again
 
     @torch.compiler.disable
-    def leave(self, call: Call, casts: Casts | None, output: Any, failed: bool = False) -> Any:
-        """After a unit's forward. Returns the output to pass on."""
+    def leave(self, call: Call, casts: Casts | None, given: Any, output: Any, failed: bool = False) -> Any:
+        """After a unit's forward on the arguments `given`. Returns the output to pass on."""
         unit = call.unit
         try:
             if failed:
@@ -174,11 +174,12 @@ class Schedule:
             unit.write_back()
             if casts is not None:
                 casts.write_back()
-            return _result(call, output)
+            return _result(call, output, Shared(given, casts))
         finally:
             self.running.pop()
             call.note_end()
-            if self.timeline.switch_to(call.parent) != call.first_node:
+            if self.timelines.own.switch_to(call.parent) != call.first_node:
+                self.timeline, self.thread = self.timelines.own, threading.get_ident()
                 unit.calls.append(call)
             unit.users -= 1
             if self.backwards:
@@ -259,6 +260,10 @@ class Schedule:
         calls = sorted((call for calls in backward.awaited.values() for call in calls), key=lambda call: call.start)
         self._prepare_units(backward, (call.unit for call in calls))
         self._prepare_units(backward, owners_of(reach.leaves))
+        if adopters := adopters_of(reach.leaves):
+            for unit in adopters:
+                unit.additions.refresh()
+            self._prepare_units(backward, adopters)
         for leaf in reach.leaves if backward.accumulates else ():
             if type(leaf) is DTensor and leaf._data_parallel is not None and holder_of(leaf):
                 self._collect(backward, leaf)  # The loss uses the shard itself.
@@ -430,7 +435,7 @@ class Schedule:
         self.pin(unit)
 
 
-def _result(call: Call, output: Any) -> Any:
+def _result(call: Call, output: Any, shared: Shared) -> Any:
     """The output of a call, cast, and changed only where a backward pass or the freeing of the unit requires it."""
     unit, dtype, tracks = call.unit, call.unit.settings.precision.output_dtype, torch.is_grad_enabled()
 
@@ -447,8 +452,10 @@ def _result(call: Call, output: Any) -> Any:
             call.live_with(tensor)
         return tensor
 
-    output = map_tensors(passed_on, output)
-    return map_tensors(passed_on, output, enter_objects=True) if tracks and not call.has_graph else output
+    output = map_tensors(passed_on, output, shared=shared)
+    if tracks and not call.has_graph:
+        return map_tensors(passed_on, output, shared=shared, enter_objects=True)
+    return output
 
 
 def _has_weights(reach: Reach) -> bool:

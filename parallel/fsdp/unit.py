@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.aliasing import write_count
@@ -24,6 +25,7 @@ from shardmesh.parallel.fsdp.policies import Settings
 from shardmesh.parallel.fsdp.private import accumulation_hooks, has_gradient_hooks
 from shardmesh.parallel.fsdp.reduce import Reducer, Reduction
 from shardmesh.parallel.fsdp.slots import Slot
+from shardmesh.parallel.fsdp.views import copy_views_for_hooks
 
 _ADVICE = (
     "Every rank of a data-parallel mesh must call the same fully sharded modules, in the same order, and run "
@@ -33,6 +35,9 @@ _ADVICE = (
 _units_made: collections.Counter[tuple[int, ...]] = collections.Counter()
 # By the id of a gathered parameter, for as long as its entry lives, and so holds it.
 _owners: dict[int, weakref.ref[Unit]] = {}
+_units: weakref.WeakSet[Unit] = weakref.WeakSet()
+# For each other parameter that a backward pass has reached, the units to which it was added.
+_adopters = WeakIdKeyDictionary()
 # How many of a unit's calls can still be entered by a tensor other than their result, once that result is gone.
 _CALLS_KEPT = 1024
 
@@ -61,6 +66,7 @@ class Unit:
         self.group = self.mesh.group()
         self.number = _units_made[self.group.ranks]
         _units_made[self.group.ranks] += 1
+        _units.add(self)
         self.entries: list[Entry] = []
         self.gatherers: list[Gatherer] = []
         self.reducers: list[Reducer] = []
@@ -106,6 +112,7 @@ class Unit:
         if not (self.is_planned and all(map(Entry.is_current, self.entries))):
             self._plan()
         self.additions.refresh()
+        copy_views_for_hooks(self, self.additions.hook_tables)
         for entry in self.entries:
             entry.pass_attributes(entry.sharded, entry.gathered)
         self._follow_freezing()
@@ -366,6 +373,21 @@ class Unit:
 def owners_of(tensors: Iterable[Tensor]) -> list[Unit]:
     """The units whose gathered parameters are among these, in an order that all ranks share."""
     units = {ref() for tensor in tensors if (ref := _owners.get(id(tensor)))}
+    return _in_order(units)
+
+
+def adopters_of(tensors: Iterable[Tensor]) -> list[Unit]:
+    """The units to which some of these were added after sharding. A pass may reach those without entering the unit."""
+    units: set[Unit | None] = set()
+    for tensor in tensors:
+        if id(tensor) not in _owners and isinstance(tensor, nn.Parameter):
+            if tensor not in _adopters:
+                _adopters[tensor] = [weakref.ref(unit) for unit in _units if unit.additions.includes(tensor)]
+            units.update(ref() for ref in _adopters[tensor])
+    return _in_order(units)
+
+
+def _in_order(units: Iterable[Unit | None]) -> list[Unit]:
     return sorted(filter(None, units), key=lambda unit: (unit.group.ranks, unit.number))
 
 

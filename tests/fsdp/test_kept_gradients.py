@@ -1,6 +1,7 @@
 """Gradients are kept, and dropped, exactly where one device keeps and drops them."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -150,3 +151,25 @@ def test_no_event_after_the_optimizer(mesh):
     model = sharded_copy(reference, mesh)
     model.set_post_optim_event(None)
     assert_trains_alike(model, reference, mesh, steps=1)
+
+
+@on_mesh(dp=2)
+def test_an_added_layer_is_averaged_though_the_backward_enters_no_unit(mesh):
+    reference, probe = stack(blocks=1), nn.Linear(2, 3)
+    model = sharded_copy(reference, mesh)
+    for m in (model, reference):
+        m[1][0].probe = copy.deepcopy(probe)
+    for m, x in ((model, share(seeded(8, 6), mesh)), (reference, seeded(8, 6))):
+        m[1][0].probe(m(x).detach()).square().mean().backward()
+    assert_same_gradients(model, reference)
+
+
+@on_mesh(dp=2, backends=["gloo"])
+def test_a_teacher_in_another_thread(mesh):
+    reference = stack()
+    model, frozen = sharded_copy(reference, mesh), stack().requires_grad_(False)
+    teachers = {reference: frozen, model: sharded_copy(frozen, mesh)}
+    with ThreadPoolExecutor(1) as pool:
+        assert_trains_alike(
+            model, reference, mesh, loss=lambda m, x: (m(x) - pool.submit(teachers[m], x).result()).square().mean()
+        )

@@ -151,3 +151,69 @@ def test_layers_write_to_a_shared_argument_under_mixed_precision(mesh, kind):
     model(share(x, mesh)).backward()
     reference(x).backward()
     assert_same_gradients(model, reference, atol=1e-5, rtol=1e-5)
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(seeded(3, 6))
+
+    def forward(self):
+        return self.table[1]
+
+
+class Placed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.positions = Positions()
+
+    def forward(self, x):
+        return (x + self.positions()).tanh()
+
+
+@on_mesh(dp=2)
+def test_a_hook_may_keep_a_view_of_a_weight(mesh):
+    def loss(m, x):
+        result, row = caught(m, "0.positions", x)
+        return (result * row).square().mean()
+
+    reference = nn.Sequential(Placed(), Placed())
+    assert_trains_alike(sharded_copy(reference, mesh), reference, mesh, loss=loss)
+
+
+class Reports(nn.Linear):
+    def forward(self, x, log):
+        log.append((x := super().forward(x)).square().mean())
+        return x, log
+
+
+class Chain(nn.Sequential):
+    def forward(self, x, log):
+        for layer in self:
+            x, log = layer(x, log)
+        return x
+
+
+@pytest.mark.parametrize("dtypes", [{}, {"param_dtype": torch.float64}, {"output_dtype": torch.float32}], ids=str)
+@on_mesh(dp=2)
+def test_a_list_that_layers_are_given_and_return_stays_the_callers(mesh, dtypes):
+    def loss(m, x):
+        m(x, log := [start := torch.ones((), requires_grad=True)])
+        assert len(log) == 4
+        assert log[0] is start
+        return sum(log)
+
+    reference = Chain(*(Reports(6, 6) for _ in range(3)))
+    model = sharded_copy(reference, mesh, ["0", "1", "2"], mp_policy=MixedPrecisionPolicy(**dtypes))
+    assert_trains_alike(model, reference, mesh, loss=loss)
+
+
+@on_mesh(dp=2)
+def test_a_compiled_model_runs_a_hook_on_one_of_its_like_blocks(mesh):
+    torch.compiler.reset()
+    reference, x = nn.Sequential(Placed(), Placed()), seeded(4, 6).requires_grad_()
+    model = sharded_copy(reference, mesh)
+    for m in (model, reference):
+        m[1].positions.register_forward_hook(lambda module, args, row: 2 * row)
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
+        assert_close(torch.compile(model, backend="eager")(x), reference(x))
