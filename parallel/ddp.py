@@ -7,7 +7,7 @@ wrapped: DDP keeps the plain parameters, and the DTensors' gradients are average
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.engine import call_after_backward
+from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.fsdp.additions import averaged
 from shardmesh.parallel.tensor.errors import PlanError, warn
 
@@ -48,7 +48,7 @@ def _construct_over_dtensors(self: Any, module: nn.Module, *args: Any, **kwargs:
     if kwargs.get("init_sync", True):
         replicas.broadcast(replicas.parameters() + replicas.buffers())
     self.register_forward_pre_hook(replicas.before_forward)
-    call_after_backward(_average_reached)
+    watch_backward(_before_backward)
 
 
 @contextmanager
@@ -151,7 +151,11 @@ class _Replicas:
             yield bucket
 
 
-def _average_reached() -> None:
+def _before_backward(request: Request) -> Callable[[Any], None] | None:
+    return _average_reached if request.accumulate_grad else None
+
+
+def _average_reached(_: object) -> None:
     waiting = list(_reached)
     _reached.clear()
     for replicas in waiting:

@@ -30,19 +30,21 @@ class Request(NamedTuple):
 
 
 Run = Callable[[Request], Any]
+Watcher = Callable[[Request], Callable[[Any], None] | None]
 
 
 class _Engine(_TorchEngine):
     around: Callable[[Request, Run], Any] | None = None
-    listeners: tuple[Callable[[], None], ...] = ()
+    watchers: tuple[Watcher, ...] = ()
 
     @never_compile
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         request = Request(*args, **kwargs)
+        is_outermost = not (in_backward() or torch.compiler.is_compiling())
+        endings = [watcher(request) for watcher in self.watchers] if is_outermost else []
         result = self._run(request) if self.around is None else self.around(request, self._run)
-        if request.accumulate_grad and not (in_backward() or torch.compiler.is_compiling()):
-            for listener in self.listeners:
-                listener()
+        for ending in filter(None, endings):
+            ending(result)
         return result
 
     def _run(self, request: Request) -> Any:
@@ -60,8 +62,11 @@ def run_backward_through(around: Callable[[Request, Run], Any]) -> None:
     _engine().around = around
 
 
-def call_after_backward(listener: Callable[[], None]) -> None:
-    """Call `listener` after each outermost `backward()` that ended well, when all gradients have been delivered."""
+def watch_backward(watcher: Watcher) -> None:
+    """Call `watcher(request)` before each outermost run of the engine.
+
+    If it returns a function, that gets the run's result, once the run has ended well and delivered all gradients.
+    """
     engine = _engine()
-    if listener not in engine.listeners:
-        engine.listeners += (listener,)
+    if watcher not in engine.watchers:
+        engine.watchers += (watcher,)

@@ -34,6 +34,20 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {kind: getattr(module, f"_{kind}_hooks") for kind in _HOOK_KINDS}
 
 
+def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """In a backward pass, non-reentrant checkpointing recomputes under such hooks, and the reentrant kind does not."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """As the results of `autograd.grad` are under `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the backward pass now running ends well. If it fails, the engine drops the callback."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -102,7 +116,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def has_hook(tensor: torch.Tensor, kind: type) -> bool:
     hooks = tensor._backward_hooks
-    return bool(hooks) and kind in map(type, hooks.values())
+    return hooks is not None and kind in map(type, hooks.values())
 
 
 def with_version_of(wrapper: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
@@ -142,6 +156,12 @@ def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> Any:
 
 def gradient_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], torch.Tensor | None]]:
     return list((parameter._backward_hooks or {}).values())
+
+
+def take_gradient_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], Any]]:
+    hooks = list(gradient_hooks(tensor))
+    (tensor._backward_hooks or {}).clear()
+    return hooks
 
 
 def accumulation_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:

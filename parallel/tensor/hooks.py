@@ -9,7 +9,9 @@ Hooks are wrapped as they are registered, which costs a model without hooks noth
 
 from __future__ import annotations
 
+import collections
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,11 +22,12 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor, Placement
-from shardmesh.dtensor.torch_private import in_backward
+from shardmesh.dtensor.torch_private import in_backward, in_custom_forward, next_node_number, running_node_number
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.carry import WHOLE, move_of
 from shardmesh.parallel.tensor.errors import warn
 from shardmesh.parallel.tensor.step import Step
+from shardmesh.parallel.verification.intent import expects_shards
 
 # Their hooks place tensors, count calls or recompute weights.
 _READ_NO_SHARDS = ("shardmesh.", "torch.utils.", "torch.nn.utils.", "torch.distributed.")
@@ -62,17 +65,22 @@ class Switch:
             vars(module)["_parallel_switches"] = [*vars(module).get("_parallel_switches", ()), self]
         self.is_on = _has_users_hooks(self.tables)
         self.called: list[Any] = []  # The layers that have run since that was decided.
+        # Autograd's node numbers from which the region ran one way or the other.
+        self.history: collections.deque[tuple[int, bool]] = collections.deque([(0, False)], maxlen=256)
 
     def choose(
         self, on_shards: Callable[..., Any], on_dtensors: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """The forward of a layer that makes the region's values. A recomputation does as the last forward did."""
+        """The forward of a layer that makes the region's values. A recomputation does as its forward did."""
         if torch.compiler.is_dynamo_compiling():
             is_on = self.is_on or _has_global_hooks()
+        elif in_backward():
+            is_on = self._was_on() if private.has_saved_tensor_hooks() else self.is_on
         else:
-            if (self.is_on or any(private.GLOBAL_HOOK_TABLES.values())) and not in_backward():
+            if self.is_on or any(private.GLOBAL_HOOK_TABLES.values()):
                 self._decide(on_shards)
-            is_on = self.is_on
+            if (is_on := self.is_on) != self.history[-1][1] and (torch.is_grad_enabled() or in_custom_forward()):
+                self.history.append((next_node_number(), is_on))
         return (on_dtensors if is_on else on_shards)(*args, **kwargs)
 
     def _decide(self, layer: Any) -> None:
@@ -81,6 +89,11 @@ class Switch:
             self.is_on, self.called = _has_users_hooks(self.tables) or _has_global_hooks(), []
         if self.is_on:
             self.called.append(layer)
+
+    def _was_on(self) -> bool:
+        """When the node that asked for the recomputation was made."""
+        now = running_node_number() or 0
+        return next((is_on for start, is_on in reversed(self.history) if start <= now), self.is_on)
 
 
 def _is_users(hook: Any) -> bool:
@@ -156,7 +169,8 @@ class _Hook:
 
     def __init__(self, hook: Callable[..., Any], kind: str) -> None:
         self.hook, self.kind = hook, kind
-        self.has_warned = self.needs_shards = False
+        self.has_warned = False
+        self.needs_shards = expects_shards(hook)
 
     def __call__(self, module: nn.Module, *given: Any) -> Any:
         if getattr(module, "_parallel_switches", None):  # Its region is on DTensors.
@@ -169,8 +183,11 @@ class _Hook:
             is_direct = sides is None or self.needs_shards
             return self.hook(module, *given) if is_direct else self._on_dtensors(module, sides, given)
         if sides is None and flow.on_shards:
-            self._warn(module, given)
-        if sides is None or self.needs_shards or not any(sides):
+            self.warn_between(module, given)
+        if sides is None or not any(sides):
+            return self.hook(module, *given)
+        if self.needs_shards:
+            self._warn_of_shards(module, "it communicates, or asks for its rank")
             return self.hook(module, *given)
         try:
             return self._on_dtensors(module, sides, given)
@@ -180,9 +197,14 @@ class _Hook:
             refusal = str(error)
         # It may have been written for shards, and wrap or gather them itself.
         result, self.needs_shards = self.hook(module, *given), True
-        what = f"a hook on a {type(module).__name__} under {module._parallel_style}"
-        warn(f"{what} gets only this rank's share, since it failed on a DTensor: {refusal}")
+        self._warn_of_shards(module, f"it failed on a DTensor, and was run again from its start: {refusal}")
         return result
+
+    def _warn_of_shards(self, module: nn.Module, reason: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            what = f"a hook on a {type(module).__name__} under {module._parallel_style}"
+            warn(f"{what} gets only this rank's share, since {reason}")
 
     def _on_dtensors(self, module: nn.Module, sides: Any, given: tuple[Any, ...]) -> Any:
         if self.kind == "forward_pre":
@@ -193,7 +215,11 @@ class _Hook:
         if self.kind == "forward":
             args, *kwargs, result = given
             shown = [_wrapped(sides.inputs, args), *kwargs, _wrapped(sides.outputs, result)]
-            return _unwrapped(sides.outputs, self.hook(module, *shown), shown[-1], result)
+            returned = self.hook(module, *shown)
+            if not torch.compiler.is_dynamo_compiling():
+                for x, copy in zip(args, shown[0], strict=True):
+                    _take_over_gradient_hooks(sides.inputs, x, copy)
+            return _unwrapped(sides.outputs, returned, shown[-1], result)
         side = sides.grad_outputs if self.kind == "backward_pre" else sides.grad_inputs
         shown = [_wrapped(side, given[0]), *(_wrapped(sides.grad_outputs, grads) for grads in given[1:])]
         return _unwrapped(side, self.hook(module, *shown), shown[0], given[0])
@@ -206,7 +232,7 @@ class _Hook:
             return _unwrapped(side, shown if result is None else result, shown, args), keywords
         return _unwrapped(side, result if result is None or isinstance(result, tuple) else (result,), shown, args)
 
-    def _warn(self, module: nn.Module, given: tuple[Any, ...]) -> None:
+    def warn_between(self, module: nn.Module, given: tuple[Any, ...]) -> None:
         if self.has_warned or "_parallel_switches" not in vars(module):  # A global hook also sees other models.
             return
         if in_backward() or not any(_is_plain(x) and x.is_floating_point() for x in private.pytree.tree_leaves(given)):
@@ -227,6 +253,23 @@ def _like(result: Any, old: Any) -> Any:
         old = old[0]
     is_replaced = _is_plain(result) and isinstance(old, DTensor) and result.shape == old.shape
     return DTensor.from_local(result, old.device_mesh) if is_replaced else result
+
+
+def _take_over_gradient_hooks(side: Side, x: Any, copy: Any) -> None:
+    """A forward hook's inputs were wrapped after the layer had used them, so no gradient would pass through those."""
+    if copy is x or not (copy.retains_grad or private.gradient_hooks(copy)):
+        return
+    hooks, kept = private.take_gradient_hooks(copy), weakref.ref(copy)
+
+    def relay(grad: Tensor) -> Tensor:
+        whole = side(grad, None)
+        for hook in hooks:
+            whole = whole if (changed := hook(whole)) is None else changed
+        if (target := kept()) is not None and target.retains_grad:
+            target.grad = whole
+        return side(whole, grad)
+
+    x.register_hook(relay)
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -252,7 +295,7 @@ def adopting_hooks(root: nn.Module) -> Iterator[None]:
             vars(module)["_parallel_switches"] = []
             for kind, table in private.hook_tables(module).items():
                 _wrap_all(table, kind)
-                vars(module)[_REGISTRARS[kind]] = partial(_register, module, kind)
+            vars(module).update({name: partial(_register, module, name) for name in _KINDS})
     before, flow.is_applying = flow.is_applying, True
     try:
         yield
@@ -265,11 +308,12 @@ def adopt_global_hooks() -> None:
         _wrap_all(table, kind)
 
 
-_REGISTRARS = {
-    "forward_pre": "register_forward_pre_hook",
-    "forward": "register_forward_hook",
-    "backward_pre": "register_full_backward_pre_hook",
-    "backward": "register_full_backward_hook",
+_KINDS = {
+    "register_forward_pre_hook": "forward_pre",
+    "register_forward_hook": "forward",
+    "register_full_backward_pre_hook": "backward_pre",
+    "register_full_backward_hook": "backward",
+    "register_backward_hook": "backward",
 }
 
 
@@ -279,9 +323,24 @@ def _wrap_all(table: dict[int, Any], kind: str) -> None:
             table[key] = _Hook(hook, kind)
 
 
-def _register(module: nn.Module, kind: str, /, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _warn_at_next_forward(module: nn.Module, hook: _Hook) -> None:
+    """Only a forward shows whether the module lies between styled layers."""
+
+    def look(module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            handle.remove()
+            if flow.on_shards:
+                hook.warn_between(module, args)
+
+    handle = type(module).register_forward_pre_hook(module, look)
+
+
+def _register(module: nn.Module, name: str, /, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if _is_users(hook) and not flow.is_applying:
-        hook = hook if isinstance(hook, _Hook) else _Hook(hook, kind)
+        hook = hook if isinstance(hook, _Hook) else _Hook(hook, _KINDS[name])
         for switch in vars(module)["_parallel_switches"]:
             switch.is_on = True
-    return getattr(type(module), _REGISTRARS[kind])(module, hook, *args, **kwargs)
+        is_between = not (vars(module)["_parallel_switches"] or "_parallel_sides" in vars(module))
+        if is_between and hook.kind.startswith("backward"):
+            _warn_at_next_forward(module, hook)
+    return getattr(type(module), name)(module, hook, *args, **kwargs)

@@ -83,7 +83,11 @@ def _project(module: nn.Module, step: Step, weight: str, bias: str | None, /, *a
     if torch.compiler.is_dynamo_compiling():
         return step(x, getattr(module, weight), getattr(module, bias) if bias else None, None)
     table = table_of(module, weight)
-    return step.run(x, table[weight], table[bias] if bias else None, id(module))
+    try:
+        parameters = table[weight], table[bias] if bias else None
+    except KeyError:  # It has been pruned or parametrized since.
+        parameters = getattr(module, weight), getattr(module, bias) if bias else None
+    return step.run(x, *parameters, id(module))
 
 
 class _SplitLayer(ParallelStyle):

@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.mixing import Summary, alike, has_values, is_trial, summary
-from shardmesh.dtensor.torch_private import in_backward, never_compile
-from shardmesh.parallel.engine import call_after_backward
+from shardmesh.dtensor.torch_private import in_backward, never_compile, version_of
+from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.tensor.errors import PlanError, warn
 from shardmesh.parallel.tensor.hooks import flow
 from shardmesh.parallel.tensor.layers import is_setting
+from shardmesh.parallel.torch_private import accumulation_hooks, is_batched
 from shardmesh.parallel.verification.drift import TOLERANCE, can_compare, drift_on
-from shardmesh.parallel.verification.own_sums import caller_sums_gradients
+from shardmesh.parallel.verification.intent import caller_sums_gradients, optimizer_sums_gradients
 
 _LONGEST_INTERVAL = 256
 _MOST_ENTRIES, _MOST_ITEMS = 1 << 16, 64
+Gradients = dict[str, tuple[Any, Any]]  # By name, a parameter and its gradient.
 # In the order of their making, which is the same on all ranks.
 _audits: weakref.WeakKeyDictionary[_Audit, None] = weakref.WeakKeyDictionary()
 
@@ -57,7 +59,7 @@ class _Audit:
         self.waits_for_step = False  # The program may sum gradients itself, so they are compared when they are used.
         self.until_step: dict[str, Any] = {}
         _audits[self] = None
-        call_after_backward(_after_backward)
+        watch_backward(_before_backward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Audit, (self.root, self.mesh)
@@ -89,8 +91,12 @@ class _Audit:
             return parameter is not None
         return len(set(parameter.device_mesh.group().ranks).intersection(self.mesh.group().ranks)) == 1
 
-    def poll(self) -> None:
-        """After any backward pass. Only a new gradient shows that it was this model's, and so made by all its ranks."""
+    def unstyled(self) -> dict[str, Any]:
+        found = ((path, module._parameters.get(name)) for path, module, name in self.places)
+        return {path: parameter for path, parameter in found if parameter is not None}
+
+    def before_backward(self) -> list[Any]:
+        """Before any backward pass. Only a changed gradient shows that it was this model's, and so all its ranks'."""
         self.polls += 1
         if _is_due(self.polls):  # Adapters may have been added since.
             self.places = [
@@ -99,39 +105,50 @@ class _Audit:
                 for name, parameter in module._parameters.items()
                 if self._is_unstyled(parameter)
             ]
-        if not self.places:
-            return
-        found = ((path, module._parameters.get(name)) for path, module, name in self.places)
-        trained: dict[str, Any] = {path: p for path, p in found if p is not None and p.grad is not None}
-        marks = [vars(parameter.grad).setdefault("_audited_by", set()) for parameter in trained.values()]
-        if all(id(self) in mark for mark in marks) or not all(has_values(_local(p.grad)) for p in trained.values()):
-            return
-        for mark in marks:
-            mark.add(id(self))
-        self.backwards += 1
-        if not self.drift.has_warned and (_is_due(self.backwards) or trained.keys() - self.is_replica.keys()):
-            if self.waits_for_step:
-                self.until_step = trained
-            elif faults := self._unequal_gradients(trained):
-                self.waits_for_step = any(self.mesh.group().exchange(caller_sums_gradients()))
-                if not self.waits_for_step:
-                    self._refuse(faults)
-                self.until_step = trained
-                _check_before_steps()
-                warn(
-                    f"the gradient of {faults[0]} differs between the ranks of {self.mesh}. The program seems to sum "
-                    "gradients itself; an optimizer's step will raise if it has not summed this one by then."
-                )
+            if any(map(accumulation_hooks, self.unstyled().values())):
+                _watch_optimizers()
+        return [(p, p.grad, _version(p.grad)) for p in self.unstyled().values()] if self.places else []
 
-    def check_before_step(self, stepped: set[int]) -> None:
-        trained = {path: p for path, p in self.until_step.items() if id(p) in stepped and p.grad is not None}
-        if trained and can_compare():
+    def after_backward(self, before: list[Any]) -> None:
+        if any(p.grad is not grad or _version(grad) != version for p, grad, version in before):
+            self.check_gradients({path: (p, p.grad) for path, p in self.unstyled().items()})
+
+    def after_grad(self, gradients: dict[int, Tensor | None]) -> None:
+        """After `torch.autograd.grad`, with its results by the id of their inputs."""
+        self.check_gradients({path: (p, gradients.get(id(p))) for path, p in self.unstyled().items()})
+
+    def check_gradients(self, found: Gradients) -> None:
+        trained = {path: pair for path, pair in found.items() if pair[1] is not None and not is_batched(pair[1])}
+        if not trained or not all(has_values(_local(gradient)) for _, gradient in trained.values()):
+            return
+        self.backwards += 1
+        if self.drift.has_warned or not (_is_due(self.backwards) or trained.keys() - self.is_replica.keys()):
+            return
+        if not self.waits_for_step and (faults := self._unequal_gradients(trained)):
+            self.waits_for_step = any(self.mesh.group().exchange(caller_sums_gradients()))
+            if not self.waits_for_step:
+                self._refuse(faults)
+            _watch_optimizers()
+            warn(
+                f"the gradient of {faults[0]} differs between the ranks of {self.mesh}. The program seems to sum "
+                "gradients itself; an optimizer's step will raise if it has not summed this one by then."
+            )
+        if self.waits_for_step:
+            self.until_step = {path: parameter for path, (parameter, _) in trained.items()}
+
+    def check_step(self, stepped: set[int]) -> None:
+        """An optimizer that steps inside the backward pass leaves no gradient to be compared after it."""
+        due = self.until_step
+        if in_backward() and _is_due(self.polls) and not self.drift.has_warned:
+            due = self.unstyled()
+        trained = {path: (p, p.grad) for path, p in due.items() if id(p) in stepped and p.grad is not None}
+        if trained and not is_trial() and all(has_values(_local(gradient)) for _, gradient in trained.values()):
             self.until_step = {path: p for path, p in self.until_step.items() if path not in trained}
             if faults := self._unequal_gradients(trained):
                 self._refuse(faults)
 
-    def _unequal_gradients(self, trained: dict[str, Any]) -> list[str]:
-        own = {path: [summary(_sample(x)) for x in (p, p.grad)] for path, p in trained.items()}
+    def _unequal_gradients(self, trained: Gradients) -> list[str]:
+        own = {path: [summary(_sample(x)) for x in pair] for path, pair in trained.items()}
         first, *others = self.mesh.group().exchange(own)
         scales = _scales({path: gradient for path, (_, gradient) in first.items()})
         faults = []
@@ -141,7 +158,7 @@ class _Audit:
                 slack = TOLERANCE * scales[path.rpartition(".")[0]]
                 faults += [path] if not all(alike(gradient, other, slack) for _, other in theirs) else []
         # Under `fully_shard`, other data-parallel ranks may hold no entry of it.
-        for mesh in dict.fromkeys(p.device_mesh for p in trained.values() if isinstance(p, DTensor)):
+        for mesh in dict.fromkeys(p.device_mesh for p, _ in trained.values() if isinstance(p, DTensor)):
             faults = list(dict.fromkeys(path for told in mesh.group().exchange(faults) for path in told))
         return faults
 
@@ -158,13 +175,17 @@ class _Audit:
 
 
 @functools.cache
-def _check_before_steps() -> None:
-    @torch.compiler.disable
-    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for audit in [audit for audit in _audits if audit.until_step]:
-            audit.check_before_step({id(p) for group in optimizer.param_groups for p in group["params"]})
+def _watch_optimizers() -> None:
+    """An optimizer that sums gradients itself is checked after its step."""
 
-    register_optimizer_step_pre_hook(check)
+    def check(is_before: bool, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        due = [audit for audit in _audits if audit.until_step or (is_before and audit.places and in_backward())]
+        if due and not (is_before and optimizer_sums_gradients(optimizer)):
+            for audit in due:
+                audit.check_step({id(p) for group in optimizer.param_groups for p in group["params"]})
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(functools.partial(check, True)))
+    register_optimizer_step_post_hook(torch.compiler.disable(functools.partial(check, False)))
 
 
 def _scales(gradients: dict[str, Summary]) -> dict[str, float]:
@@ -174,6 +195,10 @@ def _scales(gradients: dict[str, Summary]) -> dict[str, float]:
         module = path.rpartition(".")[0]
         scales[module] = max(scales.get(module, 0.0), gradient["norm"])
     return scales
+
+
+def _version(gradient: Tensor | None) -> int:
+    return 0 if gradient is None else version_of(gradient)
 
 
 def _local(x: Tensor) -> Tensor:
@@ -230,7 +255,16 @@ def _after_forward(root: Any, args: Any, result: Any) -> None:
         audit.check_kept()
 
 
-def _after_backward() -> None:
-    if not is_trial():
-        for each in list(_audits):
-            each.poll()
+def _before_backward(request: Request) -> Callable[[Any], None] | None:
+    if is_trial():
+        return None
+    states = [(audit, before) for audit in list(_audits) if (before := audit.before_backward())]
+
+    def after(result: Any) -> None:
+        for audit, before in states:
+            if request.accumulate_grad:
+                audit.after_backward(before)
+            else:
+                audit.after_grad({id(x): gradient for x, gradient in zip(request.inputs, result, strict=True)})
+
+    return after if states else None

@@ -1,6 +1,7 @@
 """Replicas that would drift apart: other batches, other dropout masks and unsummed gradients."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -72,6 +73,48 @@ def test_a_norm_over_heads_that_the_plan_leaves_out_raises(mesh, how):
         model.norm.requires_grad_(True)
     with pytest.raises(PlanError, match=r"parameter norm\.weight has no style.*SequenceParallel"):
         model(x).square().sum().backward()
+
+
+@on_mesh(tp=2)
+def test_also_where_the_gradient_is_gone_when_backward_returns(mesh):
+    model, x = parallelize_module(Heads(), mesh, heads_plan()), seeded(2, 3, 6)
+    with pytest.raises(PlanError, match=r"parameter norm\.weight has no style"):
+        torch.autograd.grad(model(x).square().sum(), model.norm.weight)
+    optimizer = torch.optim.SGD(model.norm.parameters())
+    model.norm.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    model.norm.weight.register_post_accumulate_grad_hook(lambda _: optimizer.zero_grad())
+    with pytest.raises(PlanError, match=r"parameter norm\.weight has no style"):
+        model(x).square().sum().backward()
+
+
+@on_mesh(tp=2)
+def test_a_model_that_only_some_ranks_have_let_go_asks_nothing_of_the_others(mesh):
+    old, model = (parallelize_module(nn.Sequential(nn.LayerNorm(6), mlp()), mesh, mlp_plan("1.")) for _ in range(2))
+    old[0].weight.grad = torch.ones(6)
+    if mesh.get_local_rank():
+        del old
+        gc.collect()
+    model(seeded(2, 6)).sum().backward()
+    assert mesh.group().exchange("in step") == ["in step"] * 2
+
+
+class Summing(torch.optim.SGD):
+    def step(self):
+        sum_by_hand(self.param_groups[0]["params"], self.mesh)
+        super().step()
+
+
+@on_mesh(tp=2)
+def test_an_optimizer_may_sum_such_gradients(mesh):
+    reference, x = Heads(), seeded(2, 3, 6)
+    model = parallel_copy(reference, mesh, heads_plan())
+    optimizer = Summing(model.norm.parameters())
+    optimizer.mesh = mesh
+    reference(x).square().sum().backward()
+    with pytest.warns(UserWarning, match="seems to sum gradients itself"):
+        model(x).square().sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(model.norm.weight.grad, reference.norm.weight.grad)
 
 
 def sum_by_hand(parameters, mesh):

@@ -1,5 +1,6 @@
 """Activations that leave a tensor-parallel region by a hook or an attribute."""
 
+import contextlib
 import copy
 import warnings
 
@@ -252,3 +253,58 @@ def test_a_weight_that_is_frozen_before_backward_gets_no_gradient(mesh):
     model.weight.requires_grad_(False)
     loss.backward()
     assert (model.weight.grad, model.bias.grad.tolist()) == (None, [3.0] * 4)
+
+
+@pytest.mark.parametrize("hooked", [0, 1])
+@pytest.mark.parametrize("is_tracked", [False, True])
+@on_mesh(tp=2)
+def test_a_recomputation_does_as_its_own_forward_did(mesh, hooked, is_tracked):
+    reference, x = mlp(), seeded(3, 6)
+    model = copy.deepcopy(reference)
+    parallelize_module(model, mesh, auto_plan(model, mesh, args=(x,)))
+    for m in (model, reference):
+        results = []
+        for turn in range(2):
+            hook = m[1].register_forward_hook(lambda *_: None) if turn == hooked else contextlib.nullcontext()
+            with hook, torch.set_grad_enabled(is_tracked or turn == 0):
+                results.append(checkpoint(m, x + turn, use_reentrant=False))
+        (results[0] * results[1]).sum().backward()
+    assert_same_gradients(model, reference)
+
+
+@on_mesh(tp=2)
+def test_a_hook_that_reduces_over_ranks_itself_gets_its_shard_once(mesh):
+    def total(module, args, y):
+        seen.append(torch.tensor(y.sum().item()))
+        mesh.group().all_reduce(seen[-1])
+
+    reference, x, seen = mlp(), seeded(3, 6), []
+    model = parallel_copy(reference, mesh, mlp_plan())
+    model[0].register_forward_hook(total)
+    with pytest.warns(UserWarning, match="only this rank's share, since it communicates"):
+        model(x)
+    assert_close(seen, [reference[0](x).sum()], **CLOSE)
+
+
+@on_mesh(tp=2)
+def test_a_forward_hook_may_hook_the_gradient_of_its_input(mesh):
+    def watch(module, args, y):
+        args[0].register_hook(lambda grad: grad / grad.norm())
+        args[0].retain_grad()
+        seen.append(args[0])
+
+    reference, x, seen = mlp(), seeded(3, 6), []
+    model = parallel_copy(reference, mesh, mlp_plan())
+    for m in (model, reference):
+        m[2].register_forward_hook(watch)
+        m(x).square().sum().backward()
+    assert_close(whole(seen[0].grad), seen[1].grad, **CLOSE)
+    assert_same_gradients(model, reference)
+
+
+@on_mesh(tp=2)
+def test_a_backward_hook_between_styled_layers_gets_a_warning(mesh):
+    model = parallel_copy(mlp(), mesh, mlp_plan())
+    model[1].register_full_backward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="may be only this rank's share"):
+        model(seeded(3, 6))

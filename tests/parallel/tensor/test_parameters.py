@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from shardmesh.dtensor import DTensor, LayoutError, Replicate, Shard, distribute_module, distribute_tensor
@@ -130,3 +131,13 @@ def test_a_norm_that_changed_since_its_forward_refuses_the_backward(mesh, sharde
     nn.init.constant_(model[0].weight, 2.0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@on_mesh(tp=2)
+def test_a_layer_pruned_after_its_style(mesh):
+    reference = mlp()
+    model = parallelize_module(copy.deepcopy(reference), mesh, mlp_plan())
+    for m in (model, reference):
+        prune.custom_from_mask(m[0], "weight", seeded(*m[0].weight.shape) > 0)
+        m(seeded(3, 6)).square().sum().backward()
+    assert_close(whole(model[0].weight_orig.grad), reference[0].weight_orig.grad, **CLOSE)
