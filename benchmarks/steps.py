@@ -22,12 +22,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import Variable
 
 from benchmarks import workload
 from shardmesh import collectives
 from shardmesh.parallel import capture
 
 RANKS = 8
+TORCHS_ENGINE = Variable._execution_engine
 # Each job's (data-parallel, tensor-parallel) ranks. "fsdp" has no optimizer, so that it compares with no sharding.
 JOBS = {"tp": (1, 8), "fsdp": (8, 1), "fsdp+adamw": (8, 1), "both": (2, 4)}
 VARIANTS = [
@@ -108,6 +110,19 @@ def plain_graph(step: Callable[[Tensor], None], x: Tensor) -> Callable[[], None]
     return graph.replay
 
 
+def on_torchs_engine(step: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """shardmesh looks at every backward pass in its process, and a peer must not pay for that."""
+
+    def run(x: Tensor) -> None:
+        ours, Variable._execution_engine = Variable._execution_engine, TORCHS_ENGINE
+        try:
+            step(x)
+        finally:
+            Variable._execution_engine = ours
+
+    return run
+
+
 def build_step(name: str, tokens: int, args: argparse.Namespace) -> Callable[[], None]:
     job, stack, mode = name.split("/")
     dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
@@ -119,6 +134,8 @@ def build_step(name: str, tokens: int, args: argparse.Namespace) -> Callable[[],
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True, capturable="captured" in mode)
     step = workload.training_step(model, optimizer, updates=job != "fsdp")
     x = torch.randn(1, tokens // JOBS[job][1], args.width, device=args.device, dtype=dtype)
+    if not stack.startswith("shardmesh"):
+        step = on_torchs_engine(step)
     if "captured" not in mode:
         return functools.partial(step, x)
     return functools.partial(capture(step), x) if stack == "shardmesh" else plain_graph(step, x)

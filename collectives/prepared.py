@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class Prepared:
             sizes[dim] = sizes[dim] * group.size if kind == "all_gather" else sizes[dim] // group.size
             # Otherwise a rank's part is not one run of memory.
             self.is_direct = math.prod(shape[:dim]) == 1
-        self.out_shape = tuple(sizes)
+        self.out_sizes: tuple[Any, ...] = tuple(sizes) or ((),)  # Torch parses these faster than one tuple.
         self.nbytes = max(math.prod(sizes), shape.numel()) * dtype.itemsize
         detail = None if kind == "all_gather" else "sum"
         self.calls = [(kind, device, dtype, shape, detail) for device in ("cpu", "cuda")]
@@ -42,7 +43,7 @@ class Prepared:
             return self.general(x)
         if x.requires_grad and torch.is_grad_enabled():
             return self.general(x)
-        out = x.new_empty(self.out_shape)
+        out = x.new_empty(*self.out_sizes)
         self.start(out, x, False)
         return out
 

@@ -32,7 +32,9 @@ from shardmesh.dtensor.torch_private import (
 
 Placements = Sequence[Placement]
 # The attributes that a DTensor keeps for itself.
-FIELDS = frozenset({"_local_tensor", "_layout", "_clock", "_mirror", "_data_parallel", "_is_unpickled"})
+FIELDS = frozenset(
+    {"_local_tensor", "_layout", "_clock", "_mirror", "_data_parallel", "_is_unpickled", "_counting_alias"}
+)
 
 
 class DTensor(Tensor):
@@ -49,6 +51,8 @@ class DTensor(Tensor):
     _mirror: Mirror | None = None
     _data_parallel: DataParallel | None = None
     _is_unpickled = False
+    # A local tensor, and an alias of it that shares this tensor's version counter.
+    _counting_alias: tuple[Tensor, Tensor] | None = None
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
     # `dispatch.py` supplies `__torch_dispatch__`.

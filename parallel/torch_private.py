@@ -21,6 +21,8 @@ __all__ = ["OpOverload", "TorchDispatchMode", "profiler", "pytree"]
 foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+# It costs a tenth of `torch.no_grad()`.
+set_grad_enabled = torch._C._set_grad_enabled
 # A number for the backward pass now running, or -1.
 backward_pass = torch._C._current_graph_task_id
 # False under `autograd.grad` and `backward(inputs=...)`.
@@ -139,9 +141,9 @@ def would_only_store_gradient(leaf: torch.Tensor, hooks: int = 0) -> bool:
     )
 
 
-def versions(tensors: list[torch.Tensor]) -> list[int]:
+def versions(tensors: list[torch.Tensor], plus: int = 0) -> list[int]:
     """The counters by which autograd notices that a saved tensor, or a view of it, has changed."""
-    return [tensor._version for tensor in tensors]
+    return [tensor._version + plus for tensor in tensors]
 
 
 def set_versions(tensors: list[torch.Tensor], values: list[int]) -> None:

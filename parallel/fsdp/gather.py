@@ -111,7 +111,7 @@ class Gatherer:
         self._shift_versions(_FREED)
 
     def _shift_versions(self, by: int) -> None:
-        private.set_versions(self.locals, shifted := [version + by for version in private.versions(self.locals)])
+        private.set_versions(self.locals, shifted := private.versions(self.locals, by))
         self.versions = shifted if self.is_plain else private.versions(self.parameters)
 
     def write_back(self) -> None:

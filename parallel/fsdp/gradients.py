@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def take_gradients(entries: Sequence[Entry]) -> list[Tensor | None]:
             have, want = gradient._layout, entry.gathered_layout
             if want is None:
                 gradient = gradient.full_tensor()
-            elif have.placements == want.placements:
+            elif have is want or have.placements == want.placements:
                 gradient = gradient._local_tensor
             elif axes := _summed_axes(have, want):
                 pending.setdefault((want.mesh, axes, entry.reduce_dtype), []).append(index)
@@ -48,6 +49,7 @@ def take_gradients(entries: Sequence[Entry]) -> list[Tensor | None]:
     return gradients
 
 
+@functools.lru_cache(maxsize=256)
 def _summed_axes(have: Layout, want: Layout) -> tuple[int, ...]:
     """The axes to sum over, if that is all it takes to get from one layout to the other."""
     pairs = list(zip(have.placements, want.placements, strict=True))
@@ -59,8 +61,10 @@ def _sum_in_one_bucket(
     gradients: list[Any], indices: list[int], mesh: DeviceMesh, axes: tuple[int, ...], dtype: torch.dtype
 ) -> None:
     parts = [gradients[index] for index in indices]
-    bucket = torch.cat([part.reshape(-1) for part in parts]).to(dtype)
+    bucket = torch.cat([part.flatten() for part in parts]).to(dtype)
     for axis in axes:
         mesh.group(axis).all_reduce(bucket)
-    for index, part, total in zip(indices, parts, bucket.split([part.numel() for part in parts]), strict=True):
-        gradients[index] = total.view(part.shape)
+    for index, part, total in zip(
+        indices, parts, bucket.split_with_sizes([part.numel() for part in parts]), strict=True
+    ):
+        gradients[index] = total if part.ndim == 1 else total.view_as(part)

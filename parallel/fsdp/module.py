@@ -15,6 +15,8 @@ from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.fsdp.unit import Unit
 
 _NO_BUFFERS = "is not supported: collectives use the parameters' own memory, not staging buffers. Leave the call out"
+# Eager calls are spared these wrappers' cost.
+_enter_untraced, _leave_untraced = torch.compiler.disable(schedule.enter), torch.compiler.disable(schedule.leave)
 
 
 class UnshardHandle:
@@ -53,16 +55,17 @@ class FSDPModule:
         return self._fsdp_run(super().__call__, args, kwargs)  # type: ignore[misc]
 
     def _fsdp_run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        enter, leave, given = schedule.enter, schedule.leave, (args, kwargs)
         if torch.compiler.is_dynamo_compiling():
             guard_on_hooks()
-        given = args, kwargs
-        call, casts, args, kwargs = schedule.enter(self._fsdp_unit, self._fsdp_more_follow, args, kwargs)
+            enter, leave = _enter_untraced, _leave_untraced
+        call, casts, args, kwargs = enter(self._fsdp_unit, self._fsdp_more_follow, args, kwargs)
         try:
             output = function(*args, **kwargs)
         except BaseException:
-            schedule.leave(call, casts, given, None, failed=True)
+            leave(call, casts, given, None, failed=True)
             raise
-        return schedule.leave(call, casts, given, output)
+        return leave(call, casts, given, output)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the shards' gradients, even while gathered parameters stand in their place."""

@@ -50,6 +50,17 @@ class Shared:
         return container if self.casts is None else self.casts.original(container)
 
 
+def may_cast(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """False if a glance shows that `Casts` would change nothing."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            if value.dtype is not dtype and value.is_floating_point():
+                return True
+        elif not isinstance(value, _NEVER_ENTERED):
+            return True
+    return False
+
+
 class Casts:
     """A call's arguments with their floating-point tensors cast, and the way back for what the call does to them.
 

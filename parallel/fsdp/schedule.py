@@ -12,6 +12,7 @@ ranks decide alike. If their programs differ, the watchdog says so.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import threading
 import weakref
@@ -24,17 +25,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.data_parallel import forget_gathered
+from shardmesh.dtensor.torch_private import never_compile
 from shardmesh.parallel import engine
 from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
 from shardmesh.parallel.fsdp.calls import Call, Reach, Timelines
 from shardmesh.parallel.fsdp.delivery import Collector, deliver
-from shardmesh.parallel.fsdp.nested import Casts, Shared, cast, map_tensors
+from shardmesh.parallel.fsdp.nested import Casts, Shared, cast, map_tensors, may_cast
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
 from shardmesh.parallel.fsdp.slots import holder_of
-from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, owners_of
+from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, owners_of, sort_leaves
 from shardmesh.parallel.torch_private import after_backward
+
+_NOTHING = contextlib.nullcontext()
 
 
 class Order:
@@ -101,7 +105,7 @@ class Schedule:
     def watch_backward(self) -> None:
         engine.run_backward_through(self._run_backward)
 
-    @torch.compiler.disable
+    @never_compile
     def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Casts | None, Any, Any]:
         """Before a unit's forward. `more_follow` says that another module of the unit should be called next."""
         if self.backwards:
@@ -115,7 +119,7 @@ class Schedule:
         call = Call(unit, self.running[-1] if self.running else None, more_follow)
         call.root.family[unit] = None
         precision, casts = unit.settings.precision, None
-        if precision.param_dtype is not None and precision.cast_forward_inputs:
+        if precision.param_dtype and precision.cast_forward_inputs and may_cast(precision.param_dtype, args, kwargs):
             casts = Casts(precision.param_dtype, (args, kwargs))
             args, kwargs = casts.arguments
         if not unit.is_planned:
@@ -164,7 +168,7 @@ class Schedule:
                 each.gather()
         return again
 
-    @torch.compiler.disable
+    @never_compile
     def leave(self, call: Call, casts: Casts | None, given: Any, output: Any, failed: bool = False) -> Any:
         """After a unit's forward on the arguments `given`. Returns the output to pass on."""
         unit = call.unit
@@ -259,12 +263,13 @@ class Schedule:
         # Sorted, since the ranks' graphs may differ inside a module.
         calls = sorted((call for calls in backward.awaited.values() for call in calls), key=lambda call: call.start)
         self._prepare_units(backward, (call.unit for call in calls))
-        self._prepare_units(backward, owners_of(reach.leaves))
-        if adopters := adopters_of(reach.leaves):
+        owners, others = sort_leaves(reach.leaves)
+        self._prepare_units(backward, owners)
+        if adopters := adopters_of(others):
             for unit in adopters:
                 unit.additions.refresh()
             self._prepare_units(backward, adopters)
-        for leaf in reach.leaves if backward.accumulates else ():
+        for leaf in others if backward.accumulates else ():
             if type(leaf) is DTensor and leaf._data_parallel is not None and holder_of(leaf):
                 self._collect(backward, leaf)  # The loss uses the shard itself.
 
@@ -328,7 +333,7 @@ class Schedule:
         if not unit.trainable:
             return
         syncs = unit.syncs()
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _NOTHING:
             if syncs or unit.settings.reduce_scatter:
                 self._deliver(leave=unit.settings.reductions_in_flight - 1)
                 self.in_flight.append(unit.reduce(fully=syncs))

@@ -33,18 +33,25 @@ class Lane:
             work = tracing.on_behalf_of(module)(work)
             if private.profiler._is_profiler_enabled:
                 work = torch.profiler.record_function(label)(work)
-        with torch.no_grad():
-            if self.stream is None or self._fork is None:
-                work(*args)
-                return None
-            compute = torch.cuda.current_stream(self.stream.device_index)
-            self._fork.record(compute)
-            self._fork.wait(self.stream)
-            torch.cuda.set_stream(self.stream)
-            try:
-                work(*args)
-            finally:
-                torch.cuda.set_stream(compute)
+        tracks = torch.is_grad_enabled()
+        private.set_grad_enabled(False)
+        try:
+            return self._queue(work, args)
+        finally:
+            private.set_grad_enabled(tracks)
+
+    def _queue(self, work: Callable[..., None], args: tuple[Any, ...]) -> torch.cuda.Event | None:
+        if self.stream is None or self._fork is None:
+            work(*args)
+            return None
+        compute = torch.cuda.current_stream(self.stream.device_index)
+        self._fork.record(compute)
+        self._fork.wait(self.stream)
+        torch.cuda.set_stream(self.stream)
+        try:
+            work(*args)
+        finally:
+            torch.cuda.set_stream(compute)
         return self.stream.record_event()
 
     def finish(self) -> None:

@@ -372,15 +372,22 @@ class Unit:
 
 def owners_of(tensors: Iterable[Tensor]) -> list[Unit]:
     """The units whose gathered parameters are among these, in an order that all ranks share."""
-    units = {ref() for tensor in tensors if (ref := _owners.get(id(tensor)))}
-    return _in_order(units)
+    return sort_leaves(tensors)[0]
+
+
+def sort_leaves(tensors: Iterable[Tensor]) -> tuple[list[Unit], list[Tensor]]:
+    """`owners_of` these tensors, and those that are no gathered parameters."""
+    by_id = {id(tensor): tensor for tensor in tensors}
+    refs = set(map(_owners.get, by_id))
+    others = [tensor for key, tensor in by_id.items() if key not in _owners] if None in refs else []
+    return _in_order({ref() for ref in refs if ref is not None}), others
 
 
 def adopters_of(tensors: Iterable[Tensor]) -> list[Unit]:
     """The units to which some of these were added after sharding. A pass may reach those without entering the unit."""
     units: set[Unit | None] = set()
     for tensor in tensors:
-        if id(tensor) not in _owners and isinstance(tensor, nn.Parameter):
+        if isinstance(tensor, nn.Parameter):
             if tensor not in _adopters:
                 _adopters[tensor] = [weakref.ref(unit) for unit in _units if unit.additions.includes(tensor)]
             units.update(ref() for ref in _adopters[tensor])

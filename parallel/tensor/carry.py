@@ -180,15 +180,21 @@ class _Carry(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, way: Move, plain: bool, pending: bool) -> torch.Tensor:
         ctx.was_plain = was_plain = not isinstance(x, DTensor)
         ctx.back = way.back if not pending else way.back_summing if was_plain or way.send else way.back_pending
-        ctx.is_kept = x.is_leaf and not was_plain
+        ctx.leaf = x if x.is_leaf and not was_plain else None
         return way.raw(x, plain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if (leaf := ctx.leaf) is None or ctx.back.send is not None:
+            return ctx.back.of_gradient(grad, ctx.was_plain), None, None, None
         # Autograd copies a gradient that others hold before it stores it, but cannot see that through a new wrapper.
-        if ctx.is_kept and ctx.back.send is None:
-            grad = grad.clone(memory_format=torch.contiguous_format)
-        return ctx.back.of_gradient(grad, ctx.was_plain), None, None, None
+        result = ctx.back.of_gradient(grad.clone(memory_format=torch.contiguous_format), False)
+        is_final = type(grad) is torch.Tensor and grad.ndim == 1 and not torch.is_grad_enabled()
+        # It would store a detached copy, which for a DTensor costs a dispatch.
+        if is_final and type(leaf._local_tensor) is torch.Tensor and private.would_only_store_gradient(leaf):
+            leaf.grad = result
+            return None, None, None, None
+        return result, None, None, None
 
 
 _carry = private.direct_apply(_Carry)

@@ -49,12 +49,12 @@ class Terms:
         placement, shape = self.way.wanted, self.way.target.local_shape
         send: Any = self.way.send
         if not isinstance(placement, Shard):
-            result = total.view(shape)
+            result = total.view(*shape)
             return result, send.start(result, result, True)
         if not send.is_direct:
             outer = shape[: placement.dim].numel()
             self._total = total = total.view(outer, self.way.group.size, -1).transpose(0, 1).contiguous()
-        result = total.new_empty(shape)
+        result = total.new_empty(*shape)
         return result, send.start(result, total, True)
 
     def take(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:

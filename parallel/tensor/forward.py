@@ -59,7 +59,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     layer = module._parallel_layer
     drift = layer.drift
     is_watched = drift.is_alert or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS or profiler._is_profiler_enabled
-    if layer.round < drift.round and not is_watched:
+    if not is_watched and (layer.round < drift.round or drift.starts_idle_round(layer, module.training)):
         layer.round = drift.round
         result = module._parallel_forward(*args, **kwargs)
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -131,9 +130,9 @@ class _Linear(torch.autograd.Function):
         grad_x = grad_weight = grad_bias = None
         if back is not None:
             grad = back.of_gradient(grad, True)
-        rows, dtype, matrix = math.prod(shape[:-1]), grad.dtype, weight._local_tensor
+        dtype, matrix, is_vector = grad.dtype, weight._local_tensor, len(shape) == 1
         if wants_bias:
-            grad_bias = _wrapped(grad.reshape(rows, grad.shape[-1]).sum(0), bias_layout)
+            grad_bias = _wrapped((grad[None] if is_vector else grad.flatten(0, -2)).sum(0), bias_layout)
         if torch.is_grad_enabled():  # This pass is to be differentiated in its turn.
             grad = grad if back is None else back.stay(grad, True, pending=True)
             matrix, terms, owner = move_of(weight, weight.device_mesh, WHOLE, None)(weight, True), None, None
@@ -141,12 +140,12 @@ class _Linear(torch.autograd.Function):
             terms = None
         if dtype is not matrix.dtype or dtype.is_complex or (x is not None and dtype is not x.dtype):
             x, matrix = None if x is None else _cast(x, dtype), _cast(matrix, dtype)
-        flat = grad.reshape(rows, grad.shape[-1])
+        flat = grad[None] if is_vector else grad.flatten(0, -2)
         if wants_x:
             grad_x = torch.mm(flat, matrix.t() if out_dim else matrix)
-            grad_x = grad_x.view(shape) if terms is None else terms.add(grad_x)
+            grad_x = grad_x.view(*shape) if terms is None else terms.add(grad_x)
         if wants_weight:
-            x = x.reshape(rows, shape[-1])
+            x = x[None] if is_vector else x.flatten(0, -2)
             grad_weight = _wrapped(torch.mm(x.t(), flat) if out_dim else torch.mm(flat.t(), x), weight._layout)
             # Autograd would store a detached copy, which for a DTensor costs a dispatch.
             if owner is not None and private.would_only_store_gradient(owner):

@@ -93,7 +93,10 @@ class _Replica(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: DTensor) -> torch.Tensor:
         ctx.parameter = parameter
-        return private.with_version_of(parameter, parameter._local_tensor)
+        local, alias = parameter._local_tensor, parameter._counting_alias
+        if alias is None or alias[0] is not local or not private.shares_storage(alias[1], local):
+            alias = parameter._counting_alias = local, private.with_version_of(parameter, local)
+        return alias[1].detach()
 
     @staticmethod
     def backward(ctx: Any, term: torch.Tensor) -> torch.Tensor | None:

@@ -182,9 +182,11 @@ class _Norm(_Positions):
 
 def _torch_norm(module: Any, step: _Norm, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     (x,) = args or kwargs.values()
+    if (weight := private.table_of(module, "weight").get("weight")) is None:
+        weight = module.weight  # It is parametrized, or there is none.
     if isinstance(module, nn.LayerNorm):
-        return step(x, True, module.normalized_shape, module.eps, module.weight, module.bias)
-    return step(x, False, module.normalized_shape, module.eps, module.weight)
+        return step(x, True, module.normalized_shape, module.eps, weight, module.bias)
+    return step(x, False, module.normalized_shape, module.eps, weight)
 
 
 def _own_norm(

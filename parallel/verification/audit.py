@@ -247,7 +247,7 @@ def _after_forward(root: Any, args: Any, result: Any) -> None:
     drift = audit.drift
     audit.round = drift.round
     count = audit.forwards[mode] = audit.forwards.get(mode, 0) + 1
-    if not drift.has_begun:  # The styled layers are compiled, or were not called.
+    if drift.is_eager and not drift.has_begun:  # The styled layers are compiled, or were not called.
         drift.is_eager = False
     if drift.is_eager or drift.is_alert:
         audit.check_output(result)
@@ -256,9 +256,10 @@ def _after_forward(root: Any, args: Any, result: Any) -> None:
 
 
 def _before_backward(request: Request) -> Callable[[Any], None] | None:
-    if is_trial():
+    audits = () if is_trial() else [audit for ref in _audits.keyrefs() if (audit := ref())]
+    states = [(audit, before) for audit in audits if (before := audit.before_backward())]
+    if not states:
         return None
-    states = [(audit, before) for audit in list(_audits) if (before := audit.before_backward())]
 
     def after(result: Any) -> None:
         for audit, before in states:
@@ -267,4 +268,4 @@ def _before_backward(request: Request) -> Callable[[Any], None] | None:
             else:
                 audit.after_grad({id(x): gradient for x, gradient in zip(request.inputs, result, strict=True)})
 
-    return after if states else None
+    return after

@@ -70,7 +70,7 @@ class Drift:
         self._has_drawn |= has_drawn
         return has_drawn
 
-    def _starts_idle_round(self, layer: Layer, training: bool) -> bool:
+    def starts_idle_round(self, layer: Layer, training: bool) -> bool:
         """Start a round in which nothing is due, if this is one."""
         is_idle = self.round + 1 < self._next_look and training == self._training and not self.is_alert
         if is_idle and layer.round == self.round and not (in_backward() or is_trial()):
@@ -97,7 +97,7 @@ class Drift:
 
     def before(self, layer: Layer, module: nn.Module, x: Any) -> None:
         """Needed for a layer that is new or comes again, and in an alert round for every one."""
-        if self._starts_idle_round(layer, module.training):
+        if self.starts_idle_round(layer, module.training):
             return
         if not isinstance(x, Tensor) or self.mesh.size() == 1 or not can_compare(x):
             return
