@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardmesh.parallel.fsdp.nested import map_tensors
+from shardmesh.parallel.torch_private import put_first
 
 if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit
@@ -24,9 +25,8 @@ def copy_views_for_hooks(unit: Unit, tables: Iterable[Any]) -> None:
         if all(home.startswith("shardmesh.") for home in homes):
             table.pop(_KEY, None)
             continue
-        if _KEY not in table or table[_KEY].args[0] is not unit:
-            table[_KEY] = partial(_copy_views, unit)
-        table.move_to_end(_KEY, last=False)
+        if next(iter(table)) != _KEY or table[_KEY].args[0] is not unit:
+            put_first(table, _KEY, partial(_copy_views, unit))
 
 
 def _copy_views(unit: Unit, module: nn.Module, args: Any, output: Any) -> Any:

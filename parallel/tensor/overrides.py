@@ -21,7 +21,7 @@ def overrides(style: object, *names: str) -> bool:
     return any(m is not None and not getattr(m, "__module__", "").startswith(f"{__package__}.") for m in methods)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Place:
     """As `Convert`, but made of DTensor's own methods, so that it may be built while the compiler traces."""
 

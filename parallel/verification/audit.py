@@ -21,7 +21,7 @@ from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.tensor.errors import PlanError, warn
 from shardmesh.parallel.tensor.hooks import flow
 from shardmesh.parallel.tensor.layers import is_setting
-from shardmesh.parallel.torch_private import accumulation_hooks, is_batched
+from shardmesh.parallel.torch_private import accumulation_hooks, hook_tables, is_batched, put_first
 from shardmesh.parallel.verification.drift import TOLERANCE, can_compare, drift_on
 from shardmesh.parallel.verification.intent import caller_sums_gradients, optimizer_sums_gradients
 
@@ -38,7 +38,8 @@ def start_audit(root: nn.Module, mesh: DeviceMesh) -> None:
     if mesh.size() == 1:
         return
     if "_parallel_audit" not in vars(root):
-        root.register_forward_pre_hook(_before_forward, prepend=True)
+        key = root.register_forward_pre_hook(_before_forward).id
+        put_first(hook_tables(root)["forward_pre"], key, _before_forward)
         root.register_forward_hook(_after_forward)
     vars(root)["_parallel_audit"] = _Audit(root, mesh)
 

@@ -53,7 +53,7 @@ class Heads(nn.Module):
         self.q, self.norm, self.o = nn.Linear(6, 8), nn.RMSNorm(2), nn.Linear(8, 6)
 
     def forward(self, x):
-        return self.o(self.norm(self.q(x).unflatten(-1, (-1, 2))).flatten(2))
+        return self.o(self.norm(self.q(x).view(*x.shape[:2], -1, 2)).flatten(2))
 
 
 def heads_plan(**more):
