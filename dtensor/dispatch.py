@@ -9,22 +9,26 @@ import torch
 from torch import Tensor
 
 from shardmesh.dtensor import tracing
+from shardmesh.dtensor.aliasing import clock_of
 from shardmesh.dtensor.call import Call
 from shardmesh.dtensor.planning import make_plan
 from shardmesh.dtensor.registry import plans
 from shardmesh.dtensor.schema import Form, Schema, leaves, schema_of
-from shardmesh.dtensor.tensor import DTensor
+from shardmesh.dtensor.tensor import DTensor, wrap_view
 from shardmesh.dtensor.torch_private import Op, never_compile
 
 MOST_PLANS = 8192
 
 # By the op's id, which hashes faster than the op does. Each schema keeps its op alive.
 _schemas: dict[int, Schema] = {}
+_DETACH = torch.ops.aten.detach.default
 _NUMBERS = frozenset({int, float, bool, complex})
 
 
 @never_compile
 def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    if op is _DETACH and (detached := _detached(args[0])) is not None:
+        return detached
     schema = _schemas.get(id(op)) or _schemas.setdefault(id(op), schema_of(op))
     given = (*args, *kwargs.values()) if kwargs else args
     key: list[Any] = [schema, *kwargs] if kwargs else [schema]
@@ -48,6 +52,16 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: di
         with tracing.report("op", next(x for x in leaves(local) if isinstance(x, Tensor)), op, given):
             return plan(given, local)
     return plan(given, local)
+
+
+def _detached(x: DTensor) -> DTensor | None:
+    """Autograd detaches each gradient that it stores, so the ordinary case goes without a plan."""
+    local = x._local_tensor
+    if type(local) is not Tensor or x._mirror is not None or tracing.tracers or torch.is_inference_mode_enabled():
+        return None
+    view = wrap_view(local.detach(), x._layout)
+    view._clock = clock_of(x)
+    return view
 
 
 def _describe(value: Any, key: list[Any], ignores_numbers: bool) -> Any:

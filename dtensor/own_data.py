@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor import torch_private as private
@@ -57,12 +57,15 @@ def are_own_tensors(op: Any, weights: list[DTensor], data: list[Tensor], is_own:
 
 
 def _are_shared(data: list[Tensor], mesh: DeviceMesh) -> bool:
-    states = [(mesh, None if x.is_inference() else private.version_of(x)) for x in data]
-    if mesh.size() > 1 and any(_shared.get(x) != now or now[1] is None for x, now in zip(data, states, strict=True)):
+    # A weak reference to a parameter would forbid swapping it, as converting its module may.
+    holders = [x.untyped_storage() if isinstance(x, nn.Parameter) else x for x in data]
+    states = [(holder, (mesh, id(x), private.version_of(x))) for holder, x in zip(holders, data, strict=True)]
+    is_known = all(_shared.get(holder) == now for holder, now in states) and not any(x.is_inference() for x in data)
+    if mesh.size() > 1 and not is_known:
         if _differ([summary(x) for x in data], mesh):
             return False
-        for x, now in zip(data, states, strict=True):
-            _shared[x] = now
+        for holder, now in states:
+            _shared[holder] = now
     return True
 
 

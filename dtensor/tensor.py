@@ -218,7 +218,7 @@ class DTensor(Tensor):
         tensor = wrap(local, Layout.of(mesh, placements, size, local.dtype, stride))
         if is_mirrored:
             sever(tensor)
-        return tensor._mark(mark)
+        return tensor if mark is None else tensor._mark(mark)
 
     def __coerce_tangent_metadata__(self) -> DTensor:
         """The layout that the compiler assumes for this output's gradient."""

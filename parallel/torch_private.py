@@ -167,6 +167,15 @@ def gradient_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], tor
     return list((parameter._backward_hooks or {}).values())
 
 
+def has_users_gradient_hooks(parameter: torch.Tensor) -> bool:
+    """Of either kind. The styles' own say that they are internal."""
+    for table in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
+        for hook in table.values() if table else ():
+            if not getattr(hook, "is_internal", False):
+                return True
+    return False
+
+
 def take_gradient_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], Any]]:
     hooks = list(gradient_hooks(tensor))
     (tensor._backward_hooks or {}).clear()

@@ -44,9 +44,9 @@ class Additions:
                 self.mesh.group().broadcast(sent := local.to(self.mesh.device).contiguous())
                 local.copy_(sent)
 
-    def includes(self, parameter: Tensor) -> bool:
+    def is_among(self, ids: set[int]) -> bool:
         self._look()
-        return any(module._parameters[name] is parameter for module, name in self.places)
+        return any(id(module._parameters[name]) in ids for module, name in self.places)
 
     def _look(self) -> None:
         """Search again if any member's children or parameters have changed."""

@@ -35,7 +35,7 @@ from shardmesh.parallel.fsdp.nested import Casts, Shared, cast, map_tensors, may
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
 from shardmesh.parallel.fsdp.slots import holder_of
-from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, owners_of, sort_leaves
+from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, living_units, owners_of, sort_leaves
 from shardmesh.parallel.torch_private import after_backward
 
 _NOTHING = contextlib.nullcontext()
@@ -230,6 +230,8 @@ class Schedule:
         return outermost.order
 
     def _run_backward(self, request: engine.Request, run: engine.Run) -> Any:
+        if not living_units:
+            return run(request)
         backward, hooks = Backward(request), []
         reach = self.timeline.reach(request.tensors)
         if self.thread != threading.get_ident() and not _has_weights(reach):

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.aliasing import write_count
@@ -24,7 +23,7 @@ from shardmesh.parallel.fsdp.gradients import take_gradients
 from shardmesh.parallel.fsdp.policies import Settings
 from shardmesh.parallel.fsdp.private import accumulation_hooks, has_gradient_hooks
 from shardmesh.parallel.fsdp.reduce import Reducer, Reduction
-from shardmesh.parallel.fsdp.slots import Slot
+from shardmesh.parallel.fsdp.slots import Slot, holder_of
 from shardmesh.parallel.fsdp.views import copy_views_for_hooks
 
 _ADVICE = (
@@ -35,9 +34,7 @@ _ADVICE = (
 _units_made: collections.Counter[tuple[int, ...]] = collections.Counter()
 # By the id of a gathered parameter, for as long as its entry lives, and so holds it.
 _owners: dict[int, weakref.ref[Unit]] = {}
-_units: weakref.WeakSet[Unit] = weakref.WeakSet()
-# For each other parameter that a backward pass has reached, the units to which it was added.
-_adopters = WeakIdKeyDictionary()
+living_units: weakref.WeakSet[Unit] = weakref.WeakSet()
 # How many of a unit's calls can still be entered by a tensor other than their result, once that result is gone.
 _CALLS_KEPT = 1024
 
@@ -66,7 +63,7 @@ class Unit:
         self.group = self.mesh.group()
         self.number = _units_made[self.group.ranks]
         _units_made[self.group.ranks] += 1
-        _units.add(self)
+        living_units.add(self)
         self.entries: list[Entry] = []
         self.gatherers: list[Gatherer] = []
         self.reducers: list[Reducer] = []
@@ -385,13 +382,8 @@ def sort_leaves(tensors: Iterable[Tensor]) -> tuple[list[Unit], list[Tensor]]:
 
 def adopters_of(tensors: Iterable[Tensor]) -> list[Unit]:
     """The units to which some of these were added after sharding. A pass may reach those without entering the unit."""
-    units: set[Unit | None] = set()
-    for tensor in tensors:
-        if isinstance(tensor, nn.Parameter):
-            if tensor not in _adopters:
-                _adopters[tensor] = [weakref.ref(unit) for unit in _units if unit.additions.includes(tensor)]
-            units.update(ref() for ref in _adopters[tensor])
-    return _in_order(units)
+    reached = {id(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter) and not holder_of(tensor)}
+    return _in_order(unit for unit in living_units if unit.additions.is_among(reached)) if reached else []
 
 
 def _in_order(units: Iterable[Unit | None]) -> list[Unit]:

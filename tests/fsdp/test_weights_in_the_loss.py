@@ -210,3 +210,14 @@ def test_a_plain_parameter_refuses_a_shard_for_its_data(mesh):
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         average.head.weight.data = weight.data
     assert_close(average.head.weight, weight.full_tensor())
+
+
+@on_mesh(dp=2)
+def test_parameters_that_met_in_a_loss_can_still_be_swapped(mesh):
+    anchor = Lm()
+    model = sharded_copy(anchor, mesh)
+    (model.head.weight - anchor.head.weight).square().sum().backward()
+    model.zero_grad()
+    torch.utils.swap_tensors(anchor.head.weight, nn.Parameter(torch.ones(5, 6)))
+    assert model.double().head.weight.dtype == torch.float64
+    assert_close(anchor.head.weight, torch.ones(5, 6))
