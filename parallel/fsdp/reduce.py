@@ -80,7 +80,6 @@ class Reducer:
         # Which entries had a gradient last time, here and on any rank. A CUDA graph repeats that.
         self._had: tuple[bool, ...] = ()
         self._used: list[bool] = []
-        self._all_flags = torch.ones(self.group.size, len(entries), dtype=self.dtype, device=device)
 
     @staticmethod
     def _shard_view(entry: Entry, offset: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
@@ -194,10 +193,8 @@ class Reducer:
         return torch.cat([*columns, self._flags()], dim=1, out=table).view(-1)
 
     def _flags(self) -> Tensor:
-        if all(self._had):
-            return self._all_flags
-        flags, at = self._all_flags.clone(), 0
-        for had, run in itertools.groupby(self._had):
+        flags, at = torch.ones(self.group.size, len(self._had), dtype=self.dtype, device=self.device), 0
+        for had, run in () if all(self._had) else itertools.groupby(self._had):
             start, at = at, at + len(list(run))
             if not had:
                 flags[:, start:at].zero_()
@@ -257,7 +254,7 @@ class Reduction:
             return
         reducer = self.reducer
         used = [True] * len(self.had) if self.zeros_for_unused else reducer.used_anywhere(self.shards, self.had)
-        shards = self.shards.to(dtype=reducer.entries[0].layout.dtype)
+        shards = self.shards.to(reducer.entries[0].layout.dtype)
         gradients = []
         for entry, view, is_used in zip(reducer.entries, reducer.views, used, strict=True):
             if is_used:

@@ -28,6 +28,7 @@ def summary(sent):
 def test_collectives_are_counted_by_module_and_pass(mesh, tmp_path):
     plan = {"1.0": ColwiseParallel(), "1.2": RowwiseParallel()}
     model = parallelize_module(nn.Sequential(nn.Linear(4, 4), mlp()), mesh, plan)
+    hooks = [dict(module._forward_hooks) for module in model.modules()]
     with CommDebugMode() as sent:
         model(seeded(3, 4)).sum().backward()
     assert summary(sent) == [
@@ -40,7 +41,7 @@ def test_collectives_are_counted_by_module_and_pass(mesh, tmp_path):
     assert str(sent).splitlines()[1].split() == ["Sequential.1.2", "forward", "all_reduce", "1", "48"]
     sent.generate_json_dump(file := tmp_path / f"{mesh.get_rank()}.json", noise_level=0)
     assert [(row["phase"], row["bytes"]) for row in json.loads(file.read_text())] == [("forward", 48), ("backward", 48)]
-    assert not any(module._forward_hooks for module in (model, model[0]))
+    assert [dict(module._forward_hooks) for module in model.modules()] == hooks
 
 
 @on_mesh(tp=2)
