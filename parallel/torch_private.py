@@ -62,6 +62,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def compiles_backward() -> bool:
+    """Whether a backward pass that starts now would be a compiled one."""
+    return compiled_autograd.compiled_autograd_enabled
+
+
 def is_compiled_autograd() -> bool:
     """Whether the backward pass now running is a compiled one, which must be handed every gradient."""
     return compiled_autograd.in_compiled_autograd_region

@@ -254,7 +254,7 @@ class Reduction:
             return
         reducer = self.reducer
         used = [True] * len(self.had) if self.zeros_for_unused else reducer.used_anywhere(self.shards, self.had)
-        shards = self.shards.to(reducer.entries[0].layout.dtype)
+        shards = self.shards.to(dtype=reducer.entries[0].layout.dtype)
         gradients = []
         for entry, view, is_used in zip(reducer.entries, reducer.views, used, strict=True):
             if is_used:

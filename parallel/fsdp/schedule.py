@@ -36,7 +36,7 @@ from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.reduce import Reduction
 from shardmesh.parallel.fsdp.slots import holder_of
 from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, living_units, owners_of, sort_leaves
-from shardmesh.parallel.torch_private import after_backward
+from shardmesh.parallel.torch_private import after_backward, compiles_backward
 
 _NOTHING = contextlib.nullcontext()
 
@@ -239,9 +239,8 @@ class Schedule:
         self.backwards.append(backward)
         try:
             self._prepare(backward, reach)
-            hooks = [
-                node.register_prehook(functools.partial(self._open, backward, call)) for node, call in reach.entries
-            ]
+            opens = _open_untraced if compiles_backward() else self._open
+            hooks = [node.register_prehook(functools.partial(opens, backward, call)) for node, call in reach.entries]
             result = run_for_inputs(request, run, self.backwards[0].units) if request.inputs else run(request)
             if not backward.is_finished:
                 self._finish(backward)
@@ -292,7 +291,7 @@ class Schedule:
                 for parameter in unit.collected() if backward.accumulates else ():
                     self._collect(backward, parameter)
 
-    @torch.compiler.disable
+    @never_compile
     def _open(self, backward: Backward, entered: Call, _: object) -> None:
         """Before a node by which the pass enters a call."""
         if not backward.has_opened:
@@ -477,3 +476,4 @@ def _free(unit: Unit, keep_among: int | None = None) -> None:
 
 
 schedule = Schedule()
+_open_untraced = torch.compiler.disable(schedule._open)

@@ -54,10 +54,13 @@ class Unit:
         self.module, self.slots, self.mesh, self.settings = modules[0], slots, mesh, settings
         self.prefetches: dict[str, list[Unit]] = {}
         self.additions = Additions(modules, ignored, mesh)
+        self.has_ties = False  # whether another unit holds one of its parameters too
         self._reset()
         for slot in slots.values():
             slot.units.append(self)
             slot.claim()
+            for other in {unit for tied in slot.sharding.slots for unit in tied.units} - {self}:
+                self.has_ties = other.has_ties = True
 
     def _reset(self) -> None:
         self.group = self.mesh.group()
@@ -91,7 +94,7 @@ class Unit:
         self.orders: dict[str, list[Unit]] = {}  # as a root: the order in which they last ran, by phase
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("name", "module", "slots", "additions", "mesh", "settings", "prefetches")
+        kept = ("name", "module", "slots", "additions", "mesh", "settings", "prefetches", "has_ties")
         return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -138,7 +141,7 @@ class Unit:
     def collected(self) -> list[Tensor]:
         """The parameters whose gradients are complete only when a backward pass ends."""
         found = self.additions.trainable() if self.additions.places else []
-        for entry in self.trainable:
+        for entry in self.trainable if self.has_ties else ():
             is_shared = len(entry.sharding.slots) > len(entry.slots) or len(entry.slots[0].units) > 1
             if is_shared and (has_gradient_hooks(entry.sharded) or accumulation_hooks(entry.sharded)):
                 found.append(entry.sharded)
