@@ -29,7 +29,12 @@ import torch.distributed.checkpoint as dcp
 import torch.distributed.tensor as torch_dtensor
 
 from shardmesh import checkpoint, collectives, dtensor
-from shardmesh.checkpoint import index, loading, matching, plan, saving, shards
+from shardmesh.checkpoint.format import index
+from shardmesh.checkpoint.loading import matching
+from shardmesh.checkpoint.loading import stages as loading
+from shardmesh.checkpoint.saving import plan
+from shardmesh.checkpoint.saving import stages as saving
+from shardmesh.checkpoint.state import shards
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import wrap
 
@@ -206,7 +211,7 @@ def plan_once(tensors: int, ranks: int) -> Row:
     outline = saving.outline_of({key: ((key,), shards.Local.of(tensor)) for key, tensor in state.items()})
     base = plan.Outline.from_json(json.loads(json.dumps(outline.to_json())))
     report = outline.report(base)
-    reports = json.dumps([report | {"seats": [(outline.seats[0][0], rank)]} for rank in range(ranks)])
+    reports = json.dumps([report | {"positions": [(outline.positions[0][0], rank)]} for rank in range(ranks)])
     planner = plan.Planner(base, json.loads(reports), 0)
     planner.comparisons()
     entries, _ = planner.assign(())

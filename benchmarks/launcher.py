@@ -25,14 +25,14 @@ from torch import nn
 
 from benchmarks import workload
 from shardmesh import collectives
-from shardmesh.collectives.environment import Place
 from shardmesh.collectives.group import group_of
-from shardmesh.collectives.job import Job
+from shardmesh.collectives.job.environment import RankInfo
+from shardmesh.collectives.job.job import Job
+from shardmesh.collectives.job.store import serve
 from shardmesh.collectives.journal import Journal
-from shardmesh.collectives.store import serve
-from shardmesh.collectives.watchdog.board import TICK, Board
-from shardmesh.collectives.watchdog.courier import Courier
-from shardmesh.collectives.watchdog.timekeeper import Timekeeper
+from shardmesh.collectives.watchdog.deadline_monitor import DeadlineMonitor
+from shardmesh.collectives.watchdog.peer_monitor import PeerMonitor
+from shardmesh.collectives.watchdog.store import TICK, WatchdogStore
 
 SHARDMESH = [sys.executable, "-m", "shardmesh.launch", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -134,22 +134,22 @@ class CountingStore:
 def store_load(args: argparse.Namespace) -> list[dict]:
     rows = []
     for size in (64, 256, 1024):
-        store, couriers = serve(socket.create_server(("127.0.0.1", 0)), "127.0.0.1"), []
-        counting = CountingStore(Board(store, size).store)
+        store, monitors = serve(socket.create_server(("127.0.0.1", 0)), "127.0.0.1"), []
+        counting = CountingStore(WatchdogStore(store, size).store)
         for rank in range(size):
-            job, board = Job(Place(rank, size), "gloo", store, 600), Board(store, size)
+            job, keys = Job(RankInfo(rank, size), "gloo", store, 600), WatchdogStore(store, size)
             for ranks in (range(size), range(rank % 8, size, 8), range(rank // 8 * 8, rank // 8 * 8 + 8)):
                 group_of(job, tuple(ranks)).agree("a step", 1, "")
-            board.store = counting
-            couriers.append(Courier(Timekeeper(job, supervised=True), board, hosts_store=False))
+            keys.store = counting
+            monitors.append(PeerMonitor(DeadlineMonitor(job, supervised=True), keys, hosts_store=False))
         for _ in range(2):
             counting.counts.clear()
             others = time.process_time() - time.thread_time()
-            for courier in couriers:
-                courier.visit()
+            for monitor in monitors:
+                monitor.visit()
             # The only other thread is the store's.
             busy = time.process_time() - time.thread_time() - others
-        assert not any(courier.own.suspicion for courier in couriers)
+        assert not any(monitor.own.suspicion for monitor in monitors)
         rates = {f"{name}_per_s": count / TICK for name, count in counting.counts.items()}
         rows.append({"ranks": size, **rates, "store_cpu_percent": busy / TICK * 100})
     return rows

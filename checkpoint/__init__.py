@@ -3,8 +3,9 @@
 from shardmesh.checkpoint.api import async_save, load, save
 from shardmesh.checkpoint.checkpointer import Checkpointer
 from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError
-from shardmesh.checkpoint.exporting import export_pretrained
-from shardmesh.checkpoint.pretrained import load_pretrained
+from shardmesh.checkpoint.huggingface.exporting import export_pretrained
+from shardmesh.checkpoint.huggingface.importing import load_pretrained
+from shardmesh.checkpoint.state.tree import Stateful
 from shardmesh.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -14,7 +15,6 @@ from shardmesh.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from shardmesh.checkpoint.tree import Stateful
 
 __all__ = [
     "CheckpointError",

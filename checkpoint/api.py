@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from shardmesh.checkpoint import background
 from shardmesh.checkpoint.errors import CheckpointError
-from shardmesh.checkpoint.generation import settings_to_save
-from shardmesh.checkpoint.loading import read_checkpoint
-from shardmesh.checkpoint.saving import Items, write_checkpoint
-from shardmesh.checkpoint.shards import needs_settling, settled
-from shardmesh.checkpoint.storage import Folder, Location, open_folder
-from shardmesh.checkpoint.team import AnyGroup, Team
-from shardmesh.checkpoint.tree import Leaves, Stateful, checked_root, flatten
-from shardmesh.checkpoint.turns import Turns
+from shardmesh.checkpoint.io.storage import Folder, Location, open_folder
+from shardmesh.checkpoint.loading.stages import read_checkpoint
+from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
+from shardmesh.checkpoint.saving import background
+from shardmesh.checkpoint.saving.stages import Items, write_checkpoint
+from shardmesh.checkpoint.state.generation import settings_to_save
+from shardmesh.checkpoint.state.shards import needs_settling, settled
+from shardmesh.checkpoint.state.stateful import StatefulCalls
+from shardmesh.checkpoint.state.tree import Leaves, Stateful, checked_root, flatten
 
 State = Mapping[str, Any] | Stateful
-Writer = Callable[[Items, Folder, Team], None]
+Writer = Callable[[Items, Folder, CheckpointRanks], None]
 
 
 def save(
@@ -44,7 +44,7 @@ def save(
         CheckpointError: On every rank. The folder then holds the checkpoint that it held before, or the new one.
     """
     _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
-    write_now(state_dict, checkpoint_id, Team.of(process_group, no_dist), write_checkpoint)
+    write_now(state_dict, checkpoint_id, CheckpointRanks.of(process_group, no_dist), write_checkpoint)
 
 
 def async_save(
@@ -67,7 +67,7 @@ def async_save(
     threaded = getattr(async_checkpointer_type, "value", async_checkpointer_type) == "thread"
     _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
     _refuse(async_stager=async_stager, async_checkpointer_type=None if threaded else async_checkpointer_type)
-    return start_save(state_dict, checkpoint_id, Team.of(process_group, no_dist), write_checkpoint)
+    return start_save(state_dict, checkpoint_id, CheckpointRanks.of(process_group, no_dist), write_checkpoint)
 
 
 def load(
@@ -100,47 +100,49 @@ def load(
             damaged block, tensors hold a mixture and must be loaded again.
     """
     _refuse(storage_reader=storage_reader, planner=planner)
-    team = Team.of(process_group, no_dist)
-    team.stage(lambda: _begin(checkpoint_id))
-    read_checkpoint(state_dict, _folder(checkpoint_id), team, strict, from_rank)
+    ranks = CheckpointRanks.of(process_group, no_dist)
+    ranks.stage(lambda: _begin(checkpoint_id))
+    read_checkpoint(state_dict, _folder(checkpoint_id), ranks, strict, from_rank)
 
 
-def write_now(state: State, location: Location | None, team: Team, write: Writer) -> None:
-    folder, items = _prepare(state, location, team, lambda items: items)
-    write(items, folder, team)
+def write_now(state: State, location: Location | None, ranks: CheckpointRanks, write: Writer) -> None:
+    folder, items = _prepare(state, location, ranks, lambda items: items)
+    write(items, folder, ranks)
 
 
-def start_save(state: State, location: Location | None, team: Team, write: Writer) -> background.PendingSave:
-    folder, items = _prepare(state, location, team, background.snapshots.take)
-    return background.start(lambda: write(items, folder, team.in_background()), folder)
+def start_save(
+    state: State, location: Location | None, ranks: CheckpointRanks, write: Writer
+) -> background.PendingSave:
+    folder, items = _prepare(state, location, ranks, background.snapshots.take)
+    return background.start(lambda: write(items, folder, ranks.in_background()), folder)
 
 
 def _prepare(
-    state: State, location: Location | None, team: Team, keep: Callable[[Items], Items]
+    state: State, location: Location | None, ranks: CheckpointRanks, keep: Callable[[Items], Items]
 ) -> tuple[Folder, Items]:
     """The part of a save that needs the caller's thread: each rank's local data, passed through `keep`."""
     leaves: Leaves = {}
     items: Items = {}
-    turns = Turns(team)
+    calls = StatefulCalls(ranks)
 
     def begin() -> Any:
         _begin(location)
-        team.require_real_ranks()
+        ranks.require_real_ranks()
         return checked_root(state)
 
     def collect() -> bool:
-        leaves.update(flatten(state, lambda _, path: turns.take(path).state))
-        leaves.update(flatten(settings_to_save(turns.modules())))
+        leaves.update(flatten(state, lambda _, path: calls.take(path).state))
+        leaves.update(flatten(settings_to_save(calls.modules())))
         if any(isinstance(leaf, torch.Tensor) and needs_settling(leaf) for _, leaf in leaves.values()):
             return True
         items.update(keep(_settle(leaves)))
         return False
 
-    turns.ask_all(begin)
+    calls.ask_all(begin)
     # Pending sums are reduced only once no rank can fail to take part.
-    if any(team.stage(collect)):
+    if any(ranks.stage(collect)):
         reduced = _settle(leaves)
-        team.stage(lambda: items.update(keep(reduced)))
+        ranks.stage(lambda: items.update(keep(reduced)))
     return _folder(location), items
 
 

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import torch
 
-from shardmesh.checkpoint import background
 from shardmesh.checkpoint.api import start_save, write_now
 from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, explained, listing
-from shardmesh.checkpoint.index import INDEX_NAME, written_by_a_save
-from shardmesh.checkpoint.loading import read_checkpoint
-from shardmesh.checkpoint.matching import Lenient
-from shardmesh.checkpoint.saving import Items, write_checkpoint
-from shardmesh.checkpoint.storage import Folder, Location, open_folder
-from shardmesh.checkpoint.team import AnyGroup, Team
-from shardmesh.checkpoint.termination import Hold
+from shardmesh.checkpoint.format.index import INDEX_NAME, written_by_a_save
+from shardmesh.checkpoint.io.storage import Folder, Location, open_folder
+from shardmesh.checkpoint.loading.matching import OptionalState
+from shardmesh.checkpoint.loading.stages import read_checkpoint
+from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
+from shardmesh.checkpoint.saving import background
+from shardmesh.checkpoint.saving.stages import Items, write_checkpoint
+from shardmesh.checkpoint.termination import SignalHold
 
 logger = logging.getLogger("shardmesh.checkpoint")
 
@@ -71,12 +71,12 @@ class Checkpointer:
         self._every, self._keep, self._asynchronous = every, keep, asynchronous
         self._newest: int | None = None
         self._pending: background.PendingSave | None = None
-        self._sigterm = Hold()
+        self._sigterm = SignalHold()
 
     @property
-    def _team(self) -> Team:
+    def _ranks(self) -> CheckpointRanks:
         """Found at each use, since the job may start after this object is made."""
-        return Team.of(self._process_group)
+        return CheckpointRanks.of(self._process_group)
 
     def resume(self, *, strict: bool = True, from_rank: int | None = None) -> int:
         """Load the newest checkpoint that is whole, and return its step; 0 if the run has none yet.
@@ -84,14 +84,14 @@ class Checkpointer:
         Damaged and unfinished ones are skipped, with a warning. A state that does not fit raises, as does a run
         whose checkpoints are all damaged. `strict` and `from_rank` are as in `load`.
         """
-        self._sigterm.take_turn(self._team.size)
-        self._team.stage(background.finish)
+        self._sigterm.take_turn(self._ranks.size)
+        self._ranks.stage(background.finish)
         self.skipped = {}
-        steps = self._team.on_first(lambda: sorted(self._steps().items(), reverse=True))
+        steps = self._ranks.on_first(lambda: sorted(self._steps().items(), reverse=True))
         for step, _ in steps:
-            state = {**self._state, _GENERATORS: (generators := Lenient())}
+            state = {**self._state, _GENERATORS: (generators := OptionalState())}
             try:
-                left_out = read_checkpoint(state, self._at(step), self._team, strict, from_rank)
+                left_out = read_checkpoint(state, self._at(step), self._ranks, strict, from_rank)
             except DamagedCheckpointError as error:
                 self.skipped[step] = str(error)
                 self._say(logging.WARNING, f"skipping step {step}: {error}")
@@ -116,7 +116,7 @@ class Checkpointer:
         If any rank has had SIGTERM, all save this step and raise `SystemExit(143)`; of several Checkpointers in one
         loop, each saves and the last raises. One all-reduce on the host.
         """
-        self._sigterm.take_turn(self._team.size)
+        self._sigterm.take_turn(self._ranks.size)
         failed = self._pending is not None and self._pending.done() and self._pending.wait() is not None
         stop, later, failed = self._agree(step, self._sigterm.requested, self._sigterm.awaits_another(step), failed)
         if stop:
@@ -127,7 +127,7 @@ class Checkpointer:
             self._sigterm.postpone(step)
             return True
         if failed:
-            self._team.stage(background.finish)
+            self._ranks.stage(background.finish)
         if self._every is None or step % self._every or step == self._newest:
             return False
         self._save(step, self._asynchronous)
@@ -168,16 +168,16 @@ class Checkpointer:
         """Check the step's number, and return for each flag whether any rank raised it."""
         known = isinstance(step, numbers.Integral) and 0 <= step < 1 << 62
         votes = [step, -step, *flags] if known else [-1, 1, *flags]
-        if self._team.group and self._team.size > 1:
+        if self._ranks.group and self._ranks.size > 1:
             tensor = torch.tensor(votes, dtype=torch.int64, device="cpu")
-            self._team.group.all_reduce(tensor, "max")
+            self._ranks.group.all_reduce(tensor, "max")
             votes = tensor.tolist()
         if votes[1] > 0:
             raise CheckpointError(f"a step is a whole number from 0 on, on every rank; this rank gave {step!r}")
         if votes[0] != -votes[1]:
             raise CheckpointError(f"the ranks are at different steps, from {-votes[1]} to {votes[0]}")
         if self._newest is None:
-            self._newest = self._team.on_first(lambda: self._newest_before(step))
+            self._newest = self._ranks.on_first(lambda: self._newest_before(step))
         if step < self._newest:
             raise CheckpointError(f"step {step} comes before step {self._newest}, which {self._folder} already holds")
         return [bool(vote) for vote in votes[2:]]
@@ -192,23 +192,23 @@ class Checkpointer:
         return newest
 
     def _save(self, step: int, asynchronous: bool) -> None:
-        def write(items: Items, folder: Folder, team: Team) -> None:
-            team.on_first(lambda: _mark(folder))
-            write_checkpoint(items, folder, team)
+        def write(items: Items, folder: Folder, ranks: CheckpointRanks) -> None:
+            ranks.on_first(lambda: _mark(folder))
+            write_checkpoint(items, folder, ranks)
             self.skipped.pop(step, None)
-            team.on_first(lambda: self._prune(step))
+            ranks.on_first(lambda: self._prune(step))
 
         generators = {"cpu": torch.get_rng_state()}
         if torch.cuda.is_initialized():
             generators["cuda"] = torch.cuda.get_rng_state()
         state = {**self._state, _GENERATORS: generators}
         if asynchronous:
-            self._pending = start_save(state, self._at(step).location, self._team, write)
+            self._pending = start_save(state, self._at(step).location, self._ranks, write)
         else:
-            write_now(state, self._at(step).location, self._team, write)
+            write_now(state, self._at(step).location, self._ranks, write)
         self._newest = step
 
-    def _restore_generators(self, saved: Lenient) -> None:
+    def _restore_generators(self, saved: OptionalState) -> None:
         if "cpu" in saved.found:
             torch.set_rng_state(saved.found["cpu"])
         if "cuda" in saved.found and torch.cuda.is_available():
@@ -239,7 +239,7 @@ class Checkpointer:
             logger.warning("could not remove old checkpoints from %s: %s", self._folder, error)
 
     def _say(self, level: int, text: str) -> None:
-        if self._team.rank == 0:
+        if self._ranks.rank == 0:
             logger.log(level, "shardmesh checkpointer: %s", text)
 
 

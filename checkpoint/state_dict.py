@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardmesh.checkpoint import optimizers as optimizer_states
-from shardmesh.checkpoint.buffers import restore_buffers
 from shardmesh.checkpoint.errors import CheckpointError, listing
-from shardmesh.checkpoint.fitting import Broadcast, exported, fitted, fitted_state
-from shardmesh.checkpoint.materializing import retie, ties_of
-from shardmesh.checkpoint.names import plain_keys, plain_name
-from shardmesh.checkpoint.team import Team
+from shardmesh.checkpoint.ranks import CheckpointRanks
+from shardmesh.checkpoint.state import optimizers as optimizer_states
+from shardmesh.checkpoint.state.buffers import restore_buffers
+from shardmesh.checkpoint.state.materializing import retie, ties_of
+from shardmesh.checkpoint.state.names import plain_keys, plain_name
+from shardmesh.checkpoint.state.relayout import Broadcast, exported, fitted, fitted_state
 from shardmesh.checkpoint.torch_private import IncompatibleKeys
 from shardmesh.dtensor import DTensor
 
@@ -75,7 +75,7 @@ def _prefixes(model: nn.Module, submodules: Iterable[nn.Module], options: StateD
 
 
 def _exported(state: Any, options: StateDictOptions) -> Any:
-    keep = not (options.full_state_dict and options.cpu_offload) or Team.of().rank == 0
+    keep = not (options.full_state_dict and options.cpu_offload) or CheckpointRanks.of().rank == 0
     state = exported(state, options.full_state_dict, options.cpu_offload, keep)
     return state if keep else {}
 
@@ -273,4 +273,4 @@ def _listed(optimizers: Optimizers) -> list[Optimizer]:
 def _source(state: Mapping[str, Any], options: StateDictOptions) -> Broadcast:
     if options.broadcast_from_rank0 and not options.full_state_dict:
         raise ValueError("broadcast_from_rank0=True sends whole tensors, so it needs full_state_dict=True as well")
-    return Broadcast(state, Team.of(no_dist=not options.broadcast_from_rank0))
+    return Broadcast(state, CheckpointRanks.of(no_dist=not options.broadcast_from_rank0))

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 # Weak, so that a Checkpointer that was dropped without `close` does not hold the signal for ever.
-_holds: "weakref.WeakSet[Hold]" = weakref.WeakSet()
+_holds: "weakref.WeakSet[SignalHold]" = weakref.WeakSet()
 _requested = False
 _clock = itertools.count(1)
 
@@ -31,7 +31,7 @@ class _Handler:
             signal.raise_signal(number)
 
 
-class Hold:
+class SignalHold:
     """One Checkpointer's claim on the signal. Python lets only the main thread set a handler."""
 
     def __init__(self) -> None:

@@ -2,8 +2,8 @@
 
 from shardmesh.collectives import functional
 from shardmesh.collectives.backends.base import CommunicationError, Work
-from shardmesh.collectives.devices import local_device
 from shardmesh.collectives.group import Group
+from shardmesh.collectives.job.devices import local_device
 from shardmesh.collectives.observe import Record, observe
 from shardmesh.collectives.startup import init, is_initialized, shutdown, world
 

@@ -19,13 +19,14 @@ from shardmesh.collectives.arguments import (
     row_shape,
 )
 from shardmesh.collectives.backends.base import DONE, Backend, Work, as_bytes
+from shardmesh.collectives.backends.reductions import check_reduction
 from shardmesh.collectives.background import in_thread
-from shardmesh.collectives.job import Job
+from shardmesh.collectives.job.agreement import settle
+from shardmesh.collectives.job.job import Job
 from shardmesh.collectives.journal import Call, Entry, Journal
 from shardmesh.collectives.names import name_of
-from shardmesh.collectives.observe import Ranges, Record, observers
-from shardmesh.collectives.reductions import check_reduction
-from shardmesh.collectives.settling import settle
+from shardmesh.collectives.observe import ProfilerRanges, Record, observers
+from shardmesh.collectives.process_group import process_group_of
 from shardmesh.collectives.torch_private import is_profiling
 
 Sizes = Sequence[int] | None
@@ -71,11 +72,6 @@ class Group:
     def __repr__(self) -> str:
         return f"Group({self.name})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from shardmesh.collectives.startup import group_named
-
-        return group_named, (self.name,)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
 
@@ -94,8 +90,6 @@ class Group:
     @property
     def process_group(self) -> ProcessGroup:
         """This group, for the `group` argument of the functions in `torch.distributed`."""
-        from shardmesh.collectives.process_group import process_group_of
-
         return process_group_of(self)
 
     def all_reduce(self, tensor: Tensor, op: str = "sum", async_op: bool = False) -> Work:
@@ -197,7 +191,7 @@ class Group:
         # Each direction between two ranks is a group of its own, in which the sender broadcasts.
         link = group_of(self._job, (self.ranks[source], self.ranks[target]), f"{self._label}/send")
         if is_profiling():
-            with Ranges.around(kind, self, tensor.nbytes):
+            with ProfilerRanges.around(kind, self, tensor.nbytes):
                 return link._carry(tensor, async_op)
         return link._carry(tensor, async_op)
 
@@ -308,7 +302,7 @@ class Group:
                 observer(Record(call[0], self, nbytes))
         backend = backend or self._connect(device, entry)
         if is_profiling() and self.size > 1:
-            with Ranges.around(call[0], self, nbytes):
+            with ProfilerRanges.around(call[0], self, nbytes):
                 return backend.run(entry, method, args, async_op)
         return backend.run(entry, method, args, async_op)
 

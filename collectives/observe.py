@@ -18,7 +18,7 @@ class Record(NamedTuple):
     nbytes: int
 
 
-class Ranges:
+class ProfilerRanges:
     """How collectives appear in `torch.profiler`. A package that knows of modules sets `module`."""
 
     module: Callable[[], str] = str

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives.backends.base import Work
+from shardmesh.collectives.backends.reductions import check_reduction
 from shardmesh.collectives.group import Group, Sizes
-from shardmesh.collectives.reductions import check_reduction
 from shardmesh.collectives.startup import group_named
 
 _ARGUMENTS = "Tensor x, str kind, str group, SymInt[] shape, str op, int root, SymInt[]? sizes, SymInt[]? in_sizes"

@@ -14,7 +14,7 @@ from shardmesh.collectives.group import Group
 from shardmesh.collectives.torch_private import dispatch_modes
 
 
-class Prepared:
+class PreparedCollective:
     """An even "all_gather" or summing "reduce_scatter" along `dim`, or an "all_reduce", of one shape and dtype.
 
     It gives what the function of that name in `functional` gives, and leaves every unusual case to that function.

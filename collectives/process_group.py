@@ -1,29 +1,33 @@
 """Groups as `torch.distributed` sees them, so that its calls go through the same back ends and the same watchdog."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardmesh.collectives.backends.base import Work
-from shardmesh.collectives.group import Group
 from shardmesh.collectives.torch_private import register_process_group
+
+if TYPE_CHECKING:
+    from shardmesh.collectives.group import Group
 
 BACKEND = "shardmesh"
 
 _OPS = {"SUM": "sum", "AVG": "avg", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
-_adapters: dict[Group, "Adapter"] = {}
+_adapters: dict[Group, GroupAdapter] = {}
 
 
 def install_default(world: Group) -> None:
     """Make the world torch's default process group. `new_group` then makes groups of ours too."""
 
-    def create(options: Any, _: Any) -> "Adapter":
+    def create(options: Any, _: Any) -> GroupAdapter:
         ranks = options.global_ranks_in_group
-        return Adapter(world.subgroup(ranks).channel(options.group_id) if ranks else world, options.group_id)
+        return GroupAdapter(world.subgroup(ranks).channel(options.group_id) if ranks else world, options.group_id)
 
     dist.Backend.register_backend(BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
     # torch would wrap the hook to label tracebacks by rank, which the launcher does already.
@@ -35,16 +39,16 @@ def install_default(world: Group) -> None:
 
 def remove_default() -> None:
     _adapters.clear()
-    if isinstance(dist.group.WORLD, Adapter):
+    if isinstance(dist.group.WORLD, GroupAdapter):
         dist.destroy_process_group()
 
 
 def process_group_of(group: Group) -> dist.ProcessGroup:
     default = dist.group.WORLD
-    if isinstance(default, Adapter) and default.group is group:
+    if isinstance(default, GroupAdapter) and default.group is group:
         return default
     if group not in _adapters:
-        _adapters[group] = Adapter(group, f"{BACKEND}{group.name}")
+        _adapters[group] = GroupAdapter(group, f"{BACKEND}{group.name}")
     # Each time, since `destroy_process_group` makes torch forget all groups.
     register_process_group(_adapters[group], BACKEND, group.ranks, group._job.store)
     return _adapters[group]
@@ -119,7 +123,7 @@ def _all_of(works: Sequence[_TorchWork]) -> _TorchWork:
     return _TorchWork([Work(work.wait) for work in works], [out for work in works for out in work.value], None)
 
 
-class Adapter(dist.ProcessGroup):
+class GroupAdapter(dist.ProcessGroup):
     """torch calls these methods by name, with the arguments of its C++ class; some have two names across versions."""
 
     def __init__(self, group: Group, name: str) -> None:

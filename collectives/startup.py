@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copyreg
 import dataclasses
 import os
 from datetime import timedelta
@@ -9,18 +10,18 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from shardmesh.collectives.environment import Place, find_place, find_timeout, shared_gpu_variables
 from shardmesh.collectives.group import Group, group_of
-from shardmesh.collectives.job import Job
+from shardmesh.collectives.job.environment import RankInfo, find_place, find_timeout, shared_gpu_variables
+from shardmesh.collectives.job.job import Job
+from shardmesh.collectives.job.store import is_supervised, open_store
 from shardmesh.collectives.names import parse_name
 from shardmesh.collectives.process_group import install_default, remove_default
-from shardmesh.collectives.store import is_supervised, open_store
-from shardmesh.collectives.watchdog.guard import Guard
+from shardmesh.collectives.watchdog.watchdog import Watchdog
 
 BACKENDS = ("nccl", "mpi", "gloo", "dry")
 
 _world: Group | None = None
-_guard: Guard | None = None
+_watchdog: Watchdog | None = None
 _named: dict[str, Group] = {}
 _while_joined = contextlib.ExitStack()
 
@@ -49,7 +50,7 @@ def init(
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if _world is not None and not _is_running_as(_world._job, backend, rank, world_size):
         job = _world._job
-        if _guard is not None:
+        if _watchdog is not None:
             raise RuntimeError(
                 f"this process is already rank {job.rank} of {job.size} on {job.host_backend}, and cannot become "
                 f"init({backend=}, {rank=}, {world_size=}); call init before making any mesh"
@@ -78,7 +79,7 @@ def is_initialized() -> bool:
 def shutdown() -> None:
     """Forget a dry job or a job of one rank, so that another can start. Any other job ends when its processes exit."""
     global _world
-    if _guard is not None:
+    if _watchdog is not None:
         raise RuntimeError("a job of several ranks ends when its processes exit; there is no need to shut it down")
     remove_default()
     _world = None
@@ -87,8 +88,8 @@ def shutdown() -> None:
 
 
 def _leave() -> None:
-    if _guard is not None:
-        _guard.leave()
+    if _watchdog is not None:
+        _watchdog.leave()
 
 
 # Early, so that it runs after the handlers of the script and of packages that build on this one: they may communicate.
@@ -101,13 +102,16 @@ def group_named(name: str) -> Group:
     return _named[name]
 
 
+copyreg.pickle(Group, lambda group: (group_named, (group.name,)))
+
+
 def _is_running_as(job: Job, backend: str | None, rank: int | None, size: int | None) -> bool:
     same_backend = backend in (None, job.host_backend) or (backend == "nccl" and not job.dry)
     return same_backend and rank in (None, job.rank) and size in (None, job.size)
 
 
 def _join(backend: str | None, rank: int | None, size: int | None, timeout: float) -> Group:
-    global _guard
+    global _watchdog
     place = _choose_place(backend, rank, size)
     ranks = tuple(range(place.size))
     if backend == "dry" or (backend is None and dist.is_initialized() and dist.get_backend() == "fake"):
@@ -124,7 +128,7 @@ def _join(backend: str | None, rank: int | None, size: int | None, timeout: floa
     everyone = group_of(job, ranks)
     if place.size > 1:
         elsewhere = supervised or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        _guard = Guard(job, supervised, hosts_store=place.rank == 0 and not elsewhere)
+        _watchdog = Watchdog(job, supervised, hosts_store=place.rank == 0 and not elsewhere)
     if place.mpi and supervised:
         # MPI would wait for a missing rank for ever, and hold Python's lock meanwhile.
         everyone.exchange(None)
@@ -132,7 +136,7 @@ def _join(backend: str | None, rank: int | None, size: int | None, timeout: floa
     return everyone
 
 
-def _choose_place(backend: str | None, rank: int | None, size: int | None) -> Place:
+def _choose_place(backend: str | None, rank: int | None, size: int | None) -> RankInfo:
     place = find_place()
     if dist.is_initialized():
         rank, size = dist.get_rank() if rank is None else rank, dist.get_world_size() if size is None else size
@@ -141,10 +145,10 @@ def _choose_place(backend: str | None, rank: int | None, size: int | None) -> Pl
         raise ValueError(f"rank={rank} does not fit world_size={size}: ranks go from 0 to world_size - 1")
     if (rank, size) == (place.rank, place.size):
         return place
-    return Place(rank, size, place.local_rank, os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1"))
+    return RankInfo(rank, size, place.local_rank, os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1"))
 
 
-def _start_mpi(place: Place) -> None:
+def _start_mpi(place: RankInfo) -> None:
     from mpi4py import MPI
 
     found = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()

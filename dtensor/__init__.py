@@ -1,17 +1,23 @@
-"""Device meshes and the tensors that are sharded over them."""
+"""Device meshes and the tensors that are sharded over them.
 
-# `tensor` comes first: it and `boundary` import each other, and only this order resolves.
-from shardmesh.dtensor.tensor import DTensor  # isort: skip
-from shardmesh.dtensor import compiling, dispatch, emptied, profiling, rules  # noqa: F401  (for what they register)
+The modules that are imported and not exported register themselves with torch or with `DTensor`.
+"""
+
+from shardmesh.dtensor import compiling, rules  # noqa: F401
+from shardmesh.dtensor.autograd import boundary  # noqa: F401
+from shardmesh.dtensor.debug import profiling  # noqa: F401
+from shardmesh.dtensor.dispatch import dispatcher  # noqa: F401
+from shardmesh.dtensor.dispatch.fallback import GatherError, GatherWarning, strict
 from shardmesh.dtensor.distribute import distribute_module, distribute_tensor
 from shardmesh.dtensor.factories import empty, full, ones, rand, randn, zeros
-from shardmesh.dtensor.fallback import GatherError, GatherWarning, strict
-from shardmesh.dtensor.generators import manual_seed
 from shardmesh.dtensor.local_map import local_map
 from shardmesh.dtensor.mesh import DeviceMesh, init_device_mesh
-from shardmesh.dtensor.notation import Meta, factors
+from shardmesh.dtensor.parameters import unset_buffers  # noqa: F401
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
-from shardmesh.dtensor.registry import rule
+from shardmesh.dtensor.propagation.notation import Meta, factors
+from shardmesh.dtensor.propagation.registry import rule
+from shardmesh.dtensor.random.generators import manual_seed
+from shardmesh.dtensor.tensor import DTensor
 
 __all__ = [
     "DTensor",

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from shardmesh.collectives import functional
 from shardmesh.dtensor.layout import Layout, checked_placements, dense_strides, memory_order
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
+from shardmesh.dtensor.parameters.replacement import own_share, succession
 from shardmesh.dtensor.placements import LayoutError, Placement
-from shardmesh.dtensor.succession import own_share, succession
 from shardmesh.dtensor.tensor import DTensor
 
 

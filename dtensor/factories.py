@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.boundary import moved
 from shardmesh.dtensor.layout import Layout, checked_placements
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
 from shardmesh.dtensor.placements import LayoutError, Placement
-from shardmesh.dtensor.tensor import DTensor, wrap
+from shardmesh.dtensor.tensor import DTensor, moved, wrap
 from shardmesh.dtensor.torch_private import never_compile
 
 Placements = Sequence[Placement] | None

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shardmesh.dtensor.local_layout import gathered_shape
 from shardmesh.dtensor.mesh import DeviceMesh
+from shardmesh.dtensor.movement.local_layout import gathered_shape
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate
 from shardmesh.dtensor.tensor import DTensor
 from shardmesh.dtensor.torch_private import tree_flatten, tree_unflatten

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shardmesh.dtensor.aliasing import Mirror
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.movement.aliasing import Mirror
 from shardmesh.dtensor.placements import LayoutError
 
 if TYPE_CHECKING:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor import boundary
-from shardmesh.dtensor.aliasing import Clock, Mirror, clock_of, sever
-from shardmesh.dtensor.averaging import DataParallel
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.layout import _rebuild as rebuild_layout
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.mesh import _rebuild as rebuild_mesh
+from shardmesh.dtensor.movement.aliasing import Mirror, WriteCounter, clock_of, sever
+from shardmesh.dtensor.movement.redistribute import arrange, move
 from shardmesh.dtensor.pickling import ForeignPart, is_same_part
 from shardmesh.dtensor.placements import Partial, Placement, Replicate, Shard
-from shardmesh.dtensor.redistribute import arrange
 from shardmesh.dtensor.torch_private import (
     add_mark_key,
     allow_foreach,
@@ -30,7 +28,10 @@ from shardmesh.dtensor.torch_private import (
     set_neg,
 )
 
-Placements = Sequence[Placement]
+if TYPE_CHECKING:
+    from shardmesh.dtensor.autograd import boundary
+    from shardmesh.dtensor.autograd.averaging import DataParallel
+
 # The attributes that a DTensor keeps for itself.
 FIELDS = frozenset(
     {"_local_tensor", "_layout", "_clock", "_mirror", "_data_parallel", "_is_unpickled", "_counting_alias"}
@@ -47,7 +48,7 @@ class DTensor(Tensor):
 
     _local_tensor: Tensor
     _layout: Layout
-    _clock: Clock | None = None
+    _clock: WriteCounter | None = None
     _mirror: Mirror | None = None
     _data_parallel: DataParallel | None = None
     _is_unpickled = False
@@ -55,7 +56,12 @@ class DTensor(Tensor):
     _counting_alias: tuple[Tensor, Tensor] | None = None
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
-    # `dispatch.py` supplies `__torch_dispatch__`.
+    # What builds on this class adds to it: `dispatch` its `__torch_dispatch__`, and `boundary` these methods.
+    if TYPE_CHECKING:
+        from_local = staticmethod(boundary.from_local)
+        to_local = boundary.to_local
+        redistribute = boundary.redistribute
+        full_tensor = boundary.full_tensor
 
     def __new__(cls, *args: Any, **kwargs: Any) -> DTensor:
         raise TypeError("make a DTensor with distribute_tensor, DTensor.from_local or a factory such as zeros")
@@ -73,67 +79,6 @@ class DTensor(Tensor):
     @property
     def _is_even(self) -> bool:
         return self._layout.is_even
-
-    @staticmethod
-    def from_local(
-        local_tensor: Tensor,
-        device_mesh: DeviceMesh | None = None,
-        placements: Placements | None = None,
-        *,
-        run_check: bool = False,
-        shape: Sequence[int] | None = None,
-        stride: Sequence[int] | None = None,
-        grad_placements: Placements | None = None,
-    ) -> DTensor:
-        """The tensor of which each rank already holds its part. Differentiable, and forward it does not communicate.
-
-        Args:
-            local_tensor: This rank's part.
-            device_mesh: The mesh; by default that of the enclosing `with mesh:`.
-            placements: What the parts are to the whole; by default replicas.
-            run_check: Communicate, to find the global shape from the parts and to copy the first replica to the rest.
-            shape: The global shape. Without it the shards must be even, which the watchdog checks.
-            stride: The global strides.
-            grad_placements: How the gradient is laid out when this rank's part is taken from it. By default as
-                `placements`, with `Replicate` for `Partial`: each term of a sum gets the whole gradient.
-        """
-        return boundary.from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
-
-    def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
-        """This rank's part, sharing its memory. Differentiable.
-
-        Args:
-            grad_placements: What the local gradients are to the whole gradient. Give `Partial()` for an axis whose
-                ranks use one replicated value in different ways.
-        """
-        return boundary.to_local(self, grad_placements)
-
-    def redistribute(
-        self,
-        device_mesh: DeviceMesh | None = None,
-        placements: Placements | None = None,
-        *,
-        async_op: bool = False,
-        forward_dtype: torch.dtype | None = None,
-        backward_dtype: torch.dtype | None = None,
-    ) -> DTensor:
-        """The same tensor under other placements. Backward, the gradient returns to the present ones.
-
-        Args:
-            device_mesh: Must be this tensor's mesh, if given.
-            placements: One for each axis.
-            async_op: Makes no difference: on CUDA the host never waits, and the compiler overlaps what it can.
-            forward_dtype: Convert to this dtype before communicating.
-            backward_dtype: Communicate the gradient in this dtype.
-        """
-        return boundary.redistribute(self, device_mesh, placements, forward_dtype, backward_dtype)
-
-    def full_tensor(self, *, grad_placements: Placements | None = None) -> Tensor:
-        """The whole tensor, on every rank. Differentiable; `grad_placements` is as in `to_local`.
-
-        For a weight under `fully_shard`, the default is the mean of the data-parallel ranks' gradients.
-        """
-        return boundary.full_tensor(self, grad_placements)
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
@@ -156,7 +101,7 @@ class DTensor(Tensor):
             local = value.new_empty(layout.local_shape, device=self.device)
             value = wrap(arrange(local, layout), layout).copy_(value)
         elif self._data_parallel is not None and (value.device_mesh, value.shape) == (layout.mesh, layout.shape):
-            value = boundary.moved(value, layout)
+            value = moved(value, layout)
         if self._data_parallel is not None:
             # A graph from before would gather the new values where one device has kept the old: autograd refuses it.
             torch.autograd.graph.increment_version(self)
@@ -222,13 +167,13 @@ class DTensor(Tensor):
 
     def __coerce_tangent_metadata__(self) -> DTensor:
         """The layout that the compiler assumes for this output's gradient."""
-        return boundary.moved(self._bare(), self._layout.settled())
+        return moved(self._bare(), self._layout.settled())
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected_type: type | None = None) -> Tensor | None:
         """A real gradient, in the layout that the compiler assumed."""
         if expected_type not in (None, DTensor):
             return self.full_tensor() if expected_type is Tensor else None
-        return boundary.moved(self._bare(), self._layout.with_placements(context[1]))
+        return moved(self._bare(), self._layout.with_placements(context[1]))
 
     def _bare(self) -> DTensor:
         is_bare = self._mirror is None and self._data_parallel is None
@@ -264,6 +209,16 @@ def wrap_view(local: Tensor, layout: Layout) -> DTensor:
     if local.is_neg():
         set_neg(tensor, True)
     return tensor
+
+
+def moved(x: DTensor, layout: Layout) -> DTensor:
+    """`x` under the placements of `layout`, with no autograd."""
+    if x._layout.placements == layout.placements:
+        return x
+    target = x._layout.with_placements(layout.placements)
+    local = x._current()
+    result = move(local, x._layout, target)
+    return wrap(local.clone() if result is local else result, target)
 
 
 def _rebuild(local: Tensor, layout: Layout, requires_grad: bool, extras: dict[str, Any] | None = None) -> DTensor:

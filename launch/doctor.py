@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardmesh.launch.mpiexec import family_of, find_mpiexec, version_of
+from shardmesh.launch.run.mpiexec import family_of, find_mpiexec, version_of
 
 _SECONDS = 120
 _ALL_REDUCE = """

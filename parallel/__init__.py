@@ -1,6 +1,7 @@
 """Tensor, sequence and fully sharded parallelism for ordinary modules."""
 
 from shardmesh.parallel.auto.planner import auto_plan
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.estimation.api import estimate
 from shardmesh.parallel.fsdp import (
     CPUOffloadPolicy,
@@ -12,7 +13,6 @@ from shardmesh.parallel.fsdp import (
 )
 from shardmesh.parallel.graphs import capture
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
-from shardmesh.parallel.tensor.errors import PlanError
 from shardmesh.parallel.tensor.loss import loss_parallel
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.tensor.prepare import PrepareModuleInput, PrepareModuleInputOutput, PrepareModuleOutput

@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import Request, watch_backward
+from shardmesh.parallel.errors import PlanError, warn
 from shardmesh.parallel.fsdp.additions import averaged
-from shardmesh.parallel.tensor.errors import PlanError, warn
 
 _construct = DistributedDataParallel.__init__
 _PLACEHOLDER = "_reducer_placeholder"

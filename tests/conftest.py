@@ -29,7 +29,7 @@ def pytest_collection_finish(session):
     """Fork now, while this process has imported all the tests and run none."""
     forks = any(_pool_key(item) or item.get_closest_marker("forks") for item in session.items)
     if forks and not session.config.option.collectonly:
-        pool.nursery()
+        pool.fork_server()
 
 
 def pytest_sessionfinish():

@@ -6,7 +6,7 @@ from typing import Any
 from torch.distributed import Store
 
 from shardmesh.collectives.backends.base import CommunicationError
-from shardmesh.collectives.backends.host import Host
+from shardmesh.collectives.backends.host import HostBackend
 from shardmesh.collectives.backends.pairwise import Message
 from shardmesh.collectives.journal import Journal
 from shardmesh.collectives.torch_private import connect_gloo
@@ -14,7 +14,7 @@ from shardmesh.collectives.torch_private import connect_gloo
 _TAGS = 2**31 - 1
 
 
-class Gloo(Host):
+class Gloo(HostBackend):
     def __init__(self, journal: Journal, store: Store, loopback: bool) -> None:
         super().__init__(journal)
         try:

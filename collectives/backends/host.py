@@ -12,7 +12,7 @@ from shardmesh.collectives.backends.pairwise import Message, Pairwise
 from shardmesh.collectives.journal import Entry, Journal
 
 
-class Host(Pairwise):
+class HostBackend(Pairwise):
     """A message is tagged with its length and the group's digest.
 
     So ranks that disagree never receive each other's bytes: they stop at the very call where they parted, with

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from shardmesh.collectives.backends.host import Host
+from shardmesh.collectives.backends.host import HostBackend
 from shardmesh.collectives.backends.pairwise import Message
 from shardmesh.collectives.journal import Journal
 
@@ -18,7 +18,7 @@ _SPIN_SECONDS = 0.002
 _TAGS: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
 
 
-class Mpi(Host):
+class Mpi(HostBackend):
     def __init__(self, journal: Journal) -> None:
         super().__init__(journal)
         members = MPI.COMM_WORLD.Get_group().Incl(journal.ranks)

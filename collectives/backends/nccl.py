@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed import Store
 
+from shardmesh.collectives.backends.backward_order import keep_to_one_thread
 from shardmesh.collectives.backends.base import DONE, CommunicationError, Counts, Work, as_bytes
 from shardmesh.collectives.backends.pairwise import Message, Pairwise
-from shardmesh.collectives.backward_order import keep_to_one_thread
 from shardmesh.collectives.journal import Entry, Journal
 from shardmesh.collectives.torch_private import current_stream_pointer
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives.backends.base import Backend, Counts, Work, as_bytes, flat
-from shardmesh.collectives.reductions import reduce_rows, reduce_stack
+from shardmesh.collectives.backends.reductions import reduce_rows, reduce_stack
 
 # A peer, and the contiguous buffer that goes to it or comes from it.
 Message = tuple[int, Tensor]

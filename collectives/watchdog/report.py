@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardmesh.collectives.names import span
+from shardmesh.collectives.watchdog.diagnosis import Fault
 from shardmesh.collectives.watchdog.state import State
-from shardmesh.collectives.watchdog.verdict import Fault
 
 _MOST_KINDS_OF_RANK = 12
 

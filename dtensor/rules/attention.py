@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from shardmesh.dtensor.generators import default_generator
-from shardmesh.dtensor.mixing import has_values
-from shardmesh.dtensor.notation import Meta, factors, terms
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.registry import Answer, aten_ops, rule
-from shardmesh.dtensor.schema import schema_of
+from shardmesh.dtensor.autograd.plain_operands import has_values
+from shardmesh.dtensor.propagation.notation import Meta, factors, terms
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.propagation.schema import schema_of
+from shardmesh.dtensor.random.generators import default_generator
 
 _KERNELS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
 # With grouped-query attention, `g` query heads share each key-value head.

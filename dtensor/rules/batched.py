@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from shardmesh.dtensor.notation import Meta, Rule, factors, terms
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.registry import aten_ops, rule
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import aten_ops, rule
 
 _SPATIAL = """
     avg_pool{n}d _adaptive_avg_pool{n}d adaptive_max_pool{n}d max_pool{n}d_with_indices max_unpool{n}d

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.boundary import moved
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.placements import Shard
-from shardmesh.dtensor.tensor import DTensor, wrap
+from shardmesh.dtensor.tensor import DTensor, moved, wrap
 
 aten = torch.ops.aten
 

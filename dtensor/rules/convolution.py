@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from shardmesh.dtensor.notation import Meta, Rule, factors, terms
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.registry import rule
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import rule
 from shardmesh.dtensor.rules.blocks import aten
 
 _INPUT, _OUTPUT, _BIAS = "batch (g ins) *_", "batch (g outs) *_", "(g outs)"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardmesh.dtensor.layout import contiguous_strides
-from shardmesh.dtensor.notation import Meta, Rule, factors
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.registry import aten_ops, rule
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import aten_ops, rule
 
 
 @rule(*aten_ops("empty_like zeros_like ones_like full_like"))

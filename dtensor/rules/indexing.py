@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.mixing import has_values
-from shardmesh.dtensor.notation import Meta, Mismatch, Rule, factors, terms
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.redistribute import identity
-from shardmesh.dtensor.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.autograd.plain_operands import has_values
+from shardmesh.dtensor.movement.redistribute import identity
+from shardmesh.dtensor.propagation.notation import Meta, Mismatch, Rule, factors, terms
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten, settled
 
 

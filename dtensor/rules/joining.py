@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from shardmesh.dtensor.notation import Meta, Rule, factors, terms
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten
 from shardmesh.dtensor.rules.views import rearranged, with_copies
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.notation import Meta, Rule, factors, terms
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten, settled, wide, widened
 
 

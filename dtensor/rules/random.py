@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor import philox
 from shardmesh.dtensor.layout import Layout
-from shardmesh.dtensor.notation import Meta, Rule, factors
-from shardmesh.dtensor.piece import Piece
-from shardmesh.dtensor.redistribute import move
-from shardmesh.dtensor.registry import aten_ops, rule
+from shardmesh.dtensor.movement.redistribute import move
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors
+from shardmesh.dtensor.propagation.piece import Piece
+from shardmesh.dtensor.propagation.registry import aten_ops, rule
+from shardmesh.dtensor.random import philox
 from shardmesh.dtensor.rules.blocks import aten
 
 

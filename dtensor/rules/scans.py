@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.boundary import moved
-from shardmesh.dtensor.notation import Meta, Rule, factors, terms
-from shardmesh.dtensor.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
+from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten, by_shard, settled, unsplit, wide
-from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.tensor import moved, wrap
 
 
 def along(x: Meta, dims: int | Sequence[int], inputs: int = 1, outputs: int = 1, **options: Any) -> Rule:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shardmesh.dtensor.notation import Meta
-from shardmesh.dtensor.registry import Answer, rule
+from shardmesh.dtensor.propagation.notation import Meta
+from shardmesh.dtensor.propagation.registry import Answer, rule
 from shardmesh.dtensor.rules.blocks import aten, settled, wide, widened
 from shardmesh.dtensor.rules.scans import along
 

@@ -12,12 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardmesh.dtensor import DeviceMesh
-from shardmesh.parallel.auto.survey import Survey
-from shardmesh.parallel.state import Example, checksum
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.analysis.example import Example, checksum
+from shardmesh.parallel.analysis.model import ModelAnalysis
+from shardmesh.parallel.analysis.trace import stand_in
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.tensor.styles import ParallelStyle
-from shardmesh.parallel.tensor.trace import stand_in
 from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.compare import compare
 
@@ -49,18 +49,18 @@ class _WithoutFusedDropout(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def first_difference(survey: Survey, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> str | None:
+def first_difference(analysis: ModelAnalysis, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> str | None:
     """How the model under this plan differs from the unsplit one, if it does. The answer is the same on all ranks."""
-    reference, model = (stand_in(survey.model, lambda _, parameter: parameter.detach()) for _ in range(2))
+    reference, model = (stand_in(analysis.model, lambda _, parameter: parameter.detach()) for _ in range(2))
     # Weights often wait on the CPU until they are sharded, and may not fit whole on an accelerator.
     parallelize_module(
         model, DeviceMesh(next(model.parameters()).device.type, mesh.group(0).ranks), plan, src_data_rank=None
     )
-    for training in dict.fromkeys(mode.training for mode in survey.modes):
+    for training in dict.fromkeys(mode.training for mode in analysis.modes):
         with _WithoutFusedDropout(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real run will give them, from the user's own line.
             try:
-                report = compare(reference.train(training), model.train(training), survey.example, mesh.group(0))
+                report = compare(reference.train(training), model.train(training), analysis.example, mesh.group(0))
                 difference = None if report.ok else str(report)
             except Exception as error:  # The model's own code may refuse a DTensor in any way.
                 difference = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmesh.dtensor import Shard
-from shardmesh.parallel.auto.labels import Classes, Follower, Labels
+from shardmesh.parallel.analysis.labels import LabelPropagator, Labels, LabelSets
+from shardmesh.parallel.analysis.model import ModelAnalysis
+from shardmesh.parallel.analysis.trace import Call, Op, Value
 from shardmesh.parallel.auto.regions import common_cuts
-from shardmesh.parallel.auto.survey import Survey
-from shardmesh.parallel.tensor.trace import Call, Op, Value
 
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_grouped_mm"}
 
@@ -23,16 +23,16 @@ class _Matrices(NamedTuple):
     dims: tuple[int, int]
 
 
-def find_experts(survey: Survey) -> dict[str, dict[str, Shard]]:
+def find_experts(analysis: ModelAnalysis) -> dict[str, dict[str, Shard]]:
     """For each such module, how to cut its parameters."""
     found = {}
-    for name, calls in survey.calls.items():
-        module = survey.modules[name]
+    for name, calls in analysis.calls.items():
+        module = analysis.modules[name]
         matrices = [parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1]
         has_layers = any(True for child in module.children() for _ in child.parameters())
-        if len(matrices) < 2 or has_layers or name in survey.linears or name in survey.whole:
+        if len(matrices) < 2 or has_layers or name in analysis.linears or name in analysis.whole:
             continue
-        if all(isinstance(call.result, Value) for call in calls) and (cuts := _Hidden(survey, calls).cuts()):
+        if all(isinstance(call.result, Value) for call in calls) and (cuts := _Hidden(analysis, calls).cuts()):
             found[name] = cuts
     return found
 
@@ -40,7 +40,7 @@ def find_experts(survey: Survey) -> dict[str, dict[str, Shard]]:
 class _Hidden:
     """Labels the features that a matrix makes from a whole input, and follows them to the matrices that take them."""
 
-    def __init__(self, survey: Survey, calls: list[Call]) -> None:
+    def __init__(self, analysis: ModelAnalysis, calls: list[Call]) -> None:
         self.views: dict[Value, _Matrices] = {}
         self.fresh: dict[tuple[str, int], Labels] = {}  # By parameter and dim.
         self.made: dict[tuple[str, int], Labels] = {}
@@ -52,10 +52,10 @@ class _Hidden:
             view = self.views[value] = _Matrices(str(value.parameter).rpartition(".")[2], (ndim - 2, ndim - 1))
             for dim in (dim for dim in view.dims if (view.parameter, dim) not in self.fresh):
                 self.fresh[view.parameter, dim] = np.arange(count, count := count + value.shape[dim])
-        self.follower = Follower(Classes(count), {})
+        self.follower = LabelPropagator(LabelSets(count), {})
         inside = set(ops)
         # Other code would get a DTensor that it does not expect.
-        outside = (op for trace in survey.traces for op in trace.ops if op not in inside)
+        outside = (op for trace in analysis.traces for op in trace.ops if op not in inside)
         self.failed = any(x in self.views for op in outside for x in op.inputs)
         for op in ops:
             self._step(op)

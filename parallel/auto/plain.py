@@ -14,10 +14,10 @@ from functools import partial
 import torch
 from torch import nn
 
+from shardmesh.parallel.analysis.layers import RESHAPES
+from shardmesh.parallel.analysis.model import Mode, ModelAnalysis
+from shardmesh.parallel.analysis.trace import Op, Trace, Value, values_in
 from shardmesh.parallel.auto.regions import Region
-from shardmesh.parallel.auto.survey import Mode, Survey
-from shardmesh.parallel.tensor.layers import RESHAPES
-from shardmesh.parallel.tensor.trace import Op, Trace, Value, values_in
 
 # Their arguments are sizes, which the shapes of their outputs vouch for.
 _SIZED = {"expand", "slice", "split", "split_with_sizes"}
@@ -26,18 +26,18 @@ _SIZED = {"expand", "slice", "split", "split_with_sizes"}
 _BY_STRIDES = RESHAPES | {"clone"}
 
 
-def mark_regions_that_read_sizes(survey: Survey, regions: list[Region], ranks: int) -> None:
+def mark_regions_that_read_sizes(analysis: ModelAnalysis, regions: list[Region], ranks: int) -> None:
     """Note in `needs_dtensors` each region for which the proof fails."""
     for region in regions:
         if region.units % ranks:
             region.needs_dtensors.append(f"its {region.units} heads or features do not divide among {ranks} ranks")
-    for mode, whole in zip(survey.modes, survey.traces, strict=True):
+    for mode, whole in zip(analysis.modes, analysis.traces, strict=True):
         called = {call.name for call in whole.calls}
         for region in regions:
             if mode.training and not called >= region.cuts.keys():  # As under LayerDrop, which would hide a dropout.
                 region.needs_dtensors.append("the example skipped it in train mode")
         while plain := [region for region in regions if not region.needs_dtensors]:
-            failure = _first_failure(survey, whole, mode, plain, ranks)
+            failure = _first_failure(analysis, whole, mode, plain, ranks)
             if failure is None:
                 break
             # Like blocks fail alike; finding that out one run at a time would take quadratic time.
@@ -52,10 +52,10 @@ def kind_of(region: Region) -> frozenset[str]:
 
 
 def _first_failure(
-    survey: Survey, whole: Trace, mode: Mode, regions: list[Region], ranks: int
+    analysis: ModelAnalysis, whole: Trace, mode: Mode, regions: list[Region], ranks: int
 ) -> tuple[Region, str] | None:
     owner = {name: region for region in regions for name in region.cuts}
-    shard = _run_one_rank(survey, mode, regions, ranks)
+    shard = _run_one_rank(analysis, mode, regions, ranks)
     region_of = {value: region for region in regions for value in region.values}
     last = regions[0]
     shard_ops = _outside(shard.ops, owner)
@@ -76,7 +76,7 @@ def _outside(ops: list[Op], layers: Container[str]) -> Iterator[Op]:
     return (op for op in ops if op.call.name not in layers and op.name not in _BY_STRIDES)
 
 
-def _run_one_rank(survey: Survey, mode: Mode, regions: list[Region], ranks: int) -> Trace:
+def _run_one_rank(analysis: ModelAnalysis, mode: Mode, regions: list[Region], ranks: int) -> Trace:
     """Row-parallel layers return what they did in a whole run, as their all-reduce would, so routers choose alike."""
     sums: dict[str, list[torch.Tensor]] = defaultdict(list)
     rows = [name for region in regions for name in region.row_names]
@@ -88,13 +88,13 @@ def _run_one_rank(survey: Survey, mode: Mode, regions: list[Region], ranks: int)
     def shrink(model: nn.Module) -> None:
         for region in regions:
             for name in region.cuts:
-                _keep_first_share(survey, model.get_submodule(name), name, region, ranks)
+                _keep_first_share(analysis, model.get_submodule(name), name, region, ranks)
         for name, outputs in sums.items():
             model.get_submodule(name).register_forward_hook(partial(_replay, outputs), prepend=True)
 
-    if not survey.weight(rows[0]).is_meta:
-        survey.run(mode, record)
-    return survey.run(mode, shrink, may_fail=True)
+    if not analysis.weight(rows[0]).is_meta:
+        analysis.run(mode, record)
+    return analysis.run(mode, shrink, may_fail=True)
 
 
 def _record(outputs: list[torch.Tensor], module: nn.Module, args: object, y: torch.Tensor) -> None:
@@ -105,8 +105,8 @@ def _replay(outputs: list[torch.Tensor], *_: object) -> torch.Tensor:
     return outputs.pop(0)
 
 
-def _keep_first_share(survey: Survey, module: nn.Module, name: str, region: Region, ranks: int) -> None:
-    weight, layer = survey.weight(name).detach(), survey.linears.get(name)
+def _keep_first_share(analysis: ModelAnalysis, module: nn.Module, name: str, region: Region, ranks: int) -> None:
+    weight, layer = analysis.weight(name).detach(), analysis.linears.get(name)
     out_dim = layer.out_dim if layer else 1
     dim = out_dim if name in region.columns else 1 - out_dim
     runs = region.cuts[name].ranges(weight.shape[dim], ranks, 0)

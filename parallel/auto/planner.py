@@ -8,20 +8,20 @@ from typing import Any
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Replicate
+from shardmesh.parallel.analysis.example import Example
+from shardmesh.parallel.analysis.model import ModelAnalysis
+from shardmesh.parallel.analysis.trace import Value, values_in
 from shardmesh.parallel.auto.check import first_difference, require_equal_ranks
 from shardmesh.parallel.auto.experts import find_experts
 from shardmesh.parallel.auto.plain import kind_of, mark_regions_that_read_sizes
 from shardmesh.parallel.auto.regions import Region, find_regions
-from shardmesh.parallel.auto.stream import Stream
-from shardmesh.parallel.auto.survey import Survey
-from shardmesh.parallel.state import Example
+from shardmesh.parallel.auto.residual_stream import ResidualStream
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
-from shardmesh.parallel.tensor.errors import PlanError
-from shardmesh.parallel.tensor.hooks import Membership
 from shardmesh.parallel.tensor.prepare import PrepareModuleOutput
+from shardmesh.parallel.tensor.safeguards.hooks import Membership
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel, check_mesh
-from shardmesh.parallel.tensor.trace import Value, values_in
 from shardmesh.parallel.tensor.weights import ParameterParallel
 
 # A table or an output layer with less than this share of the weights is not worth a collective.
@@ -86,46 +86,46 @@ def auto_plan(
     has_weights = not is_dry and not any(parameter.is_meta for parameter in model.parameters())
     if has_weights:
         require_equal_ranks(model, example, mesh)
-    planner = _Planner(Survey(model, example), mesh, sequence_parallel)
+    planner = _Planner(ModelAnalysis(model, example), mesh, sequence_parallel)
     return planner.checked_plan() if has_weights else planner.plan(planner.parts, sequence_parallel)
 
 
 class _Planner:
-    def __init__(self, survey: Survey, mesh: DeviceMesh, sequence_parallel: bool) -> None:
-        self.survey, self.mesh, self.sequence_parallel = survey, mesh, sequence_parallel
-        self.regions, reasons = find_regions(survey)
-        mark_regions_that_read_sizes(survey, self.regions, mesh.size())
-        self.reasons = reasons | survey.whole
+    def __init__(self, analysis: ModelAnalysis, mesh: DeviceMesh, sequence_parallel: bool) -> None:
+        self.analysis, self.mesh, self.sequence_parallel = analysis, mesh, sequence_parallel
+        self.regions, reasons = find_regions(analysis)
+        mark_regions_that_read_sizes(analysis, self.regions, mesh.size())
+        self.reasons = reasons | analysis.whole
         self.vocabulary = self._vocabulary_layers()
-        self.experts = find_experts(survey)
+        self.experts = find_experts(analysis)
         self.handlers: dict[Value, list[str]] = {}  # The modules that take or return each value.
-        for call in (call for trace in survey.traces for call in trace.calls):
+        for call in (call for trace in analysis.traces for call in trace.calls):
             for value in values_in((call.arguments, call.result)):
                 self.handlers.setdefault(value, []).append(call.name)
         # What is kept or given up together when a check fails.
         kinds: dict[frozenset[str], set[str]] = {}
         for region in self.regions:
             kinds.setdefault(kind_of(region), set()).update(region.cuts)
-        parts = (*kinds.values(), survey.attentions, set(self.experts), self.vocabulary)
+        parts = (*kinds.values(), analysis.attentions, set(self.experts), self.vocabulary)
         self.parts = [names for names in parts if names]
 
     def _vocabulary_layers(self) -> set[str]:
         """The large tables, and the large linear layers that no other follows."""
-        survey = self.survey
+        analysis = self.analysis
         taken = {name for region in self.regions for name in region.cuts}
-        least = _WORTH_SPLITTING * sum(parameter.numel() for parameter in survey.model.parameters())
-        followed = _followed(survey)
+        least = _WORTH_SPLITTING * sum(parameter.numel() for parameter in analysis.model.parameters())
+        followed = _followed(analysis)
         layers = set()
-        for name in (name for name in survey.calls if name not in taken and name not in followed):
-            if name in survey.lookups or name in survey.linears:
-                rows = len(survey.weight(name)) if name in survey.lookups else survey.width(name)
-                if survey.weight(name).numel() >= least and rows >= self.mesh.size():
+        for name in (name for name in analysis.calls if name not in taken and name not in followed):
+            if name in analysis.lookups or name in analysis.linears:
+                rows = len(analysis.weight(name)) if name in analysis.lookups else analysis.width(name)
+                if analysis.weight(name).numel() >= least and rows >= self.mesh.size():
                     layers.add(name)
                 else:
                     self.reasons[name] = "it is too small to be worth a collective"
         # All that share a weight are split, or none.
-        for name in (name for name in (*survey.lookups, *survey.linears) if name not in layers):
-            for tied in [other for other in layers if survey.weight(other) is survey.weight(name)]:
+        for name in (name for name in (*analysis.lookups, *analysis.linears) if name not in layers):
+            for tied in [other for other in layers if analysis.weight(other) is analysis.weight(name)]:
                 layers.remove(tied)
                 self.reasons[tied] = f"its weight is tied to that of {name}"
         return layers
@@ -151,14 +151,14 @@ class _Planner:
             difference = self._difference(plan := self.plan(kept, True))
             if difference is None:
                 return plan
-            self.reasons |= dict.fromkeys(self.survey.norms, f"sequence parallelism failed the check: {difference}")
+            self.reasons |= dict.fromkeys(self.analysis.norms, f"sequence parallelism failed the check: {difference}")
         return self.plan(kept, False)
 
     def _difference(self, plan: Plan) -> str | None:
-        return first_difference(self.survey, self.mesh, plan) if plan else None
+        return first_difference(self.analysis, self.mesh, plan) if plan else None
 
     def plan(self, parts: list[set[str]], sequence_parallel: bool) -> Plan:
-        survey, names = self.survey, set().union(*parts)
+        analysis, names = self.analysis, set().union(*parts)
         regions = [region for region in self.regions if names >= region.cuts.keys()]
         stream = self._stream(regions, names) if sequence_parallel else None
 
@@ -169,7 +169,7 @@ class _Planner:
         styles: dict[str, ParallelStyle] = {}
         plan = Plan()
         if stream is not None:
-            styles |= {name: _gather_outputs(survey.calls[name][0].result) for name in stream.gathered}
+            styles |= {name: _gather_outputs(analysis.calls[name][0].result) for name in stream.gathered}
             for name, dim in stream.norms.items():
                 styles[name] = SequenceParallel(sequence_dim=dim, input_layouts=Replicate(), **output(name))
         for region in regions:
@@ -184,16 +184,16 @@ class _Planner:
                 styles[name] = SequenceParallel(sequence_dim=dim, use_local_output=plain)
             if plain:
                 self._note_members(region, styles)
-        for name in names & survey.attentions:
+        for name in names & analysis.attentions:
             styles[name] = MultiheadAttentionParallel(**output(name))
         for name in names & self.experts.keys():
             styles[name] = ParameterParallel(placements=self.experts[name])
         for name in names & self.vocabulary:
-            if name in survey.lookups:
+            if name in analysis.lookups:
                 styles[name] = RowwiseParallel(input_layouts=Replicate(), **output(name))
             else:
                 styles[name] = ColwiseParallel(output_layouts=Replicate())
-        plan.update((name, styles[name]) for name in survey.modules if name in styles)
+        plan.update((name, styles[name]) for name in analysis.modules if name in styles)
         self._explain(plan)
         return plan
 
@@ -204,28 +204,30 @@ class _Planner:
         for name in makers:
             styles[name]._membership = Membership(name, makers, modules)
 
-    def _stream(self, regions: list[Region], names: set[str]) -> Stream:
-        survey = self.survey
-        attentions, vocabulary = names & survey.attentions, names & self.vocabulary
-        makers = {name for region in regions for name in region.row_names} | attentions | (vocabulary & survey.lookups)
+    def _stream(self, regions: list[Region], names: set[str]) -> ResidualStream:
+        analysis = self.analysis
+        attentions, vocabulary = names & analysis.attentions, names & self.vocabulary
+        makers = (
+            {name for region in regions for name in region.row_names} | attentions | (vocabulary & analysis.lookups)
+        )
         inner_norms = {name for region in regions for name, _ in region.norms}
-        sequence_first = any(not survey.modules[name].batch_first for name in attentions)
-        stream = Stream(0 if sequence_first else 1, makers, names - makers, survey.norms - inner_norms)
-        stream.settle(survey)
+        sequence_first = any(not analysis.modules[name].batch_first for name in attentions)
+        stream = ResidualStream(0 if sequence_first else 1, makers, names - makers, analysis.norms - inner_norms)
+        stream.settle(analysis)
         return stream
 
     def _explain(self, plan: Plan) -> None:
-        survey = self.survey
+        analysis = self.analysis
         styled = [name for name, style in plan.items() if style._replaces_forward]
-        covered = {id(parameter) for name in styled for parameter in survey.modules[name].parameters()}
-        for name, module in survey.modules.items():
+        covered = {id(parameter) for name in styled for parameter in analysis.modules[name].parameters()}
+        for name, module in analysis.modules.items():
             if all(id(parameter) in covered for parameter in module.parameters(recurse=False)):
                 continue
             if name in self.reasons:
                 plan.whole[name] = self.reasons[name]
-            elif name not in survey.calls:
+            elif name not in analysis.calls:
                 plan.whole[name] = "the example does not call it"
-            elif name in survey.norms:
+            elif name in analysis.norms:
                 plan.whole[name] = "it works on each position by itself, and its input is not split by position"
             else:
                 plan.whole[name] = "its parameters are not those of a linear layer, an embedding or a norm"
@@ -237,14 +239,14 @@ def _gather_outputs(result: Any) -> ParallelStyle:
     return PrepareModuleOutput(output_layouts=layouts, desired_output_layouts=layouts)
 
 
-def _followed(survey: Survey) -> set[str]:
+def _followed(analysis: ModelAnalysis) -> set[str]:
     """The linear layers whose output reaches another."""
     needed: set[Value] = set()
     followed = set()
-    for op in (op for trace in survey.traces for op in reversed(trace.ops)):
+    for op in (op for trace in analysis.traces for op in reversed(trace.ops)):
         reaches = not needed.isdisjoint(op.outputs)
-        if op.call.name in survey.linears and op is op.call.ops[-1] and op.call.result in needed:
+        if op.call.name in analysis.linears and op is op.call.ops[-1] and op.call.result in needed:
             followed.add(op.call.name)
-        if reaches or op.call.name in survey.linears or op.call.name in survey.attentions:
+        if reaches or op.call.name in analysis.linears or op.call.name in analysis.attentions:
             needed.update(op.inputs)
     return followed

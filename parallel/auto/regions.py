@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmesh.dtensor import Shard
-from shardmesh.parallel.auto.labels import FREE, Classes, Follower, Labels, compressed
-from shardmesh.parallel.auto.survey import Survey
-from shardmesh.parallel.tensor.trace import Call, Op, Value, values_in
+from shardmesh.parallel.analysis.labels import FREE, LabelPropagator, Labels, LabelSets, compressed
+from shardmesh.parallel.analysis.model import ModelAnalysis
+from shardmesh.parallel.analysis.trace import Call, Op, Value, values_in
 
 
 @dataclass(eq=False)
@@ -52,22 +52,22 @@ class Region:
 class _Flow:
     """Follows the features of every linear layer and embedding, but for those `left_out`, through the traces."""
 
-    def __init__(self, survey: Survey, left_out: set[str]) -> None:
-        self.survey = survey
+    def __init__(self, analysis: ModelAnalysis, left_out: set[str]) -> None:
+        self.analysis = analysis
         self.sources: dict[str, Region] = {}
         count = 0
-        for name in survey.calls:
-            if (name in survey.linears or name in survey.lookups) and name not in left_out:
-                self.sources[name] = Region({name: np.arange(count, count + survey.width(name))})
-                count += survey.width(name)
-        self.classes = Classes(count)
+        for name in analysis.calls:
+            if (name in analysis.linears or name in analysis.lookups) and name not in left_out:
+                self.sources[name] = Region({name: np.arange(count, count + analysis.width(name))})
+                count += analysis.width(name)
+        self.classes = LabelSets(count)
         self.labels: dict[Value, Labels] = {}
         self.region: dict[Value, Region] = {}
         self.learned: set[Value] = set()  # Values that a gradient would flow back through.
         self.fed_whole: set[str] = set()
         self.feeders: dict[str, list[Region]] = {}
-        self.follower = Follower(self.classes, self.labels)
-        for trace in survey.traces:
+        self.follower = LabelPropagator(self.classes, self.labels)
+        for trace in analysis.traces:
             # An input may come from other layers, where this model is part of a larger one.
             self.learned.update(x for x in values_in(trace.calls[0].arguments) if _is_inexact(x))
             for op in trace.ops:
@@ -88,10 +88,10 @@ class _Flow:
         region.values.append(value)
 
     def _step(self, op: Op) -> None:
-        call, inputs, survey = op.call, op.inputs, self.survey
+        call, inputs, analysis = op.call, op.inputs, self.analysis
         if any(x in self.learned or x.parameter or x.requires_grad for x in inputs):
             self.learned.update(filter(_is_inexact, op.outputs))
-        if call.name in survey.linears or call.name in survey.lookups:
+        if call.name in analysis.linears or call.name in analysis.lookups:
             if op is call.ops[-1]:
                 self._layer(call)
             return
@@ -101,7 +101,7 @@ class _Flow:
 
     def _layer(self, call: Call) -> None:
         x = next(iter(values_in(call.arguments)), None)
-        if call.name in self.survey.linears and x is not None and x in self.labels:
+        if call.name in self.analysis.linears and x is not None and x in self.labels:
             labels = np.broadcast_to(self.labels[x], (*self.labels[x].shape[:-1], x.shape[-1]))
             self.region[x].root().rows.append((call.name, labels))
             self.feeders.setdefault(call.name, []).append(self.region[x])
@@ -118,7 +118,7 @@ class _Flow:
         if outputs is None and op.outputs and not any(x.shape for x in op.outputs):
             region.needs_dtensors.append(f"{op.name} in {place} reduces over all the features")
             return
-        if outputs is None or op.call.name in self.survey.attentions:
+        if outputs is None or op.call.name in self.analysis.attentions:
             region.problems.append(f"{op.name} in {place} needs all the features")
             return
         if op.written is not None and op.written not in self.labels:
@@ -135,7 +135,7 @@ class _Flow:
             if labels is not None:
                 self._label(value, labels, region)
         region.pooled |= self.follower.pooled
-        in_norm = op.call.name in self.survey.norms
+        in_norm = op.call.name in self.analysis.norms
         if in_norm and op is op.call.ops[-1] and op.call.result in self.labels:
             region.norms.append((op.call.name, op.call.result))
         if self.follower.pooled:
@@ -164,7 +164,7 @@ class _Flow:
 
     def _cut(self, region: Region) -> list[str]:
         """Work out how each layer's features are cut, or else say why they cannot be."""
-        if not region.rows or not any(name in self.survey.linears for name in region.columns):
+        if not region.rows or not any(name in self.analysis.linears for name in region.columns):
             return ["no linear layer after it could sum the ranks' parts"]
         if any(name in region.columns for name in region.row_names):
             return ["its features flow back into the layers that make them"]
@@ -183,11 +183,11 @@ class _Flow:
 
     def _note_escapes(self, region: Region) -> None:
         """Whoever gets a value from inside, such as attention weights, could not tell that it is one rank's part."""
-        around = {outer for name in region.row_names for call in self.survey.calls[name] for outer in call.lineage()}
+        around = {outer for name in region.row_names for call in self.analysis.calls[name] for outer in call.lineage()}
         for call in sorted(around, key=lambda call: call.name):
             if any(value in region.unit_of for value in values_in(call.result)):
                 region.needs_dtensors.append(f"{call.name or 'the model'} returns a value from inside it")
-        for trace in self.survey.traces:
+        for trace in self.analysis.traces:
             for escaped, how in ((trace.kept, "outlives the forward"), (trace.watched, "is read or hooked")):
                 for value in filter(escaped.__contains__, region.values):
                     place = value.maker.call.name if value.maker else ""
@@ -202,7 +202,7 @@ class _Flow:
             shape = region.unit_of[value].shape
             dims.setdefault(name, set()).add(tuple(d - len(shape) for d, size in enumerate(shape) if size > 1))
         for name, found in dims.items():
-            everywhere = sum(n == name for n, _ in region.norms) == len(self.survey.calls[name])
+            everywhere = sum(n == name for n, _ in region.norms) == len(self.analysis.calls[name])
             varying = found.pop()
             if everywhere and not found and len(varying) == 1 and varying[0] != -1:
                 region.norm_dims[name] = varying[0]
@@ -249,14 +249,16 @@ def _as_shard(unit_of_feature: Labels, units: int) -> Shard | None:
     return Shard(-1, block=blocks[0], groups=len(blocks)) if len(set(blocks)) == 1 else Shard(-1, block=tuple(blocks))
 
 
-def find_regions(survey: Survey) -> tuple[list[Region], dict[str, str]]:
+def find_regions(analysis: ModelAnalysis) -> tuple[list[Region], dict[str, str]]:
     """The regions to split, which share no layer, and why each other linear layer is in none."""
     left_out: set[str] = set()
     reasons: dict[str, str] = {}
     while True:
-        regions = _Flow(survey, left_out).regions()
+        regions = _Flow(analysis, left_out).regions()
         # One key-value head, or a table that all heads share, ties the heads together. It can stay whole instead.
-        narrow = {name for region in regions if region.problems and region.rows for name in _narrowest(survey, region)}
+        narrow = {
+            name for region in regions if region.problems and region.rows for name in _narrowest(analysis, region)
+        }
         for region in regions:
             for name in region.columns if region.problems else ():
                 reasons.setdefault(name, region.problems[0])
@@ -272,7 +274,7 @@ def find_regions(survey: Survey) -> tuple[list[Region], dict[str, str]]:
         names = {*region.columns, *region.row_names}
         if not names.isdisjoint(taken):
             reasons |= dict.fromkeys(region.columns, "the layers next to it are already split with others")
-        elif region.pooled and not _is_worth_pooling(survey, region):
+        elif region.pooled and not _is_worth_pooling(analysis, region):
             reasons |= dict.fromkeys(region.columns, "a norm after it needs all the features")
         else:
             chosen.append(region)
@@ -280,14 +282,14 @@ def find_regions(survey: Survey) -> tuple[list[Region], dict[str, str]]:
     return chosen, {name: reason for name, reason in reasons.items() if name not in taken}
 
 
-def _is_worth_pooling(survey: Survey, region: Region) -> bool:
+def _is_worth_pooling(analysis: ModelAnalysis, region: Region) -> bool:
     """A norm inside attention or an MLP is worth its small collective. The residual stream and a head are not."""
-    tables = {id(survey.weight(name)) for name in survey.lookups}
-    narrows = survey.width(region.row_names[0]) <= sum(map(survey.width, region.columns))
-    return narrows and not any(id(survey.weight(name)) in tables for name in region.cuts)
+    tables = {id(analysis.weight(name)) for name in analysis.lookups}
+    narrows = analysis.width(region.row_names[0]) <= sum(map(analysis.width, region.columns))
+    return narrows and not any(id(analysis.weight(name)) in tables for name in region.cuts)
 
 
-def _narrowest(survey: Survey, region: Region) -> list[str]:
-    widths = {name: survey.width(name) for name in region.columns}
+def _narrowest(analysis: ModelAnalysis, region: Region) -> list[str]:
+    widths = {name: analysis.width(name) for name in region.columns}
     least = min(widths.values())
     return [name for name, width in widths.items() if width == least] if least < max(widths.values()) else []

@@ -13,12 +13,12 @@ from torch import nn
 
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
-from shardmesh.dtensor.mixing import without_values
+from shardmesh.dtensor.autograd.plain_operands import without_values
 from shardmesh.parallel.estimation.fake import USE_MESH_DEVICE, FakeDevice
-from shardmesh.parallel.estimation.ledger import Ledger
 from shardmesh.parallel.estimation.like_cuda import like_cuda
 from shardmesh.parallel.estimation.report import Estimate, Estimates, describe, traffic
 from shardmesh.parallel.estimation.steps import Steps
+from shardmesh.parallel.estimation.timeline import MemoryTimeline
 
 Setup = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], object]]]
 
@@ -97,8 +97,8 @@ def _dry_job(mesh: dict[str, int], rank: int) -> Iterator[DeviceMesh]:
 
 
 def _estimate_rank(setup: Setup, sizes: dict[str, int], rank: int, count: int) -> Estimate:
-    ledger = Ledger()
-    device = FakeDevice(ledger)
+    timeline = MemoryTimeline()
+    device = FakeDevice(timeline)
     with (
         torch.random.fork_rng(devices=[]),
         torch.compiler.set_stance("force_eager"),
@@ -113,12 +113,12 @@ def _estimate_rank(setup: Setup, sizes: dict[str, int], rank: int, count: int) -
             records: list[collectives.Record] = []
             with collectives.observe(records.append):
                 steps.run(step)
-        ledger.close()
+        timeline.close()
 
     def most(kind: str, moments: list[int]) -> int:
-        return max((ledger.held(moment)[kind] for moment in moments), default=0)
+        return max((timeline.held(moment)[kind] for moment in moments), default=0)
 
-    peaks, last = ledger.peaks(), ledger.held(ledger.now)
+    peaks, last = timeline.peaks(), timeline.held(timeline.now)
     peak = max(peaks.values(), key=lambda each: each.nbytes)
     sent, counts = traffic(records, sizes)
     return Estimate(
@@ -129,9 +129,9 @@ def _estimate_rank(setup: Setup, sizes: dict[str, int], rank: int, count: int) -
         optimizer=last["optimizer"],
         activations=most("activations", steps.before_backward),
         peak=peak.nbytes,
-        at_peak=ledger.held(peak.moment),
+        at_peak=timeline.held(peak.moment),
         peaks={phase: each.nbytes for phase, each in peaks.items()},
-        host=max(each.nbytes for each in ledger.peaks(on_host=True).values()),
+        host=max(each.nbytes for each in timeline.peaks(on_host=True).values()),
         flops=device.flops,
         sent=sent,
         collectives=counts,

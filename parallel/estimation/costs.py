@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from shardmesh.parallel.estimation.private import Op
+from shardmesh.parallel.estimation.torch_private import Op
 
 # Torch's default from the H100 on. Earlier cards take a quarter of it.
 CUBLAS_WORKSPACE = 32 << 20

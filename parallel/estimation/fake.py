@@ -20,10 +20,11 @@ from torch import Tensor, UntypedStorage
 
 from shardmesh.dtensor.call_site import call_site
 from shardmesh.dtensor.torch_private import DispatchMode, decompose, is_composite
-from shardmesh.parallel.estimation import costs, private
-from shardmesh.parallel.estimation.ledger import Block, Ledger
-from shardmesh.parallel.estimation.private import Op
+from shardmesh.parallel.estimation import costs
+from shardmesh.parallel.estimation import torch_private as private
 from shardmesh.parallel.estimation.shapes import Given, Outcome, Shapes, Spec, replace, tensors_in
+from shardmesh.parallel.estimation.timeline import Block, MemoryTimeline
+from shardmesh.parallel.estimation.torch_private import Op
 
 aten = torch.ops.aten
 
@@ -76,23 +77,23 @@ def _needs_values(what: object) -> RuntimeError:
 
 
 class FakeDevice(DispatchMode):
-    """Enters each storage in the ledger, and counts FLOPs."""
+    """Enters each storage in the timeline, and counts FLOPs."""
 
     supports_higher_order_operators = True  # To refuse them in our own words.
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, timeline: MemoryTimeline) -> None:
         super().__init__()
-        self.ledger, self.flops = ledger, 0
+        self.timeline, self.flops = timeline, 0
         self._shapes = Shapes()
         self._workspace = Block("workspace")
 
     def block_of(self, tensor: Tensor) -> Block:
         storage = tensor.untyped_storage()
-        if (block := self.ledger.find(storage)) is None:
+        if (block := self.timeline.find(storage)) is None:
             # It came from outside. A wrapped number or a step count would stay on the host, as would the rest of
             # a data set that this is a batch of.
             nbytes = min(tensor.nbytes, storage.nbytes()) if tensor.ndim else 0
-            block = self.ledger.follow(storage, Block("other", has_values=True), nbytes)
+            block = self.timeline.follow(storage, Block("other", has_values=True), nbytes)
         return block
 
     @contextmanager
@@ -101,9 +102,9 @@ class FakeDevice(DispatchMode):
         real_resize = UntypedStorage.resize_
 
         def resize(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
-            if (block := self.ledger.find(storage)) is not None:
+            if (block := self.timeline.find(storage)) is not None:
                 block.kind = "fsdp buffers"
-                self.ledger.resize(block, nbytes)
+                self.timeline.resize(block, nbytes)
             return real_resize(storage, nbytes) if storage.resizable() or nbytes > storage.nbytes() else storage
 
         def guarded(name: str) -> Any:
@@ -184,10 +185,10 @@ class FakeDevice(DispatchMode):
             self.block_of(x).has_values = computes
 
         # Without a mode, autograd adds a gradient to the one before in place.
-        may_peak = not (op is aten.add.Tensor and self._kind() == "temporary" and self.ledger.phase == "backward")
+        may_peak = not (op is aten.add.Tensor and self._kind() == "temporary" and self.timeline.phase == "backward")
         for x in tensors_in(result if isinstance(result, list | tuple) else [result]):
-            if self.ledger.find(storage := x.untyped_storage()) is None:
-                self.ledger.follow(storage, Block(self._kind(), on_host, computes), storage.nbytes(), may_peak)
+            if self.timeline.find(storage := x.untyped_storage()) is None:
+                self.timeline.follow(storage, Block(self._kind(), on_host, computes), storage.nbytes(), may_peak)
         if not on_host:
             self._charge(op, traits.name, args, named, result)
         return result
@@ -224,11 +225,11 @@ class FakeDevice(DispatchMode):
             tensor.as_strided_(spec.shape, spec.stride)
             return
         storage = spec.fake().untyped_storage()
-        self.ledger.follow(storage, Block(self._kind(), block.on_host), spec.nbytes)
+        self.timeline.follow(storage, Block(self._kind(), block.on_host), spec.nbytes)
         tensor.set_(storage, 0, spec.shape, spec.stride)
 
     def _kind(self) -> str:
-        phase = self.ledger.phase
+        phase = self.timeline.phase
         if phase == "forward" or (phase == "backward" and torch.is_grad_enabled()):
             return "activations"
         return "other" if phase == "setup" else "temporary"
@@ -236,9 +237,9 @@ class FakeDevice(DispatchMode):
     def _charge(self, op: Op, name: str, args: Any, named: dict[str, Any], result: Any) -> None:
         self.flops += costs.flops(op, args, named, result)
         if name in costs.MATMULS:
-            self.ledger.resize(self._workspace, costs.CUBLAS_WORKSPACE)
+            self.timeline.resize(self._workspace, costs.CUBLAS_WORKSPACE)
         if nbytes := costs.scratch(name, named):
-            self.ledger.borrow(nbytes)
+            self.timeline.borrow(nbytes)
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardmesh.dtensor import philox
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.random import philox
 from shardmesh.dtensor.torch_private import decompose
-from shardmesh.parallel.estimation import private
+from shardmesh.parallel.estimation import torch_private as private
 from shardmesh.parallel.estimation.shapes import replace
 
 aten = torch.ops.aten

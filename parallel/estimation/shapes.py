@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.call import meta_kernel
-from shardmesh.parallel.estimation import private
-from shardmesh.parallel.estimation.private import Op
+from shardmesh.dtensor.dispatch.call import meta_kernel
+from shardmesh.parallel.estimation import torch_private as private
+from shardmesh.parallel.estimation.torch_private import Op
 
 # Lets a mapping exceed the machine's memory. Python has a name for Linux's flag only from 3.13.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

@@ -14,9 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel.estimation.fake import FakeDevice
-from shardmesh.parallel.estimation.ledger import Block
 from shardmesh.parallel.estimation.like_cuda import default_to_foreach
 from shardmesh.parallel.estimation.shapes import tensors_in
+from shardmesh.parallel.estimation.timeline import Block
 from shardmesh.parallel.fsdp import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import slots_of
 
@@ -25,12 +25,12 @@ class Steps:
     """The steps of one model.
 
     Attributes:
-        before_backward: The ledger's moments at which the backward passes of the last step began.
+        before_backward: The timeline's moments at which the backward passes of the last step began.
         after_backward: Those at which they ended.
     """
 
     def __init__(self, model: nn.Module, device: FakeDevice) -> None:
-        self.model, self.device, self.ledger = model, device, device.ledger
+        self.model, self.device, self.timeline = model, device, device.timeline
         self.before_backward: list[int] = []
         self.after_backward: list[int] = []
         self._check_model()
@@ -60,7 +60,7 @@ class Steps:
 
     def run(self, step: Callable[[], object]) -> None:
         self.before_backward, self.after_backward, self.device.flops = [], [], 0
-        self.ledger.enter("forward")
+        self.timeline.enter("forward")
         with self._watching():
             step()
 
@@ -69,14 +69,14 @@ class Steps:
         real_backward = torch.autograd.backward
 
         def backward(*args: Any, **kwargs: Any) -> None:
-            if self.ledger.phase == "backward":  # Reentrant checkpointing runs one pass inside another.
+            if self.timeline.phase == "backward":  # Reentrant checkpointing runs one pass inside another.
                 return real_backward(*args, **kwargs)
-            self.before_backward.append(self.ledger.now)
-            self.ledger.enter("backward")
+            self.before_backward.append(self.timeline.now)
+            self.timeline.enter("backward")
             real_backward(*args, **kwargs)
             self._mark((parameter.grad for parameter in self.model.parameters()), "gradients")
-            self.after_backward.append(self.ledger.now)
-            self.ledger.phase = "forward"
+            self.after_backward.append(self.timeline.now)
+            self.timeline.phase = "forward"
 
         with (
             mock.patch.object(torch.autograd, "backward", backward),
@@ -86,8 +86,8 @@ class Steps:
             yield
 
     def _before_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if self.ledger.phase != "backward":  # A gradient hook may run an optimizer.
-            self.ledger.enter("optimizer")
+        if self.timeline.phase != "backward":  # A gradient hook may run an optimizer.
+            self.timeline.enter("optimizer")
         for group in optimizer.param_groups:
             if not any(block.on_host for block in self._blocks(group["params"])):
                 default_to_foreach(optimizer, group)
@@ -98,5 +98,5 @@ class Steps:
                 (home,) = self._blocks([parameter])
                 for block in self._mark(state.values(), "optimizer"):
                     block.on_host |= home.on_host
-        if self.ledger.phase == "optimizer":
-            self.ledger.phase = "forward"
+        if self.timeline.phase == "optimizer":
+            self.timeline.phase = "forward"

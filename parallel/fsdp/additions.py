@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
-from shardmesh.dtensor.boundary import moved
-from shardmesh.dtensor.mixing import has_values
-from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.autograd.plain_operands import has_values
+from shardmesh.dtensor.tensor import moved, wrap
 from shardmesh.parallel.fsdp.slots import members_of, slots_of
 
 Place = tuple[nn.Module, str]

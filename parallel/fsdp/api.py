@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard, init_device_mesh
-from shardmesh.dtensor.inheritance import keep_through_conversions
 from shardmesh.dtensor.mesh import resolve_mesh
+from shardmesh.dtensor.parameters.inheritance import keep_through_conversions
 from shardmesh.dtensor.placements import LayoutError
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp import state_dict

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from shardmesh.dtensor import DTensor
-from shardmesh.dtensor.averaging import Average
+from shardmesh.dtensor.autograd.averaging import AverageGradient
 from shardmesh.parallel.engine import Request, Run
 from shardmesh.parallel.fsdp.additions import averaged
-from shardmesh.parallel.fsdp.delivery import Collector, hooked
-from shardmesh.parallel.fsdp.entry import Entry
+from shardmesh.parallel.fsdp.communication.accumulation import Collector, hooked
+from shardmesh.parallel.fsdp.communication.entry import Entry
 from shardmesh.parallel.fsdp.unit import Unit
 
 
@@ -61,4 +61,4 @@ def _mean(entry: Entry, own: Tensor | None) -> DTensor:
         inner = entry.gathered_layout
         own = own.full_tensor() if inner is None else own.redistribute(placements=inner.placements).to_local()
     mark = entry.slots[0].mark()
-    return Average.apply(own.to_dense(), mark.gathered(entry.layout), entry.layout, entry.device, mark)
+    return AverageGradient.apply(own.to_dense(), mark.gathered(entry.layout), entry.layout, entry.device, mark)

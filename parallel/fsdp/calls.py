@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from shardmesh.parallel.fsdp.private import LEAF_NUMBER, next_node_number, node_of
+from shardmesh.parallel.fsdp.torch_private import LEAF_NUMBER, next_node_number, node_of
 
 if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit
@@ -56,7 +56,7 @@ class Call:
         yield self
 
 
-class Reach(NamedTuple):
+class Reachable(NamedTuple):
     """What a backward pass can get to."""
 
     entries: list[tuple[Any, Call]]  # No node of a call runs before one of its entries has.
@@ -88,13 +88,13 @@ class Timeline:
         self._starts, self._calls = [self._starts[at] for at in kept], [alive[at] for at in kept]
         self._limit = max(1024, 2 * len(kept))
 
-    def reach(self, roots: Iterable[Any]) -> Reach:
+    def reach(self, roots: Iterable[Any]) -> Reachable:
         """Walk the graph under `roots`, one range of numbers at a time.
 
         A node that is first met from inside its own range waits for the node that it was met from, so only the others
         need to be entries.
         """
-        starts, reach = self._starts, Reach([], [])
+        starts, reach = self._starts, Reachable([], [])
         outside = list(dict.fromkeys(node for root in roots if (node := node_of(root)) is not None))
         seen = {None, *outside}
         while outside:

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DTensor
-from shardmesh.parallel.fsdp.private import guard_on_hooks
 from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.fsdp.torch_private import guard_on_hooks
 from shardmesh.parallel.fsdp.unit import Unit
 
 _NO_BUFFERS = "is not supported: collectives use the parameters' own memory, not staging buffers. Leave the call out"

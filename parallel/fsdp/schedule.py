@@ -24,16 +24,16 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardmesh.dtensor import DTensor
-from shardmesh.dtensor.data_parallel import forget_gathered
+from shardmesh.dtensor.dispatch.data_parallel import forget_gathered
 from shardmesh.dtensor.torch_private import never_compile
 from shardmesh.parallel import engine
-from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
-from shardmesh.parallel.fsdp.calls import Call, Reach, Timelines
-from shardmesh.parallel.fsdp.delivery import Collector, deliver
+from shardmesh.parallel.fsdp.calls import Call, Reachable, Timelines
+from shardmesh.parallel.fsdp.communication import streams
+from shardmesh.parallel.fsdp.communication.accumulation import Collector, deliver
+from shardmesh.parallel.fsdp.communication.reduce import Reduction
 from shardmesh.parallel.fsdp.nested import Casts, Shared, cast, map_tensors, may_cast
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
-from shardmesh.parallel.fsdp.reduce import Reduction
 from shardmesh.parallel.fsdp.slots import holder_of
 from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, living_units, owners_of, sort_leaves
 from shardmesh.parallel.torch_private import after_backward, compiles_backward
@@ -221,7 +221,7 @@ class Schedule:
         offloads = any(isinstance(unit.settings.offload, CPUOffloadPolicy) for unit in root.family)
         if offloads and root.mesh.device_type == "cuda":
             # The host may write to the shards as soon as we return.
-            streams.lane("gather", root.mesh.device).finish()
+            streams.side_stream("gather", root.mesh.device).finish()
 
     def _backward_order(self, root: Unit) -> Order:
         outermost = self.backwards[0]
@@ -253,7 +253,7 @@ class Schedule:
         self.backwards.pop()
         return result
 
-    def _prepare(self, backward: Backward, reach: Reach) -> None:
+    def _prepare(self, backward: Backward, reach: Reachable) -> None:
         for _, entered in reach.entries:
             for call in entered.lineage():
                 # A graph that holds old gathered parameters would send its gradients nowhere.
@@ -464,7 +464,7 @@ def _result(call: Call, output: Any, shared: Shared) -> Any:
     return output
 
 
-def _has_weights(reach: Reach) -> bool:
+def _has_weights(reach: Reachable) -> bool:
     return bool(owners_of(reach.leaves)) or any(map(holder_of, reach.leaves))
 
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Replicate, Shard
-from shardmesh.dtensor.averaging import DataParallel
-from shardmesh.dtensor.data_parallel import gather, mark_weight
-from shardmesh.dtensor.inheritance import inherit
+from shardmesh.dtensor.autograd.averaging import DataParallel
+from shardmesh.dtensor.dispatch.data_parallel import gather, mark_weight
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.movement.redistribute import move
+from shardmesh.dtensor.parameters.inheritance import inherit
 from shardmesh.dtensor.placements import Placement
-from shardmesh.dtensor.redistribute import move
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, OffloadPolicy

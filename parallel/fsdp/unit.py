@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
-from shardmesh.dtensor.aliasing import write_count
+from shardmesh.dtensor.movement.aliasing import write_count
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.fsdp import streams
 from shardmesh.parallel.fsdp.additions import Additions, Place, averaged
-from shardmesh.parallel.fsdp.delivery import Unsynced
-from shardmesh.parallel.fsdp.entry import Entry
-from shardmesh.parallel.fsdp.gather import Gatherer
-from shardmesh.parallel.fsdp.gradients import take_gradients
+from shardmesh.parallel.fsdp.communication import streams
+from shardmesh.parallel.fsdp.communication.accumulation import Unsynced
+from shardmesh.parallel.fsdp.communication.entry import Entry
+from shardmesh.parallel.fsdp.communication.gather import Gatherer
+from shardmesh.parallel.fsdp.communication.gradients import take_gradients
+from shardmesh.parallel.fsdp.communication.reduce import Reducer, Reduction
 from shardmesh.parallel.fsdp.policies import Settings
-from shardmesh.parallel.fsdp.private import accumulation_hooks, has_gradient_hooks
-from shardmesh.parallel.fsdp.reduce import Reducer, Reduction
 from shardmesh.parallel.fsdp.slots import Slot, holder_of
+from shardmesh.parallel.fsdp.torch_private import accumulation_hooks, has_gradient_hooks
 from shardmesh.parallel.fsdp.views import copy_views_for_hooks
 
 _ADVICE = (
@@ -79,7 +79,7 @@ class Unit:
         self._writes: list[Any] = []  # while they are kept: how often the shards had been written to
         self._places: list[tuple[Slot, Tensor]] = []
         self._arrival: torch.cuda.Event | None = None
-        self._lane = streams.lane("gather", self.mesh.device)
+        self._side_stream = streams.side_stream("gather", self.mesh.device)
         # The rest is the schedule's.
         self.users = 0  # calls whose forward or backward is running
         self.owes_reduction = False
@@ -189,7 +189,7 @@ class Unit:
         for gatherer in self.gatherers:
             gatherer.allocate()
         self.is_gathered = True
-        self._arrival = self._lane.run(f"FSDP::all_gather ({self.name})", self.module, self._fill)
+        self._arrival = self._side_stream.run(f"FSDP::all_gather ({self.name})", self.module, self._fill)
 
     def _fill(self) -> None:
         for gatherer in self.gatherers:

@@ -100,7 +100,7 @@ def first_change(before: list[tuple[str, Any]], after: list[tuple[str, Any]]) ->
     return None
 
 
-class Training:
+class CapturedState:
     """The optimizers that a captured step runs, their parameters and the modules that hold those, as captured."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:

@@ -16,8 +16,8 @@ from shardmesh.collectives import Group
 from shardmesh.collectives.observe import observe
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.graphs.conditions import (
+    CapturedState,
     CaptureError,
-    Training,
     check_optimizer,
     describe_argument,
     first_change,
@@ -142,7 +142,7 @@ class _CapturedStep:
         self.inputs = {index: leaf.clone() for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         versions = {index: static._version for index, static in self.inputs.items()}
         given = pytree.tree_unflatten([self.inputs.get(index, leaf) for index, leaf in enumerate(leaves)], self.tree)
-        self.training, graph = Training(self._optimizers()), torch.cuda.CUDAGraph()
+        self.training, graph = CapturedState(self._optimizers()), torch.cuda.CUDAGraph()
         self.groups: dict[Group, None] = {}
         # Other threads, such as a data loader's, may go on using CUDA.
         with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"), _no_host_reads(self.name):

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Placement, Replicate, Shard
-from shardmesh.parallel.tensor.carry import WHOLE
-from shardmesh.parallel.tensor.entry import Convert
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.analysis.layers import why_not_by_heads
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import replace_forward
-from shardmesh.parallel.tensor.hooks import Side
-from shardmesh.parallel.tensor.linear import Columns, Rows
 from shardmesh.parallel.tensor.parameters import distribute
+from shardmesh.parallel.tensor.runtime.linear import Columns, Rows
+from shardmesh.parallel.tensor.runtime.moves import WHOLE
+from shardmesh.parallel.tensor.runtime.region_input import Convert
+from shardmesh.parallel.tensor.safeguards.hooks import Side
 from shardmesh.parallel.tensor.styles import (
     ParallelStyle,
     check_unstyled,
@@ -79,14 +80,6 @@ class MultiheadAttentionParallel(ParallelStyle):
         whole = Convert(device_mesh, WHOLE, WHOLE, True)
         replace_forward(module, self, device_mesh, partial(_attend, module, columns, rows, swapped_rows, whole))
         return module
-
-
-def why_not_by_heads(module: nn.Module) -> str | None:
-    if type(module).forward is not nn.MultiheadAttention.forward:
-        return "it takes only nn.MultiheadAttention; give other attention modules' linear layers a style each"
-    if module.bias_k is not None or module.add_zero_attn:
-        return "add_bias_kv and add_zero_attn are not supported"
-    return None
 
 
 def _attend(

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, distribute_tensor
-from shardmesh.dtensor.succession import succeed
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.dtensor.parameters.replacement import succeed
+from shardmesh.parallel.errors import PlanError
 
 # What each original parameter became. An entry lasts while some module still holds the original, which is how
 # a tied weight stays tied even if its modules are parallelized by separate calls.

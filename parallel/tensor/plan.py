@@ -14,15 +14,15 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.mesh import resolve_mesh
-from shardmesh.dtensor.succession import succession
+from shardmesh.dtensor.parameters.replacement import succession
 from shardmesh.parallel.ddp import accept_split_models
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import is_styled
-from shardmesh.parallel.tensor.hooks import Membership, Switch, adopting_hooks
 from shardmesh.parallel.tensor.parameters import retie, ties
+from shardmesh.parallel.tensor.safeguards.audit import start_audit
+from shardmesh.parallel.tensor.safeguards.hooks import Membership, RegionSwitch, adopting_hooks
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
-from shardmesh.parallel.verification.audit import start_audit
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -101,7 +101,7 @@ def _returning_dtensors(style: Any) -> Any:
 
 def _switchable_regions(
     root: nn.Module, targets: list[_Target], mesh: DeviceMesh, on_dtensors: set[tuple[str, ...]]
-) -> list[tuple[nn.Module, Switch, Callable[..., Any]]]:
+) -> list[tuple[nn.Module, RegionSwitch, Callable[..., Any]]]:
     """For each layer that makes a value of one of `auto_plan`'s plain regions, its switch and its other forward.
 
     A region that the user has edited counts as written by hand.
@@ -115,7 +115,7 @@ def _switchable_regions(
     modules = dict(root.named_modules(remove_duplicate=False)) if regions else {}
     for (prefix, region), layers in regions.items():
         if layers.keys() == set(region.layers):
-            switch = Switch(modules[prefix + name] for name in region.modules if prefix + name in modules)
+            switch = RegionSwitch(modules[prefix + name] for name in region.modules if prefix + name in modules)
             for _, module, style in layers.values():
                 found.append((module, switch, _returning_dtensors(style)._forward(module, mesh)))
     return found

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Placement
-from shardmesh.parallel.tensor.entry import Convert
-from shardmesh.parallel.tensor.errors import PlanError
-from shardmesh.parallel.tensor.hooks import flow, hands_shards
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.overrides import Place, overrides
+from shardmesh.parallel.tensor.runtime.region_input import Convert
+from shardmesh.parallel.tensor.safeguards.hooks import flow, hands_shards
 from shardmesh.parallel.tensor.styles import ParallelStyle, check_mesh, checked_placement
 
 Layouts = Placement | tuple[Placement | None, ...]

@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
-from shardmesh.dtensor.succession import succession
+from shardmesh.dtensor.parameters.replacement import succession
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.tensor.carry import WHOLE, Move, move_of
-from shardmesh.parallel.tensor.entry import hand_over
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.analysis.layers import works_on_shards
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, replace_forward
-from shardmesh.parallel.tensor.layers import works_on_shards
 from shardmesh.parallel.tensor.overrides import Place, forward_through, overrides
 from shardmesh.parallel.tensor.parameters import distribute
-from shardmesh.parallel.tensor.replicas import local_replica, sum_gradients_together
-from shardmesh.parallel.tensor.step import Step
+from shardmesh.parallel.tensor.runtime.moves import WHOLE, Move, move_of
+from shardmesh.parallel.tensor.runtime.region_input import hand_over
+from shardmesh.parallel.tensor.runtime.replicas import local_replica, sum_gradients_together
+from shardmesh.parallel.tensor.runtime.step import Step
 from shardmesh.parallel.tensor.styles import (
     ParallelStyle,
     Placements,

@@ -13,17 +13,17 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Partial, Placement, Replicate, Shard, distribute_module
-from shardmesh.parallel.tensor.carry import WHOLE, is_even
-from shardmesh.parallel.tensor.entry import Convert
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.analysis.layers import Projection, projection
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, is_styled, replace_forward
-from shardmesh.parallel.tensor.hooks import Membership, Side
-from shardmesh.parallel.tensor.layers import Projection, projection
-from shardmesh.parallel.tensor.linear import Columns, Rows
-from shardmesh.parallel.tensor.lookup import Lookup, look_up, only_looks_up
 from shardmesh.parallel.tensor.overrides import Place, forward_through, overrides
 from shardmesh.parallel.tensor.parameters import distribute
-from shardmesh.parallel.tensor.step import Step
+from shardmesh.parallel.tensor.runtime.embedding import Lookup, look_up, only_looks_up
+from shardmesh.parallel.tensor.runtime.linear import Columns, Rows
+from shardmesh.parallel.tensor.runtime.moves import WHOLE, is_even
+from shardmesh.parallel.tensor.runtime.region_input import Convert
+from shardmesh.parallel.tensor.runtime.step import Step
+from shardmesh.parallel.tensor.safeguards.hooks import Membership, Side
 from shardmesh.parallel.torch_private import table_of
 
 Placements = Sequence[Placement]

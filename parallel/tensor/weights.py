@@ -7,11 +7,11 @@ from functools import partial
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Replicate, Shard
-from shardmesh.parallel.tensor.carry import WHOLE
-from shardmesh.parallel.tensor.entry import Convert
-from shardmesh.parallel.tensor.errors import PlanError
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import forward_between, replace_forward
 from shardmesh.parallel.tensor.parameters import distribute
+from shardmesh.parallel.tensor.runtime.moves import WHOLE
+from shardmesh.parallel.tensor.runtime.region_input import Convert
 from shardmesh.parallel.tensor.styles import ParallelStyle, check_unstyled
 
 

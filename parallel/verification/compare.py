@@ -14,8 +14,8 @@ from torch import nn
 
 from shardmesh.collectives import Group, functional, world
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
-from shardmesh.dtensor.mixing import trial
-from shardmesh.parallel.state import Example, checksum
+from shardmesh.dtensor.autograd.plain_operands import trial
+from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.measure import (
     TOLERANCES,
@@ -27,7 +27,7 @@ from shardmesh.parallel.verification.measure import (
     typical,
     whole,
 )
-from shardmesh.parallel.verification.runs import Run, Sight, parameters_of, rounding_otherwise, run, watch
+from shardmesh.parallel.verification.runs import Observation, Run, parameters_of, rounding_otherwise, run, watch
 
 # A difference may be this many times the effect of rounding. That effect has a long tail, from units that ReLU
 # switches on or off, so it is measured several times.
@@ -189,14 +189,14 @@ class _Comparison:
         errors = self._errors(got, want)
         if max(errors.values(), default=0.0) <= self.tolerance:
             return []
-        wanted_sights, sights = watch(self.reference, self.whole_example), watch(self.model, self.example)
+        wanted_observations, observations = watch(self.reference, self.whole_example), watch(self.model, self.example)
         # Autocast and mixed precision show only in the activations.
-        self.dtype = coarsest([self.dtype, *(x.dtype for x in sights.values())])
+        self.dtype = coarsest([self.dtype, *(x.dtype for x in observations.values())])
         errors = self._beyond_rounding(errors, want)
         last = [Difference("output", f"the model's {n}", errors[n], _UNSEEN) for n in errors if n not in want.gradients]
         if last:
-            return self._agreed([*self._first_wrong_module(sights, wanted_sights), *last])
-        order = {sight.module: index for index, sight in enumerate(wanted_sights)}
+            return self._agreed([*self._first_wrong_module(observations, wanted_observations), *last])
+        order = {seen.module: index for index, seen in enumerate(wanted_observations)}
         names = sorted(errors, key=lambda name: -order.get(name.rpartition(".")[0], -1) if name in self.wanted else 1)
         causes = {name: self._gradient_cause(got.gradients[name], want.gradients[name]) for name in names}
         return self._agreed(Difference("gradient", name, errors[name], causes[name]) for name in names)
@@ -264,43 +264,47 @@ class _Comparison:
             )
         return self._cause(whole(got), want) or _UPSTREAM
 
-    def _first_wrong_module(self, got: dict[Sight, torch.Tensor], want: dict[Sight, torch.Tensor]) -> list[Difference]:
+    def _first_wrong_module(
+        self, got: dict[Observation, torch.Tensor], want: dict[Observation, torch.Tensor]
+    ) -> list[Difference]:
         """The first value that is wrong, passing over pending sums that a later module reduces."""
-        common = set.intersection(*map(set, self.group.exchange([repr(sight) for sight in got if sight in want])))
-        sights = [sight for sight in got if repr(sight) in common]
-        errors = self._worst({repr(sight): self._sight_error(sight, got[sight], want[sight]) for sight in sights})
+        common = set.intersection(*map(set, self.group.exchange([repr(seen) for seen in got if seen in want])))
+        observations = [seen for seen in got if repr(seen) in common]
+        errors = self._worst(
+            {repr(seen): self._observation_error(seen, got[seen], want[seen]) for seen in observations}
+        )
         suspect: Difference | None = None
-        for sight in sights:
-            if errors[repr(sight)] <= self.tolerance:
-                if suspect is not None and sight.what.startswith("output") and _encloses(sight.module, suspect.name):
+        for seen in observations:
+            if errors[repr(seen)] <= self.tolerance:
+                if suspect is not None and seen.what.startswith("output") and _encloses(seen.module, suspect.name):
                     suspect = None
                 continue
-            cause = self._cause(whole(got[sight]), want[sight])
+            cause = self._cause(whole(got[seen]), want[seen])
             if cause is not None and cause.startswith(_UNSUMMED[:19]):
-                suspect = suspect or Difference("output", sight.module, errors[repr(sight)], cause)
+                suspect = suspect or Difference("output", seen.module, errors[repr(seen)], cause)
                 continue
-            return [suspect or self._located(sight, errors[repr(sight)], cause, got[sight].shape != want[sight].shape)]
+            return [suspect or self._located(seen, errors[repr(seen)], cause, got[seen].shape != want[seen].shape)]
         return [suspect] if suspect else []
 
-    def _sight_error(self, sight: Sight, got: torch.Tensor, want: torch.Tensor) -> float:
+    def _observation_error(self, seen: Observation, got: torch.Tensor, want: torch.Tensor) -> float:
         """A plain shard may be cut as its layer's weight is, in blocks and groups."""
         errors = [self._error(got, want)]
         if not isinstance(got, DTensor) and got.ndim and got.shape[:-1] == want.shape[:-1] and got.shape != want.shape:
             for name, parameter in self.held.items():
-                if isinstance(parameter, DTensor) and name.rpartition(".")[0] == sight.module:
+                if isinstance(parameter, DTensor) and name.rpartition(".")[0] == seen.module:
                     mesh, cut = parameter.device_mesh, parameter.placements[-1]
                     if isinstance(cut, Shard) and parameter.shape[cut.dim] == want.shape[-1]:
                         runs = cut.ranges(want.shape[-1], mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1))
                         errors.append(error(got, want[..., [index for run in runs for index in run]]))
         return min(errors)
 
-    def _located(self, sight: Sight, apart: float, cause: str | None, is_shard: bool) -> Difference:
-        if sight.what.startswith("output"):
-            return Difference("output", sight.module, apart, cause or _IN_MODULE)
+    def _located(self, seen: Observation, apart: float, cause: str | None, is_shard: bool) -> Difference:
+        if seen.what.startswith("output"):
+            return Difference("output", seen.module, apart, cause or _IN_MODULE)
         # What is wrong on the way in was made by the code of the module that calls this one.
-        caller = sight.module.rpartition(".")[0]
+        caller = seen.module.rpartition(".")[0]
         cause = cause or (_MIXED if is_shard else _IN_MODULE)
-        return Difference("output", caller, apart, f"already wrong in the input of {sight.module}: {cause}")
+        return Difference("output", caller, apart, f"already wrong in the input of {seen.module}: {cause}")
 
 
 def _encloses(outer: str, inner: str) -> bool:

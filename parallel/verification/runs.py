@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DTensor
-from shardmesh.parallel.state import Example, seeded_generators
+from shardmesh.parallel.analysis.example import Example, seeded_generators
 from shardmesh.parallel.verification.measure import tensors_in
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -92,7 +92,7 @@ def rounding_otherwise(model: nn.Module, dtype: torch.dtype, seed: int) -> Itera
 
 
 @dataclass(frozen=True)
-class Sight:
+class Observation:
     """A tensor that went into or came out of one call of a module."""
 
     module: str
@@ -100,15 +100,15 @@ class Sight:
     what: str
 
 
-def watch(model: nn.Module, example: Example) -> dict[Sight, torch.Tensor]:
+def watch(model: nn.Module, example: Example) -> dict[Observation, torch.Tensor]:
     """What every module takes and returns, in the order of a forward pass."""
-    seen: dict[Sight, torch.Tensor] = {}
+    seen: dict[Observation, torch.Tensor] = {}
     calls: dict[str, int] = {}
 
     def note(name: str, what: str, value: Any) -> None:
         calls[name] = calls.get(name, 0) + (what == "input")
         for path, x in tensors_in(value, what).items():
-            seen[Sight(name, calls[name], path)] = x.detach().clone()
+            seen[Observation(name, calls[name], path)] = x.detach().clone()
 
     args, kwargs = example.fresh()
     with ExitStack() as stack, _unmarked(model), torch.compiler.set_stance("force_eager"):

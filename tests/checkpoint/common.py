@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import nn
 
-from shardmesh.checkpoint.index import INDEX_NAME
+from shardmesh.checkpoint.format.index import INDEX_NAME
 from shardmesh.dtensor import DTensor
 
 FROZEN = Path(__file__).parent / "format-v1"

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from shardmesh.checkpoint import Checkpointer, CheckpointError, DamagedCheckpointError, load, save, storage
-from shardmesh.checkpoint.index import INDEX_NAME
+from shardmesh.checkpoint import Checkpointer, CheckpointError, DamagedCheckpointError, load, save
+from shardmesh.checkpoint.format.index import INDEX_NAME
+from shardmesh.checkpoint.io import storage
 from shardmesh.dtensor import Replicate, Shard
 from shardmesh.parallel import (
     ColwiseParallel,

@@ -14,7 +14,7 @@ from torch import nn
 
 from shardmesh import collectives
 from shardmesh.checkpoint import CheckpointError, Stateful, async_save, load, save
-from shardmesh.checkpoint.dtypes import DTYPES
+from shardmesh.checkpoint.format.dtypes import DTYPES
 from tests.checkpoint.common import assert_same, contents, data_files, index_of, mlp
 from tests.harness import seeded
 

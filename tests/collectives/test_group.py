@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from shardmesh.collectives import observe
-from shardmesh.collectives.reductions import ALLOWED, OPS
+from shardmesh.collectives.backends.reductions import ALLOWED, OPS
 from tests.harness import on_ranks, seeded
 
 ALL = ("gloo", "mpi", "nccl")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardmesh import collectives
-from shardmesh.collectives.environment import Place, find_place, find_timeout
+from shardmesh.collectives.job.environment import RankInfo, find_place, find_timeout
 from shardmesh.collectives.names import name_of, parse_name, span
 
 SLURM = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1"}
@@ -23,16 +23,16 @@ OPEN_MPI = {
 @pytest.mark.parametrize(
     ("env", "place"),
     [
-        ({}, Place()),
-        (SLURM, Place()),
-        (TORCHRUN, Place(2, 4, 2, one_node=True, mpi=False)),
-        (SRUN | TORCHRUN | {"PMIX_RANK": "5"}, Place(2, 4, 2, one_node=True, mpi=False)),
-        (SRUN, Place(5, 8, 1, one_node=False, mpi=False)),
-        (SRUN | {"SLURM_STEP_NUM_NODES": "1"}, Place(5, 8, 1, one_node=True, mpi=False)),
-        (SRUN | {"PMIX_RANK": "5"}, Place(5, 8, 1, one_node=False, mpi=True)),
-        (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8"}, Place(5, 8, 1, one_node=False, mpi=True)),
-        (SRUN | MPICH | {"SLURM_LOCALID": "0"}, Place(3, 4, 1, one_node=False, mpi=True)),
-        (OPEN_MPI, Place(1, 2, 1, one_node=True, mpi=True)),
+        ({}, RankInfo()),
+        (SLURM, RankInfo()),
+        (TORCHRUN, RankInfo(2, 4, 2, one_node=True, mpi=False)),
+        (SRUN | TORCHRUN | {"PMIX_RANK": "5"}, RankInfo(2, 4, 2, one_node=True, mpi=False)),
+        (SRUN, RankInfo(5, 8, 1, one_node=False, mpi=False)),
+        (SRUN | {"SLURM_STEP_NUM_NODES": "1"}, RankInfo(5, 8, 1, one_node=True, mpi=False)),
+        (SRUN | {"PMIX_RANK": "5"}, RankInfo(5, 8, 1, one_node=False, mpi=True)),
+        (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8"}, RankInfo(5, 8, 1, one_node=False, mpi=True)),
+        (SRUN | MPICH | {"SLURM_LOCALID": "0"}, RankInfo(3, 4, 1, one_node=False, mpi=True)),
+        (OPEN_MPI, RankInfo(1, 2, 1, one_node=True, mpi=True)),
     ],
 )
 def test_the_innermost_launcher_gives_the_place(env, place):

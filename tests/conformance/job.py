@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 
 import torch
 
-from shardmesh.dtensor import fallback
+from shardmesh.dtensor.dispatch import fallback
 from tests.conformance.checks import check, database, stack
 from tests.conformance.rules import check_rules
 

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from shardmesh.dtensor import DTensor, Replicate, Shard
-from shardmesh.dtensor.call import Call
-from shardmesh.dtensor.notation import Mismatch, Rule
-from shardmesh.dtensor.planning import by_solution, find_rule, problem_of
-from shardmesh.dtensor.schema import Form, schema_of
+from shardmesh.dtensor.dispatch.call import Call
+from shardmesh.dtensor.dispatch.planning import by_solution, find_rule, problem_of
+from shardmesh.dtensor.propagation.notation import Mismatch, Rule
+from shardmesh.dtensor.propagation.schema import Form, schema_of
 from tests.conformance.checks import differences, pairs, place
 
 _seen = set()

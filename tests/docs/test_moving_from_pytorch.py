@@ -15,10 +15,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shardmesh.collectives.store import serve
+from shardmesh.collectives.job.store import serve
 from tests.docs.pages import ROOT, read
 from tests.harness.jobs import wait_until
-from tests.harness.pool import nursery
+from tests.harness.pool import fork_server
 
 PAGE = read("docs/moving-from-pytorch.md")
 SCRIPT = ROOT / "tests/docs/pytorch_script.py"
@@ -140,7 +140,7 @@ def numbers_from(source, folder):
     store = serve(socket.create_server(("127.0.0.1", 0)), "127.0.0.1")
     env = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    pids = [nursery().start(_rank, (script,), env | {"RANK": rank, "LOCAL_RANK": rank}, log) for rank in "0123"]
+    pids = [fork_server().start(_rank, (script,), env | {"RANK": rank, "LOCAL_RANK": rank}, log) for rank in "0123"]
     try:
         wait_until(lambda: log.read_text().count("finished") == 4 or "Traceback" in log.read_text(), "the script")
         assert "Traceback" not in log.read_text(), log.read_text()

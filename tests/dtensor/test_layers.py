@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from shardmesh.dtensor import Partial, Replicate, Shard, distribute_module, strict
 from shardmesh.dtensor.debug import CommDebugMode
-from shardmesh.dtensor.piece import Piece
+from shardmesh.dtensor.propagation.piece import Piece
 from tests.dtensor.oracle import assert_matches_one_device, collectives, place, whole
 from tests.harness import on_mesh, seeded
 

@@ -10,9 +10,9 @@ import torch
 from shardmesh import collectives
 from shardmesh.dtensor import LayoutError, Partial, Replicate, Shard, factors, init_device_mesh
 from shardmesh.dtensor.layout import Layout, cuts_by_dim, held_ranges
-from shardmesh.dtensor.notation import Mismatch, bind
-from shardmesh.dtensor.philox import boxes, launches
-from shardmesh.dtensor.route import route
+from shardmesh.dtensor.movement.route import route
+from shardmesh.dtensor.propagation.notation import Mismatch, bind
+from shardmesh.dtensor.random.philox import boxes, launches
 from shardmesh.dtensor.rules.views import common_factors
 from tests.dtensor.oracle import random_placements
 

@@ -5,7 +5,8 @@ from torch import nn
 
 from shardmesh import collectives as job
 from shardmesh import dtensor
-from shardmesh.dtensor import Partial, Replicate, Shard, philox, strict
+from shardmesh.dtensor import Partial, Replicate, Shard, strict
+from shardmesh.dtensor.random import philox
 from tests.dtensor.oracle import collectives, place, whole
 from tests.harness import on_mesh, seeded
 

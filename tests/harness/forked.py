@@ -11,7 +11,7 @@ import time
 from shardmesh import collectives
 from shardmesh.collectives import startup
 from tests.harness.jobs import LIMIT_SECONDS, wait_until
-from tests.harness.pool import nursery
+from tests.harness.pool import fork_server
 
 
 def run_forked(folder, program, size, **env):
@@ -25,7 +25,7 @@ def run_forked(folder, program, size, **env):
         "MASTER_PORT": str(port),
     }
     env["GLOO_SOCKET_IFNAME"] = "lo"
-    nursery().start(_parent, (program, size, folder), env, folder / "log")
+    fork_server().start(_parent, (program, size, folder), env, folder / "log")
     wait_until((folder / "codes").exists, "the job to end", LIMIT_SECONDS + 10)
     output = (folder / "log").read_text()
     print(output)

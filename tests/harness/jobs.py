@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardmesh.launch.mpiexec import find_mpiexec
+from shardmesh.launch.run.mpiexec import find_mpiexec
 
 SHARDMESH_RUN = [sys.executable, "-m", "shardmesh.launch", "run"]
 LIMIT_SECONDS = 240

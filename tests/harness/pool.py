@@ -15,16 +15,16 @@ from pathlib import Path
 
 import pytest
 
-from shardmesh.collectives.store import serve
-from shardmesh.launch.mpiexec import mpiexec_command
+from shardmesh.collectives.job.store import serve
+from shardmesh.launch.run.mpiexec import mpiexec_command
 from tests.harness import rank
-from tests.harness.nursery import ROOT, Nursery
+from tests.harness.fork_server import ROOT, ForkServer
 
 START_SECONDS = 240
 # Once one rank has failed, the others are most likely waiting for it.
 GRACE_SECONDS = 1.5
 
-nursery = functools.cache(Nursery)
+fork_server = functools.cache(ForkServer)
 _pools = {}
 
 
@@ -57,14 +57,14 @@ class Pool:
             self._accept(listener)
 
     def _fork(self, address):
-        nursery()
+        fork_server()
         self.store = serve(socket.create_server(("127.0.0.1", 0)), "127.0.0.1")
         for index in range(self.size):
             env = {"RANK": index, "LOCAL_RANK": index, "WORLD_SIZE": self.size, "LOCAL_WORLD_SIZE": self.size}
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
             env |= {"SHARDMESH_SHARE_GPU": 1, "GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": 1}
             env = {name: str(value) for name, value in env.items()}
-            self.pids[index] = nursery().start(rank.serve, (address, self.backend), env, self.log)
+            self.pids[index] = fork_server().start(rank.serve, (address, self.backend), env, self.log)
 
     def _start_mpi(self, address):
         serve_rank = f"from tests.harness import rank; rank.serve({address!r}, 'mpi')"

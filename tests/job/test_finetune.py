@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.harness import on_ranks
 from tests.job.one_device import example
-from tests.parallel.tensor.families import FAMILIES, VOCABULARY, build
+from tests.parallel.auto.families import FAMILIES, VOCABULARY, build
 
 WORDS = [f"w{index}" for index in range(VOCABULARY)]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from shardmesh.launch.mpiexec import mpiexec_command
+from shardmesh.launch.run.mpiexec import mpiexec_command
 from tests.harness.jobs import BACKENDS, FLAGS, SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables, wait_until
 
 FAULTY = Path(__file__).with_name("faulty.py")

@@ -5,7 +5,7 @@ import sys
 import pytest
 from torch.distributed.run import get_args_parser
 
-from shardmesh.launch.options import parse
+from shardmesh.launch.run.options import parse
 
 SCRIPT = __file__
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shardmesh.launch.mpiexec import find_mpiexec, mpiexec_command
+from shardmesh.launch.run.mpiexec import find_mpiexec, mpiexec_command
 from tests.harness.jobs import SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables
 
 FAULTY = Path(__file__).with_name("faulty.py")

@@ -1,0 +1,1 @@
+"""What a checkpoint's files hold: `docs/checkpoint-format.md` in code."""

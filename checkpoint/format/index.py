@@ -1,0 +1,269 @@
+"""The index of a checkpoint, to and from JSON (docs/checkpoint-format.md). Nothing in an index is trusted."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, explained
+from shardmesh.checkpoint.format.boxes import Grid
+from shardmesh.checkpoint.format.dtypes import DTYPES, NAMES
+from shardmesh.checkpoint.format.values import MAX_DEPTH
+from shardmesh.checkpoint.io.storage import Folder
+
+INDEX_NAME = "shardmesh.index.json"
+VERSION = 1
+BLOCK_BYTES = 256 << 10
+MAX_INDEX_BYTES = 1 << 30
+MAX_DIMS = 64
+
+_DATA_NAME = re.compile(r"data-[0-9a-f]{16}-[0-9]{5,10}\.safetensors")
+_DRAFT_NAME = re.compile(r"index-[0-9a-f]{16}\.draft")
+_DIGEST = re.compile(r"[0-9a-f]{16}")
+_FIRST_LINE = re.compile(rb'\{"format":"shardmesh","version":([0-9]{1,9}),"checksum":"([0-9a-f]{16})",')
+
+#: A dict's key, or ("list", position) or ("tuple", position).
+Step = str | int | tuple[str, int]
+Path = tuple[Step, ...]
+
+
+def data_name(save_id: str, number: int) -> str:
+    return f"data-{save_id}-{number:05d}.safetensors"
+
+
+def draft_name(save_id: str) -> str:
+    return f"index-{save_id}.draft"
+
+
+def written_by_a_save(name: str) -> bool:
+    """Whether a file other than the index is one of ours. No other file is ever removed."""
+    return bool(_DATA_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name))
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def key_of(path: Sequence[Step]) -> str:
+    return ".".join([str(step[1] if isinstance(step, tuple) else step) for step in path])
+
+
+def path_from_json(steps: Sequence[Any]) -> Path:
+    return tuple([tuple(step) if isinstance(step, list) else step for step in steps])
+
+
+class FileRecord(NamedTuple):
+    """A data file. Its header and its table of block checksums are pinned here, and the table pins the rest."""
+
+    name: str
+    size: int
+    header: str
+    table: str
+
+
+class Copy(NamedTuple):
+    """A tensor, or a plain value (no dtype; a grid of one cell), as some ranks held it."""
+
+    dtype: torch.dtype | None
+    grid: Grid
+    #: Whether it was a DTensor.
+    sharded: bool = False
+    #: The ranks that held it; None for all.
+    ranks: tuple[int, ...] | None = None
+
+
+class Entry(NamedTuple):
+    """What is saved under one key: several copies if it differed by rank."""
+
+    path: Path
+    copies: tuple[Copy, ...]
+    #: The key of the tensor that this one is tied to, whose name its pieces bear.
+    same_as: str | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    ranks: int
+    files: Sequence[FileRecord | None]
+    entries: dict[str, Entry]
+    block_bytes: int = BLOCK_BYTES
+    #: Tells one save from another; known once the index has been read.
+    checksum: str = ""
+
+
+def encode_index(index: Index) -> bytes:
+    grids: list[Grid] = []
+    # By identity, since hashing a grid takes as long as it has cells, and a plan shares the equal ones.
+    numbers: dict[int, int] = {}
+
+    def copy_json(copy: Copy) -> dict[str, Any]:
+        held = {} if copy.ranks is None else {"ranks": copy.ranks}
+        if copy.dtype is None:
+            return {"value_file": copy.grid.files[0], **held}
+        if numbers.setdefault(id(copy.grid), len(grids)) == len(grids):
+            grids.append(copy.grid)
+        number = numbers[id(copy.grid)]
+        return {"dtype": NAMES[copy.dtype], "shape": copy.grid.shape, "grid": number, "sharded": copy.sharded, **held}
+
+    def entry_json(entry: Entry) -> dict[str, Any]:
+        if entry.same_as is not None:
+            return {"path": entry.path, "same_as": entry.same_as}
+        return {"path": entry.path, "copies": [copy_json(copy) for copy in entry.copies]}
+
+    def lines(items: Sequence[Any]) -> str:
+        return "[\n" + ",\n".join(json.dumps(item, separators=(",", ":")) for item in items) + "\n]"
+
+    entries = lines([entry_json(entry) for entry in index.entries.values()])
+    body = (
+        f'"ranks":{index.ranks},"block_bytes":{index.block_bytes},\n'
+        f'"files":{lines([file and file._asdict() for file in index.files])},\n'
+        f'"grids":{lines([{"cuts": grid.cuts, "files": grid.files} for grid in grids])},\n'
+        f'"entries":{entries}}}\n'
+    ).encode()
+    return f'{{"format":"shardmesh","version":{VERSION},"checksum":"{digest(body)}",\n'.encode() + body
+
+
+def read_index(folder: Folder) -> Index:
+    where = folder.path(INDEX_NAME)
+    with explained(f"read {where}"):
+        try:
+            size = folder.size(INDEX_NAME)
+            if size > MAX_INDEX_BYTES:
+                raise DamagedCheckpointError(f"{where} has {size} bytes, and an index has at most {MAX_INDEX_BYTES}")
+            data = folder.read(INDEX_NAME, 0, size)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"no checkpoint in {folder}: {_instead(folder)}") from None
+    return decode_index(data, where)
+
+
+def _instead(folder: Folder) -> str:
+    """What a folder with no index seems to be."""
+    names, inside = folder.files(), sorted(folder.folders())
+    if ".metadata" in names:
+        return "it is in PyTorch's distributed format; run `shardmesh checkpoint convert` on it"
+    if any(map(written_by_a_save, names)):
+        return f"it has data files and no {INDEX_NAME}, so its save never finished, or the index was removed"
+    if any(name.endswith(".safetensors") for name in names):
+        return "it looks like a Hugging Face model; use load_pretrained"
+    if inside and INDEX_NAME in folder.child(inside[-1]).files():
+        return f"checkpoints are in its folders, such as {folder.path(inside[-1])}"
+    return f"it has no {INDEX_NAME}" if names or inside else "the folder is empty or does not exist"
+
+
+def decode_index(data: bytes, where: str) -> Index:
+    first, _, body = data.partition(b"\n")
+    found = _FIRST_LINE.fullmatch(first)
+    if found is None:
+        raise DamagedCheckpointError(f"{where} is damaged or was edited: it does not start as a shardmesh index does")
+    if digest(body) != found[2].decode():
+        raise DamagedCheckpointError(f"{where} is damaged or was edited: its checksum does not match")
+    if int(found[1]) != VERSION:
+        raise CheckpointError(
+            f"{where} has format version {int(found[1])}, and this release reads version {VERSION}; upgrade shardmesh"
+        )
+    try:
+        return _parse(json.loads(b"{" + body), found[2].decode())
+    except KeyError as error:
+        raise DamagedCheckpointError(f"{where} is not a valid index: it lacks or misuses {error}") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{where} is not a valid index: {error}") from error
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+def _list(node: Any, what: str) -> list[Any]:
+    _require(type(node) is list, f"{what} must be a list")
+    return node
+
+
+def _numbers(node: Any, below: int, what: str) -> tuple[int, ...]:
+    if not all(type(number) is int and 0 <= number < below for number in _list(node, what)):
+        raise ValueError(f"{what} must be whole numbers from 0 to {below - 1}")
+    return tuple(node)
+
+
+def _parse(root: Any, checksum: str) -> Index:
+    ranks, block_bytes = _numbers([root["ranks"], root["block_bytes"]], 1 << 31, "ranks and block_bytes")
+    _require(ranks > 0, "ranks must be positive")
+    _require(1 << 10 <= block_bytes <= 1 << 24, "block_bytes must be from 2**10 to 2**24")
+    files = [None if node is None else _parse_file(node) for node in _list(root["files"], "files")]
+    names = [file.name for file in files if file]
+    _require(len(set(names)) == len(names), "a file is listed twice")
+    grids = [_parse_grid(node, files) for node in _list(root["grids"], "grids")]
+    entries: dict[str, Entry] = {}
+    total = sum(file.size for file in files if file)
+    for node in _list(root["entries"], "entries"):
+        path = _parse_path(node["path"])
+        key = key_of(path)
+        try:
+            _require(key not in entries, "it is listed twice")
+            if "same_as" in node:
+                tied = entries[node["same_as"]]
+                _require(tied.same_as is None, "it is tied to a key that is itself tied")
+                entries[key] = Entry(path, tied.copies, node["same_as"])
+            else:
+                entries[key] = Entry(path, _parse_copies(node["copies"], ranks, files, grids))
+                total -= sum(
+                    copy.dtype.itemsize * math.prod(copy.grid.shape) for copy in entries[key].copies if copy.dtype
+                )
+                _require(total >= 0, "the tensors are larger than the files")
+        except ValueError as error:
+            raise ValueError(f"key {key!r}: {error}") from error
+    return Index(ranks, files, entries, block_bytes, checksum)
+
+
+def _parse_file(node: Any) -> FileRecord:
+    file = FileRecord(node["name"], node["size"], node["header"], node["table"])
+    _require(_DATA_NAME.fullmatch(file.name), f"{file.name!r} is not the name of a data file in the same folder")
+    _require(_DIGEST.fullmatch(file.header) and _DIGEST.fullmatch(file.table), f"{file.name} has a malformed checksum")
+    _numbers([file.size], 1 << 62, "file sizes")
+    return file
+
+
+def _parse_grid(node: Any, files: Sequence[FileRecord | None]) -> Grid:
+    cuts = tuple(_numbers(side, 1 << 62, "cuts") for side in _list(node["cuts"], "cuts"))
+    _require(len(cuts) <= MAX_DIMS, f"a tensor has at most {MAX_DIMS} dims")
+    for side in cuts:
+        _require(side[:1] == (0,) and all(a < b for a, b in itertools.pairwise(side)), "cuts must rise from 0")
+    numbers = _numbers(node["files"], len(files), "a grid's files")
+    _require(len(numbers) == math.prod(len(side) - 1 for side in cuts), "a grid needs one file for each cell")
+    _require(all(files[number] for number in numbers), "a grid names a file that was not written")
+    return Grid(cuts, numbers)
+
+
+def _parse_path(node: Any) -> Path:
+    _require(0 < len(_list(node, "a path")) <= MAX_DEPTH, f"a path has 1 to {MAX_DEPTH} steps")
+    for step in node:
+        if type(step) not in (str, int):
+            kind, position = _list(step, "a step that is neither a string nor a number")
+            _require(kind in ("list", "tuple") and type(position) is int and position >= 0, f"bad step {step!r}")
+    return path_from_json(node)
+
+
+def _parse_copies(nodes: Any, ranks: int, files: Sequence[FileRecord | None], grids: list[Grid]) -> tuple[Copy, ...]:
+    copies = []
+    for node in _list(nodes, "copies"):
+        held = _numbers(node["ranks"], ranks, "ranks") if "ranks" in node else None
+        if "value_file" in node:
+            copies.append(Copy(None, _parse_grid({"cuts": [], "files": [node["value_file"]]}, files), False, held))
+            continue
+        _require(node["dtype"] in DTYPES, f"unknown dtype {node['dtype']!r}")
+        grid = grids[_numbers([node["grid"]], len(grids), "grid numbers")[0]]
+        _require(_numbers(node["shape"], 1 << 62, "a shape") == grid.shape, "its grid has another shape")
+        _require(type(node["sharded"]) is bool, "sharded must be true or false")
+        copies.append(Copy(DTYPES[node["dtype"]], grid, node["sharded"], held))
+    _require(copies, "it has no copy")
+    if len(copies) > 1:
+        holders = [rank for copy in copies for rank in copy.ranks or ()]
+        _require(all(copy.ranks for copy in copies), "each of several copies must name its ranks")
+        _require(len(set(holders)) == len(holders), "a rank has two copies")
+    return tuple(copies)

@@ -1,0 +1,1 @@
+"""Folders of Hugging Face models, in and out."""

@@ -1,0 +1,188 @@
+"""`export_pretrained`: a sharded model, as a folder that `from_pretrained` opens."""
+
+import contextlib
+import copy
+import functools
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh.checkpoint.errors import CheckpointError, explained, listing
+from shardmesh.checkpoint.format.datafile import Piece, Staging, encode_header, widest_first
+from shardmesh.checkpoint.format.dtypes import CODES
+from shardmesh.checkpoint.format.index import digest
+from shardmesh.checkpoint.huggingface.files import MAP_NAME, SINGLE_NAME
+from shardmesh.checkpoint.huggingface.key_mapping import converted_on_load, plain_class
+from shardmesh.checkpoint.io.storage import Location, Write, open_folder
+from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
+from shardmesh.checkpoint.saving.stages import discard
+from shardmesh.checkpoint.state.generation import GENERATION_NAME, generation_config_of
+from shardmesh.checkpoint.state.names import unwrapped
+from shardmesh.checkpoint.state.relayout import gathered
+from shardmesh.checkpoint.state.shards import Local, check_tensor
+from shardmesh.checkpoint.state.transformers_models import declared_ties, is_transformers
+from shardmesh.checkpoint.state_dict import get_model_state_dict
+from shardmesh.dtensor import DTensor
+
+_WEIGHTS_NAME = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{16}-.*")
+
+
+def export_pretrained(
+    model: nn.Module,
+    path: Location,
+    *,
+    dtype: torch.dtype | None = None,
+    max_shard_size: int = 5_000_000_000,
+    process_group: AnyGroup | None = None,
+    no_dist: bool = False,
+) -> None:
+    """Write a model, however it is sharded, as a Hugging Face folder. Every rank must call this.
+
+    Tensors are all-gathered one at a time, and the first rank writes them. A transformers model gets its
+    `config.json` and `generation_config.json`. An earlier export in the folder is replaced; other files stay.
+
+    Args:
+        model: The model to write.
+        path: A folder or fsspec URL.
+        dtype: Convert floating-point tensors to this; by default each keeps its own.
+        max_shard_size: The most bytes in one file, unless a single tensor has more.
+        process_group: The ranks that export together; by default the whole job.
+        no_dist: Export from this process alone.
+    """
+    ranks = CheckpointRanks.of(process_group, no_dist)
+    export = _Export(unwrapped(model), path, dtype, ranks)
+    if len(set(ranks.stage(lambda: export.plan(max_shard_size)))) > 1:
+        raise CheckpointError("the ranks' models have different keys, shapes or dtypes; all must export the same model")
+    try:
+        ranks.on_first(export.begin)
+        for name in export.files:
+            ranks.stage(functools.partial(export.write, name))
+    except CheckpointError:
+        if ranks.rank == 0:
+            discard(export.folder, export.drafts.values())
+        raise
+    ranks.settle()
+    ranks.on_first(export.commit)
+
+
+class _Export:
+    """One rank's side of it. Each public method is a stage."""
+
+    def __init__(self, model: nn.Module, path: Location, dtype: torch.dtype | None, ranks: CheckpointRanks) -> None:
+        self._model, self._path, self._dtype, self._ranks = model, path, dtype, ranks
+        self._id, self._staging = secrets.token_hex(8), Staging()
+        self.drafts: dict[str, str] = {}
+
+    def plan(self, limit: int) -> str:
+        self._ranks.require_real_ranks()
+        if self._dtype is not None and not (self._dtype in CODES and self._dtype.is_floating_point):
+            raise CheckpointError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {self._dtype!r}")
+        if not isinstance(limit, int) or limit < 1:
+            raise CheckpointError(f"max_shard_size is a number of bytes, such as 5_000_000_000, not {limit!r}")
+        self.folder, self._state = open_folder(self._path), self._tensors()
+        groups: list[list[Piece]] = [[]]
+        used = 0
+        for key, tensor in self._state.items():
+            dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+            piece = Piece(key, dtype, tuple(tensor.shape), tuple)
+            if groups[-1] and used + piece.nbytes > limit:
+                groups.append([])
+                used = 0
+            groups[-1].append(piece)
+            used += piece.nbytes
+        names = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
+        self.files = dict(zip(names if len(groups) > 1 else [SINGLE_NAME], map(widest_first, groups), strict=True))
+        self._headers = {name: encode_header(pieces, CODES, {"format": "pt"}) for name, pieces in self.files.items()}
+        return digest(b"".join(self._headers.values()))
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        state = get_model_state_dict(self._model)
+        members = set(self._ranks.group.ranks) if self._ranks.group else None
+        for key, tensor in state.items():
+            if not isinstance(tensor, torch.Tensor):
+                raise CheckpointError(f"{key!r} is a {type(tensor).__name__}, and safetensors holds only tensors")
+            check_tensor(key, tensor)
+            holders = tensor.device_mesh.group().ranks if isinstance(tensor, DTensor) else ()
+            if len(holders) > 1 and not (members and members.issuperset(holders)):
+                raise CheckpointError(f"{key!r} is sharded over ranks {listing(holders)}, which must all export it")
+        for key, first in declared_ties(self._model).items():
+            if key in state and first in state and Local.of(state[key]).identity() == Local.of(state[first]).identity():
+                del state[key]
+        if changed := list(converted_on_load(self._model, state)):
+            raise CheckpointError(
+                f"from_pretrained would convert {listing(changed)} again; gather the model with get_model_state_dict "
+                "and full_state_dict=True, and pass that to its own save_pretrained"
+            )
+        return state
+
+    @contextlib.contextmanager
+    def _draft(self, name: str) -> Iterator[Write]:
+        self.drafts[name] = f".export-{self._id}-{name}.draft"
+        with explained(f"write {self.folder.path(name)}"), self.folder.create(self.drafts[name]) as write:
+            yield write
+
+    def begin(self) -> None:
+        with explained(f"make the folder {self.folder}"):
+            self.folder.make()
+        for name, text in self._texts():
+            with self._draft(name) as write:
+                write(text.encode())
+
+    def _texts(self) -> Iterator[tuple[str, str]]:
+        pieces = {piece.name: (piece, name) for name, pieces in self.files.items() for piece in pieces}
+        if is_transformers(self._model):
+            config: Any = copy.deepcopy(self._model.config)
+            config.architectures = [plain_class(self._model).__name__]
+            dtypes = (pieces[key][0].dtype for key in self._state)
+            _set_dtype(config, next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32))
+            yield "config.json", config.to_json_string()
+            if (generation := generation_config_of(self._model)) is not None:
+                yield GENERATION_NAME, generation.to_json_string()
+        if len(self.files) > 1:
+            size = sum(piece.nbytes for piece, _ in pieces.values())
+            places = {key: name for key, (_, name) in sorted(pieces.items())}
+            yield MAP_NAME, json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2) + "\n"
+
+    def write(self, name: str) -> None:
+        """All-gathers each of the file's tensors. If writing fails, this rank still takes part in the rest."""
+        tensors = (self._whole(piece) for piece in self.files[name])
+        try:
+            if self._ranks.rank == 0:
+                with self._draft(name) as write:
+                    write(self._headers[name])
+                    for tensor in tensors:
+                        for data in self._staging.stream(tensor):
+                            write(data)
+        finally:
+            for _ in tensors:
+                pass
+
+    def _whole(self, piece: Piece) -> torch.Tensor:
+        return gathered(self._state[piece.name]).to(piece.dtype).resolve_conj().resolve_neg()
+
+    def commit(self) -> None:
+        """The file that a reader starts from comes last, so no reader ever sees a mixture of two exports."""
+        entry = MAP_NAME if len(self.files) > 1 else SINGLE_NAME
+        with explained(f"finish the export in {self.folder}"):
+            old = self.folder.files()
+            if entry == MAP_NAME:
+                self.folder.remove(MAP_NAME)
+            for name in sorted(self.drafts, key=lambda name: name == entry):
+                self.folder.rename(self.drafts[name], name)
+            for name in old:
+                replaced = _WEIGHTS_NAME.fullmatch(name) or name == MAP_NAME or _DRAFT_NAME.fullmatch(name)
+                if replaced and name not in self.drafts:
+                    self.folder.remove(name)
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for name in getattr(config, "sub_configs", ()):
+        if (inner := getattr(config, name, None)) is not None:
+            _set_dtype(inner, dtype)

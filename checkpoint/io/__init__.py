@@ -1,0 +1,1 @@
+"""Where bytes go: folders, object stores and pinned host memory."""

@@ -1,0 +1,1 @@
+"""Writing a checkpoint, at once or in the background."""

@@ -1,0 +1,1 @@
+"""`shardmesh checkpoint`, which works on files alone, in one process."""

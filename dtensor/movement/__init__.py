@@ -1,0 +1,1 @@
+"""Moving local tensors from one layout to another, with no autograd."""

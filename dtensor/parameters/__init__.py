@@ -1,0 +1,1 @@
+"""Putting DTensors in the place of a module's parameters and buffers."""

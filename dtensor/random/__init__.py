@@ -1,0 +1,1 @@
+"""Random numbers that are the same as one device's, however the tensor is sharded."""

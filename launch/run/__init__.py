@@ -1,0 +1,1 @@
+"""`shardmesh run`, which starts a job's ranks and supervises them."""

@@ -1,0 +1,274 @@
+"""A record of the ops and module calls of one forward pass. It holds shapes and never data."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardmesh.dtensor.dispatch.call import meta_kernel
+from shardmesh.dtensor.torch_private import untraced
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.torch_private import OpOverload, TorchDispatchMode, pytree
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor of the run."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    maker: Op | None = field(default=None, repr=False)
+    parameter: str | None = None
+    requires_grad: bool = False
+    constant: Any = None  # The number in a tensor that was made from one.
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module. Tensors in its arguments and result are replaced by values."""
+
+    name: str
+    module: nn.Module = field(repr=False)
+    parent: Call | None = field(repr=False)
+    arguments: Any
+    result: Any = None
+    ops: list[Op] = field(default_factory=list, repr=False)  # With those of the modules that it calls.
+
+    def lineage(self) -> Iterator[Call]:
+        """This call, and those that it is within."""
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call.parent
+
+
+@dataclass(eq=False)
+class Op:
+    """One ATen op, with its arguments by name."""
+
+    func: OpOverload
+    arguments: dict[str, Any]
+    call: Call = field(repr=False)
+    outputs: list[Value] = field(default_factory=list)
+    written: Value | None = None
+
+    @cached_property
+    def name(self) -> str:
+        """The op's name, the same for its in-place form."""
+        name = self.func.overloadpacket.__name__
+        return name if name.endswith("__") else name.removesuffix("_")
+
+    @cached_property
+    def inputs(self) -> list[Value]:
+        return values_in(self.arguments)
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.func.tags and self.arguments.get("dropout_p", 1) != 0
+
+
+def _found(kind: type, tree: Any) -> list[Any]:
+    """The instances of `kind` in nested tuples, lists and dicts."""
+    if isinstance(tree, kind):
+        return [tree]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ()
+    return [leaf for part in parts for leaf in _found(kind, part)]
+
+
+def values_in(tree: Any) -> list[Value]:
+    return _found(Value, tree)
+
+
+class Trace(TorchDispatchMode):
+    """Records the module's forward pass. `calls[0]` is the module's own call.
+
+    The module's weights may be on `meta`. Whatever does not depend on them is then still computed, on the
+    example's device, because models branch on masks and positions.
+    """
+
+    def __init__(self, module: nn.Module, real: str = "cpu") -> None:
+        """`real` is that device if the example is on meta too; "meta" forbids giving memory to anything."""
+        super().__init__()
+        self.module = module
+        self.calls: list[Call] = []
+        self.current: Call | None = None
+        self.kept: set[Value] = set()  # Those that outlive the run, other than in a key-value cache.
+        self.watched: set[Value] = set()  # Those whose numbers or gradient the model's code asked to see.
+        self._real = torch.device(real)
+        self._values = WeakIdKeyDictionary()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool = False) -> Trace:
+        self._real = next((x.device for x in _tensors((args, kwargs)) if not x.is_meta), self._real)
+        for name, parameter in self.module.named_parameters():
+            self._value(parameter).parameter = name
+        with ExitStack() as stack, torch.set_grad_enabled(with_gradients):
+            for name, module in self.module.named_modules():
+                # What a layer's own hooks do is no part of the layer, whose forward alone a style replaces.
+                is_layer = module is not self.module and next(module.parameters(recurse=False), None) is not None
+                stack.enter_context(module.register_forward_pre_hook(self._opener(name), with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._close, prepend=is_layer))
+            with _leaving_no_garbage(), _Watching(self), self:
+                result = self.module(*args, **kwargs)
+            cached = set(map(id, _in_caches([result, *((call.arguments, call.result) for call in self.calls)])))
+            cached |= {id(private.base_of(x)) for x in self._values if id(x) in cached}
+            self.kept = {value for x, value in self._values.items() if id(x) not in cached}
+        return self
+
+    @property
+    def ops(self) -> list[Op]:
+        return self.calls[0].ops
+
+    def _value(self, tensor: torch.Tensor, maker: Op | None = None) -> Value:
+        known = self._values.get(tensor)
+        if known is None or known.shape != tensor.shape:
+            known = self._values[tensor] = Value(tuple(tensor.shape), tensor.dtype, maker)
+            known.requires_grad = tensor.requires_grad
+        return known
+
+    def _described(self, tree: Any) -> Any:
+        if isinstance(tree, torch.Tensor):
+            return self._value(tree)
+        if isinstance(tree, tuple | list):
+            return tuple(map(self._described, tree))
+        if isinstance(tree, dict):
+            return {key: self._described(item) for key, item in tree.items()}
+        if is_dataclass(tree) and not isinstance(tree, type):
+            return {item.name: self._described(getattr(tree, item.name, None)) for item in fields(tree)}
+        return tree
+
+    def _opener(self, name: str) -> Callable[..., None]:
+        def open_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self.current = Call(name, module, self.current, self._described((args, kwargs)))
+            self.calls.append(self.current)
+
+        return open_call
+
+    def _close(self, module: nn.Module, args: Any, result: Any) -> None:
+        assert self.current is not None
+        self.current.result = self._described(result)
+        self.current = self.current.parent
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.current is None:
+            return func(*args, **kwargs)
+        if func is aten.detach.default:  # Autograd detaches what it saves; that is no part of the model's code.
+            self._values[result := func(*args)] = self._value(args[0])
+            return result
+        op = Op(func, self._described(private.named_arguments(func, args, kwargs)), self.current)
+        result = _run_beside_meta(func, args, kwargs, self._real)
+        op.written = next(iter(values_in(op.arguments.get(private.written_argument(func) or ""))), None)
+        op.outputs = [self._value(x, op) for x in _tensors(result)]
+        if func is aten.lift_fresh.default and result.numel() == 1 and not result.is_meta:
+            op.outputs[0].constant = result.item()
+        for call in self.current.lineage():
+            call.ops.append(op)
+        return result
+
+
+class _Watching(TorchFunctionMode):
+    """Notes the methods that read a tensor without an op."""
+
+    _READERS = frozenset({"register_hook", "retain_grad", "tolist", "numpy", "__array__"})
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in self._READERS:
+            self.trace.watched.add(self.trace._value(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _leaving_no_garbage() -> Iterator[None]:
+    """Afterwards a tensor that was made inside is alive only if the model's code kept it."""
+
+    def alias(x: torch.Tensor) -> torch.Tensor:
+        with untraced():
+            return x.detach()
+
+    was_enabled = gc.isenabled()
+    gc.disable()  # All new objects then stay in the youngest generation, which is quick to collect.
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(alias, lambda x: x):
+            yield
+        gc.collect(0)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _in_caches(tree: Any) -> Iterator[torch.Tensor]:
+    """The tensors in transformers' key-value caches, which only the attention that filled them reads."""
+    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
+    waiting, seen = _found(kind, tree) if kind else [], set()
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, torch.Tensor):
+            yield part
+        elif id(part) not in seen and not callable(part):
+            seen.add(id(part))
+            held = part if isinstance(part, dict) else getattr(part, "__dict__", {})
+            waiting += part if isinstance(part, tuple | list) else held.values()
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return _found(torch.Tensor, tree)
+
+
+def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: torch.device) -> Any:
+    """Run on meta if any input is there, and else on a real device even if meta is asked for."""
+    is_meta = any(x.is_meta for x in _tensors((args, kwargs)))
+    if kwargs.get("device") is not None and is_meta != (kwargs["device"].type == "meta"):
+        kwargs = {**kwargs, "device": torch.device("meta") if is_meta else real}
+    if not is_meta:
+        return func(*args, **kwargs)
+    if func is aten.nonzero.default:  # A mask selects everything, so that a router calls all its experts.
+        return torch.ones_like(args[0], device=real).nonzero()
+    meta_args, meta_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+    try:
+        result = meta_kernel(func)(*meta_args, **meta_kwargs)
+    except (RuntimeError, NotImplementedError):
+        if real.type == "meta":
+            raise
+        # The op needs values, as `item` and `nonzero` do, or its meta kernel is stricter than the real one.
+        meta_args, meta_kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda x: torch.zeros_like(x, device=real) if x.is_meta else x, (args, kwargs)
+        )
+        result = func(*meta_args, **meta_kwargs)
+        if result is not meta_args[0]:
+            return pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), result)
+    return args[0] if result is meta_args[0] else result
+
+
+def stand_in(module: nn.Module, data: Callable[[str, torch.Tensor], torch.Tensor]) -> nn.Module:
+    """A copy of the module whose parameters hold `data(name, parameter)`; its buffers are copies."""
+    # Results that a module kept from an earlier pass refuse to be copied.
+    kept = _tensors([list(vars(part).values()) for part in module.modules()])
+    replaced = {id(x): x.detach() for x in kept if not x.is_leaf}
+    # A `train` of its own may write to a layer's weights, as one that merges an adapter does.
+    written = {id(p) for m in module.modules() if type(m).train is not nn.Module.train for p in m.parameters(False)}
+    for name, parameter in module.named_parameters():
+        held = data(name, parameter)
+        held = held.clone() if id(parameter) in written else held
+        replaced[id(parameter)] = nn.Parameter(held, parameter.requires_grad)
+    return copy.deepcopy(module, replaced)
+
+
+def on_meta(_: str, parameter: torch.Tensor) -> torch.Tensor:
+    return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")

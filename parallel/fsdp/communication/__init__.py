@@ -1,0 +1,1 @@
+"""How a unit's parameters are gathered and its gradients reduced."""

@@ -1,0 +1,1 @@
+"""What styled layers run in each step, on plain tensors."""
