@@ -20,13 +20,13 @@ from shardmesh.collectives.arguments import (
 )
 from shardmesh.collectives.backends.base import DONE, Backend, Work, as_bytes
 from shardmesh.collectives.backends.reductions import check_reduction
-from shardmesh.collectives.background import in_thread
 from shardmesh.collectives.job.agreement import settle
 from shardmesh.collectives.job.job import Job
 from shardmesh.collectives.journal import Call, Entry, Journal
 from shardmesh.collectives.names import name_of
 from shardmesh.collectives.observe import ProfilerRanges, Record, observers
 from shardmesh.collectives.process_group import process_group_of
+from shardmesh.collectives.streams import SideStream
 from shardmesh.collectives.torch_private import is_profiling
 
 Sizes = Sequence[int] | None
@@ -208,7 +208,7 @@ class Group:
         if not async_op or tensor.device in self._backends or self._job.dry:
             return start()
         # Connecting blocks until the peer does, which in a ring of async sends would be never.
-        self._first_send = started = in_thread(start, tensor.device)
+        self._first_send = started = SideStream.on(tensor.device).queue_from_thread(start)
         return Work(lambda: started.result().wait())
 
     def barrier(self, async_op: bool = False) -> Work:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from shardmesh.dtensor.dynamo import compile_as_constant
 from shardmesh.dtensor.mesh import DeviceMesh, mesh_with_key
 from shardmesh.dtensor.placements import Partial, Replicate, Shard
-from shardmesh.dtensor.torch_private import compile_as_constant
 
 _PLACEMENT = "is_shard is_replicate is_partial __eq__ __ne__"
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh.dtensor import dynamo
 from shardmesh.dtensor.layout import Layout, checked_placements
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
 from shardmesh.dtensor.placements import LayoutError, Placement
 from shardmesh.dtensor.tensor import DTensor, moved, wrap
-from shardmesh.dtensor.torch_private import never_compile
 
 Placements = Sequence[Placement] | None
 
 
-@torch.compiler.allow_in_graph
-@never_compile
+@dynamo.allow_in_graph
+@dynamo.never_compile
 def _filled(
     size: Sequence[Any],
     fill: str | None,

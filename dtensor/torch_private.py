@@ -10,9 +10,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch._dynamo.types
-import torch._library.opaque_object as opaque
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._opaque_base import OpaqueBaseMeta as ConstantMeta
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
@@ -24,6 +21,8 @@ from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from shardmesh.dtensor.dynamo import never_compile
 
 __all__ = [
     "ConstantMeta",
@@ -263,16 +262,3 @@ def allow_foreach(cls: Any) -> None:
     for types in (foreach_types, optimizer_foreach_types):
         if cls not in types:
             types.append(cls)
-
-
-def never_compile(function: Any) -> Any:
-    """Keep Dynamo from starting a compilation in this function or below it, at no cost for each call."""
-    skip = torch._dynamo.types.FrameAction.SKIP
-    set_code_exec_strategy(function.__code__, torch._dynamo.types.FrameExecStrategy(skip, skip))
-    return function
-
-
-def compile_as_constant(cls: Any, source: Callable[[Any], Any], members: str) -> None:
-    """Let Dynamo write instances of `cls` into its graphs as `source` says, and read these members while it traces."""
-    cls.__fx_repr__ = source
-    opaque.register_opaque_type(cls, typ="value", members=dict.fromkeys(members.split(), opaque.MemberType.USE_REAL))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.errors import PlanError, warn
@@ -102,7 +102,7 @@ class _Replicas:
             self.mesh.group().broadcast(sent := local.contiguous())
             local.copy_(sent)
 
-    @torch.compiler.disable
+    @dynamo.disable
     def before_forward(self, ddp: Any, _: object) -> None:
         _reached.pop(self, None)  # A pass that failed may have left it there.
         if private.ddp_broadcasts_buffers(ddp):

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import Variable
 
-from shardmesh.dtensor.torch_private import in_backward, never_compile
+from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.dtensor.torch_private import in_backward
 
 _TorchEngine: Any = type(Variable._execution_engine)
 

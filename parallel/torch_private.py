@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import compiled_autograd
 from torch._ops import OpOverload
 from torch.autograd import profiler  # Its `_is_profiler_enabled` costs less to read than any call.
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardmesh.dtensor.torch_private import never_compile
+from shardmesh.dtensor.dynamo import never_compile
 
 __all__ = ["OpOverload", "TorchDispatchMode", "profiler", "pytree"]
 
@@ -27,6 +27,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 backward_pass = torch._C._current_graph_task_id
 # False under `autograd.grad` and `backward(inputs=...)`.
 _fills_every_gradient = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+_COMPILED_AUTOGRAD = "torch._dynamo.compiled_autograd"
 _HOOK_KINDS = ("forward_pre", "forward", "backward_pre", "backward")
 GLOBAL_HOOK_TABLES = {kind: getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOK_KINDS}
 
@@ -64,12 +65,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def compiles_backward() -> bool:
     """Whether a backward pass that starts now would be a compiled one."""
-    return compiled_autograd.compiled_autograd_enabled
+    return getattr(sys.modules.get(_COMPILED_AUTOGRAD), "compiled_autograd_enabled", False)
 
 
 def is_compiled_autograd() -> bool:
     """Whether the backward pass now running is a compiled one, which must be handed every gradient."""
-    return compiled_autograd.in_compiled_autograd_region
+    return getattr(sys.modules.get(_COMPILED_AUTOGRAD), "in_compiled_autograd_region", False)
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -149,7 +150,7 @@ def would_only_store_gradient(leaf: torch.Tensor, hooks: int = 0) -> bool:
         and len(leaf._backward_hooks or ()) == hooks
         and not leaf._post_accumulate_grad_hooks
         and _fills_every_gradient()
-        and not compiled_autograd.in_compiled_autograd_region
+        and not is_compiled_autograd()
     )
 
 

@@ -14,7 +14,7 @@ from shardmesh.collectives.backends.backward_order import keep_to_one_thread
 from shardmesh.collectives.backends.base import DONE, CommunicationError, Counts, Work, as_bytes
 from shardmesh.collectives.backends.pairwise import Message, Pairwise
 from shardmesh.collectives.journal import Entry, Journal
-from shardmesh.collectives.torch_private import current_stream_pointer
+from shardmesh.collectives.streams import SideStream, current_stream
 
 try:
     from cupy.cuda import nccl
@@ -95,12 +95,10 @@ class Nccl(Pairwise):
                     f"NCCL could not connect group {journal.name} ({error}). Each rank needs a GPU of its own, "
                     "unless started with `shardmesh run --share-gpu`; NCCL_DEBUG=WARN shows NCCL's reason"
                 ) from error
-            self.side = torch.cuda.Stream(priority=-1)
+        self.side = SideStream.on(device, priority=-1)
         # CuPy's destructor would block until the other ranks, and any graph that captured a call, let go.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.communicator))
         self.pointer = 0
-        self.streams: dict[int, torch.cuda.Stream] = {}
-        self.fork = torch.cuda.Event()
         # The buffers of async calls: torch's allocator does not know that the side stream is using them.
         self.in_flight: dict[torch.cuda.Event, object] = {}
         # Each call records the event in `slot`. The watchdog watches the other, and swaps them when it has fired.
@@ -110,34 +108,20 @@ class Nccl(Pairwise):
     def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
         if torch.autograd.is_multithreading_enabled():
             keep_to_one_thread()
-        stream = self._current_stream()
         if not async_op:
-            self._enqueue(entry, method, args, stream)
+            self._enqueue(entry, method, args)
             return DONE
-        self.fork.record(stream)
-        self.fork.wait(self.side)
-        torch.cuda.set_stream(self.side)
-        try:
-            self._enqueue(entry, method, args, self.side)
-        finally:
-            torch.cuda.set_stream(stream)
-        done = torch.cuda.Event()
-        done.record(self.side)
+        done: Any = self.side.queue(self._enqueue, entry, method, args)
         self.in_flight[done] = args
 
         def finish() -> None:
-            done.wait(self._current_stream())
+            done.wait(current_stream(self.index))
             del self.in_flight[done]
 
         return Work(finish)
 
-    def _current_stream(self) -> torch.cuda.Stream:
-        pointer = current_stream_pointer(self.index)
-        if pointer not in self.streams:
-            self.streams[pointer] = torch.cuda.current_stream(self.device)
-        return self.streams[pointer]
-
-    def _enqueue(self, entry: Entry, method: str, args: tuple[Any, ...], stream: torch.cuda.Stream) -> None:
+    def _enqueue(self, entry: Entry, method: str, args: tuple[Any, ...]) -> None:
+        stream = current_stream(self.index)
         # The first call of each kind blocks the host while NCCL connects to its peers.
         self.pointer, self.journal.waiting = stream.cuda_stream, entry
         try:

@@ -4,7 +4,7 @@
     outcome/RANK       how its process ended, from its launcher
     inquiry            a number; when it changes, each rank posts state/NUMBER/RANK and carries on
     alarm              why the job must end; each rank posts state/alarm/RANK
-    diagnosis            the report; the first one posted stands, and the ranks exit
+    diagnosis          the report; the first one posted stands, and the ranks exit
     stopping           a launcher has passed on a signal, and is giving its ranks time to save
     balance            the sum of the balances of the ranks that have finished
     left               how many ranks have finished

@@ -23,8 +23,8 @@ class Watchdog:
         self.previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         job.suspect = self.own.suspect
         self.threads = [
-            threading.Thread(target=self.own.run, name="shardmesh-deadline_monitor", daemon=True),
-            threading.Thread(target=self.peer_monitor.run, name="shardmesh-peer_monitor", daemon=True),
+            threading.Thread(target=self.own.run, name="shardmesh-deadlines", daemon=True),
+            threading.Thread(target=self.peer_monitor.run, name="shardmesh-peers", daemon=True),
         ]
         for thread in self.threads:
             thread.start()

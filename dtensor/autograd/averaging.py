@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.movement.redistribute import arrange, move
 from shardmesh.dtensor.placements import Partial, Replicate
 from shardmesh.dtensor.tensor import DTensor, wrap
-from shardmesh.dtensor.torch_private import never_compile
 
 
 @dataclass(frozen=True)

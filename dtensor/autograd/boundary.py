@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh.dtensor import dynamo
 from shardmesh.dtensor.autograd.averaging import GatherWeight
 from shardmesh.dtensor.layout import Layout, checked_placements
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
@@ -22,7 +23,6 @@ from shardmesh.dtensor.movement.redistribute import move
 from shardmesh.dtensor.pickling import ForeignPart
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Shard
 from shardmesh.dtensor.tensor import DTensor, moved, wrap_view
-from shardmesh.dtensor.torch_private import never_compile
 
 Placements = Sequence[Placement]
 
@@ -57,7 +57,7 @@ class _FromLocal(torch.autograd.Function):
         return wrap_view(local.detach(), layout)
 
     @staticmethod
-    @never_compile
+    @dynamo.never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         grad = _lifted(grad, ctx.layout.mesh)
         # Each rank's second-order term is its own, so where the value was pending, they are pending too.
@@ -84,7 +84,7 @@ class _ToLocal(torch.autograd.Function):
         return local.clone() if own else local.view_as(local)
 
     @staticmethod
-    @never_compile
+    @dynamo.never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
         if (n := _averaged_over(ctx.layout)) > 1:
             grad = grad * n
@@ -102,7 +102,7 @@ class _Redistribute(torch.autograd.Function):
         return moved(x if x.dtype == layout.dtype else x.to(layout.dtype), layout)  # type: ignore[arg-type]
 
     @staticmethod
-    @never_compile
+    @dynamo.never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         layout = ctx.source.settled().with_dtype(ctx.backward_dtype or grad.dtype)
         return _Redistribute.apply(_lifted(grad, layout.mesh), layout, None).to(ctx.source.dtype), None, None
@@ -137,8 +137,8 @@ def from_local(
     return _from_local(local_tensor, device_mesh, placements, run_check, shape, stride, grad_placements)
 
 
-@torch.compiler.allow_in_graph
-@never_compile
+@dynamo.allow_in_graph
+@dynamo.never_compile
 def _from_local(
     local: Tensor,
     mesh: DeviceMesh | None,
@@ -180,7 +180,7 @@ def _reduction_of_parts(local: Tensor, layout: Layout) -> DTensor:
     return getattr(parts, {"max": "amax", "min": "amin", "product": "prod"}[pending[0][0]])(0)
 
 
-@never_compile
+@dynamo.never_compile
 def to_local(self: DTensor, *, grad_placements: Placements | None = None) -> Tensor:
     """This rank's part, sharing its memory. Differentiable.
 
@@ -197,7 +197,7 @@ def to_local(self: DTensor, *, grad_placements: Placements | None = None) -> Ten
     return _ToLocal.apply(self, self._layout, _gradient_layout(self._layout, grad_placements), False)
 
 
-@never_compile
+@dynamo.never_compile
 def full_tensor(self: DTensor, *, grad_placements: Placements | None = None) -> Tensor:
     """The whole tensor, on every rank. Differentiable; `grad_placements` is as in `to_local`.
 
@@ -223,7 +223,7 @@ class _Unwrap(_ToLocal):
         return x._local_tensor.detach()
 
 
-@never_compile
+@dynamo.never_compile
 def redistribute(
     self: DTensor,
     device_mesh: DeviceMesh | None = None,

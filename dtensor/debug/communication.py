@@ -14,9 +14,10 @@ from shardmesh.collectives import observe
 from shardmesh.dtensor import tracing
 from shardmesh.dtensor.call_site import call_site
 from shardmesh.dtensor.debug.modules import ModuleWatch
+from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import DTensor
-from shardmesh.dtensor.torch_private import Op, never_compile
+from shardmesh.dtensor.torch_private import Op
 
 
 class Sent(NamedTuple):

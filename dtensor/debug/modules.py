@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from shardmesh.dtensor import tracing
-from shardmesh.dtensor.torch_private import before_every_module, never_compile, next_node_number, running_node_number
+from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.dtensor.torch_private import before_every_module, next_node_number, running_node_number
 
 OUTSIDE = "(no module)"
 

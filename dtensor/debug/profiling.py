@@ -20,8 +20,9 @@ from torch import fx, nn
 from shardmesh.collectives.observe import ProfilerRanges
 from shardmesh.dtensor import tracing
 from shardmesh.dtensor.dispatch.dispatcher import dispatch
+from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.propagation.schema import leaves
-from shardmesh.dtensor.torch_private import in_custom_forward, never_compile, next_node_number, running_node_number
+from shardmesh.dtensor.torch_private import in_custom_forward, next_node_number, running_node_number
 
 MOST_NODES = 1 << 16
 

@@ -11,16 +11,10 @@ from torch import Tensor
 
 from shardmesh.collectives import observe
 from shardmesh.dtensor import tracing
+from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import DTensor
-from shardmesh.dtensor.torch_private import (
-    DispatchMode,
-    Op,
-    around_inductor_graphs,
-    is_fake,
-    never_compile,
-    with_lazy_signs,
-)
+from shardmesh.dtensor.torch_private import DispatchMode, Op, around_inductor_graphs, is_fake, with_lazy_signs
 
 # These are True by default in PyTorch, so asking for them asks for nothing more.
 _ON_IN_PYTORCH = ("record_output", "record_profiler_context", "record_localtensor")

@@ -21,6 +21,7 @@ from shardmesh.dtensor.autograd.averaging import DataParallel, GatherWeight
 from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.dtensor.call_site import is_called_by_engine
 from shardmesh.dtensor.dispatch.own_data import are_own_numbers, are_own_tensors, tensors_beside
+from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.movement.aliasing import write_count
 from shardmesh.dtensor.propagation.schema import leaves, schema_of
 from shardmesh.dtensor.tensor import DTensor
@@ -64,7 +65,7 @@ def _is_watched(name: str) -> bool:
     return not (is_for_lists or name.endswith("_like") or name.startswith(("new_", "is_", "_has_", "sym_")))
 
 
-@private.never_compile
+@never_compile
 def _run_op(op: private.Op, *args: Any, **kwargs: Any) -> Any:
     schema = schema_of(op)
     if schema.outs or not schema.written:
@@ -79,7 +80,7 @@ def _run_op(op: private.Op, *args: Any, **kwargs: Any) -> Any:
     return _run(op, op, args, kwargs, is_own=any(isinstance(x, Tensor) for x in written))
 
 
-@private.never_compile
+@never_compile
 def _run_function(function: type, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A custom autograd function is one op: its kernels and its backward get the gathered weight."""
     return _run(function, apply, args, kwargs, is_own=False)

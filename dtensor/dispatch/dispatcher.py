@@ -11,11 +11,12 @@ from torch import Tensor
 from shardmesh.dtensor import tracing
 from shardmesh.dtensor.dispatch.call import Call
 from shardmesh.dtensor.dispatch.planning import make_plan
+from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.movement.aliasing import clock_of
 from shardmesh.dtensor.propagation.registry import plans
 from shardmesh.dtensor.propagation.schema import Form, Schema, leaves, schema_of
 from shardmesh.dtensor.tensor import DTensor, wrap_view
-from shardmesh.dtensor.torch_private import Op, never_compile
+from shardmesh.dtensor.torch_private import Op
 
 MOST_PLANS = 8192
 

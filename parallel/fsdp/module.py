@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh.dtensor import DTensor
+from shardmesh.dtensor import DTensor, dynamo
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.fsdp.torch_private import guard_on_hooks
 from shardmesh.parallel.fsdp.unit import Unit
 
 _NO_BUFFERS = "is not supported: collectives use the parameters' own memory, not staging buffers. Leave the call out"
 # Eager calls are spared these wrappers' cost.
-_enter_untraced, _leave_untraced = torch.compiler.disable(schedule.enter), torch.compiler.disable(schedule.leave)
+_enter_untraced, _leave_untraced = dynamo.disable(schedule.enter), dynamo.disable(schedule.leave)
 
 
 class UnshardHandle:

@@ -23,9 +23,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from shardmesh.dtensor import DTensor
+from shardmesh.dtensor import DTensor, dynamo
 from shardmesh.dtensor.dispatch.data_parallel import forget_gathered
-from shardmesh.dtensor.torch_private import never_compile
 from shardmesh.parallel import engine
 from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
 from shardmesh.parallel.fsdp.calls import Call, Reachable, Timelines
@@ -105,7 +104,7 @@ class Schedule:
     def watch_backward(self) -> None:
         engine.run_backward_through(self._run_backward)
 
-    @never_compile
+    @dynamo.never_compile
     def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Casts | None, Any, Any]:
         """Before a unit's forward. `more_follow` says that another module of the unit should be called next."""
         if self.backwards:
@@ -168,7 +167,7 @@ class Schedule:
                 each.gather()
         return again
 
-    @never_compile
+    @dynamo.never_compile
     def leave(self, call: Call, casts: Casts | None, given: Any, output: Any, failed: bool = False) -> Any:
         """After a unit's forward on the arguments `given`. Returns the output to pass on."""
         unit = call.unit
@@ -221,7 +220,7 @@ class Schedule:
         offloads = any(isinstance(unit.settings.offload, CPUOffloadPolicy) for unit in root.family)
         if offloads and root.mesh.device_type == "cuda":
             # The host may write to the shards as soon as we return.
-            streams.side_stream("gather", root.mesh.device).finish()
+            streams.side_stream("gather", root.mesh.device).synchronize()
 
     def _backward_order(self, root: Unit) -> Order:
         outermost = self.backwards[0]
@@ -291,7 +290,7 @@ class Schedule:
                 for parameter in unit.collected() if backward.accumulates else ():
                     self._collect(backward, parameter)
 
-    @never_compile
+    @dynamo.never_compile
     def _open(self, backward: Backward, entered: Call, _: object) -> None:
         """Before a node by which the pass enters a call."""
         if not backward.has_opened:
@@ -412,7 +411,7 @@ class Schedule:
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         return [unit for unit in self.waiting_for_step.values() if any(id(e.sharded) in stepped for e in unit.entries)]
 
-    @torch.compiler.disable
+    @dynamo.disable
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if copies := owners_of(parameter for group in optimizer.param_groups for parameter in group["params"]):
             raise RuntimeError(
@@ -423,7 +422,7 @@ class Schedule:
             unit.hide()
             unit.settle()
 
-    @torch.compiler.disable
+    @dynamo.disable
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for unit in self._stepped_by(optimizer) if self.waiting_for_step else ():
             if unit.is_pinned:
@@ -476,4 +475,4 @@ def _free(unit: Unit, keep_among: int | None = None) -> None:
 
 
 schedule = Schedule()
-_open_untraced = torch.compiler.disable(schedule._open)
+_open_untraced = dynamo.disable(schedule._open)

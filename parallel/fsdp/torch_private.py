@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardmesh.dtensor import dynamo
+
 # Autograd numbers a thread's nodes as it makes them. Those that accumulate into a leaf all have the last number.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 LEAF_NUMBER = 2**64 - 1
@@ -55,7 +57,7 @@ def suspend_hooks(parameter: Tensor) -> Callable[[], None]:
     return resume
 
 
-@torch.compiler.assume_constant_result
+@dynamo.assume_constant_result
 def guard_on_hooks() -> None:
     """With a graph break at each unit, like blocks share compiled code: it must tell those that have hooks."""
     torch._dynamo.config.skip_nnmodule_hook_guards = False

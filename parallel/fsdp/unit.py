@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.dtensor.movement.aliasing import write_count
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.additions import Additions, Place, averaged
@@ -189,7 +189,7 @@ class Unit:
         for gatherer in self.gatherers:
             gatherer.allocate()
         self.is_gathered = True
-        self._arrival = self._side_stream.run(f"FSDP::all_gather ({self.name})", self.module, self._fill)
+        self._arrival = streams.queue(self._side_stream, f"FSDP::all_gather ({self.name})", self.module, self._fill)
 
     def _fill(self) -> None:
         for gatherer in self.gatherers:
@@ -351,7 +351,7 @@ class Unit:
         if all(entry.unsynced is None for entry in self.trainable):
             self.discard_gradients()
 
-    @torch.compiler.disable
+    @dynamo.disable
     def settle(self) -> None:
         """Reduce what is held back, now, since the gradients are about to be read."""
         self.drop_cleared_gradients()

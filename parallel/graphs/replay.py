@@ -14,6 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardmesh.collectives import Group
 from shardmesh.collectives.observe import observe
+from shardmesh.collectives.streams import SideStream
+from shardmesh.dtensor import dynamo
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.graphs.conditions import (
     CapturedState,
@@ -98,13 +100,7 @@ class _CapturedStep:
         return leaves
 
     def _warm_up(self, args: Any, kwargs: Any) -> Any:
-        caller = torch.cuda.current_stream()
-        self.stream.wait_stream(caller)
-        try:
-            with torch.cuda.stream(self.stream):
-                output = self._run_watched(args, kwargs)
-        finally:
-            caller.wait_stream(self.stream)
+        output = SideStream(self.stream).run(self._run_watched, args, kwargs)
         self.warmups_left -= 1
         return _copied(output)
 
@@ -112,7 +108,7 @@ class _CapturedStep:
         """Run the step's Python code, and check that it updates what it did before, and nothing on the host."""
         updates: list[tuple[Optimizer, list[bool]]] = []
 
-        @torch.compiler.disable
+        @dynamo.disable
         def before_update(optimizer: Optimizer, *_: Any) -> None:
             check_optimizer(optimizer)
             updates.append((optimizer, [parameter.grad is not None for parameter in parameters_of([optimizer])]))

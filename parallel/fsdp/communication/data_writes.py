@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shardmesh.dtensor.torch_private import never_compile, version_of
+from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.dtensor.torch_private import version_of
 
 # By the id of a gathered parameter.
 _aliases: dict[int, list[Tensor]] = {}

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardmesh.collectives.streams import SideStream
 from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
@@ -115,10 +116,8 @@ class Reducer:
             )
         self._had = had
         reduction = Reduction(self, shards, had, settings.zeros_for_unused, [gradients, self.partial])
-        side_stream = streams.side_stream("reduce", self.device)
-        reduction.event = side_stream.run(
-            f"FSDP::reduce_scatter ({label})", module, self._run, reduction, gradients, settings
-        )
+        stream, name = streams.side_stream("reduce", self.device), f"FSDP::reduce_scatter ({label})"
+        reduction.event = streams.queue(stream, name, module, self._run, reduction, gradients, settings)
         return reduction
 
     def _run(self, reduction: Reduction, gradients: list[Tensor | None], settings: Settings) -> None:
@@ -139,7 +138,7 @@ class Reducer:
         if (divisor := (factor or ranks) / (1 if sums else ranks)) != 1:
             shards[: self.offsets[-1]].div_(divisor)
         if settings.all_reduce_hook is not None:
-            _run_hook(shards[: self.offsets[-1]], settings)
+            SideStream(settings.all_reduce_hook_stream).run(settings.all_reduce_hook, shards[: self.offsets[-1]])
         first = self.entries[0]
         if isinstance(first.sharding.offload, CPUOffloadPolicy):
             shard, pinned = first.sharded._local_tensor, first.sharding.is_pinned
@@ -216,18 +215,6 @@ class Reducer:
         if not streams.is_capturing(self.device):
             self._used = shards[self.offsets[-1] :].ne(0).tolist() if has_values(shards) else list(had)
         return self._used
-
-
-def _run_hook(shards: Tensor, settings: Settings) -> None:
-    assert settings.all_reduce_hook is not None
-    if (stream := settings.all_reduce_hook_stream) is None:
-        settings.all_reduce_hook(shards)
-        return
-    side_stream = torch.cuda.current_stream()
-    stream.wait_stream(side_stream)
-    with torch.cuda.stream(stream):
-        settings.all_reduce_hook(shards)
-    side_stream.wait_stream(stream)
 
 
 @dataclass

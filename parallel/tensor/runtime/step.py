@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardmesh.dtensor import DeviceMesh
+from shardmesh.dtensor import DeviceMesh, dynamo
 
 _keys: dict[Step, str] = {}
 _steps: dict[str, Step] = {}
@@ -41,6 +41,6 @@ class Step:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
 
-@torch.compiler.allow_in_graph
+@dynamo.allow_in_graph
 def _run_step(key: str, *arguments: Any) -> torch.Tensor:
     return _steps[key].run(*arguments)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.dtensor.autograd.plain_operands import Summary, alike, has_values, is_trial, summary
-from shardmesh.dtensor.torch_private import in_backward, never_compile, version_of
+from shardmesh.dtensor.torch_private import in_backward, version_of
 from shardmesh.parallel.analysis.layers import is_setting
 from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.errors import PlanError, warn
@@ -185,8 +185,8 @@ def _watch_optimizers() -> None:
             for audit in due:
                 audit.check_step({id(p) for group in optimizer.param_groups for p in group["params"]})
 
-    register_optimizer_step_pre_hook(torch.compiler.disable(functools.partial(check, True)))
-    register_optimizer_step_post_hook(torch.compiler.disable(functools.partial(check, False)))
+    register_optimizer_step_pre_hook(dynamo.disable(functools.partial(check, True)))
+    register_optimizer_step_post_hook(dynamo.disable(functools.partial(check, False)))
 
 
 def _scales(gradients: dict[str, Summary]) -> dict[str, float]:
@@ -229,7 +229,7 @@ def _plain_tensors(value: Any, path: str, depth: int = 3) -> Iterator[tuple[str,
             yield from _plain_tensors(value[key], f"{path}[{key!r}]", depth - 1)
 
 
-@never_compile
+@dynamo.never_compile
 def _before_forward(root: Any, args: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
         audit = root._parallel_audit
@@ -240,7 +240,7 @@ def _before_forward(root: Any, args: Any) -> None:
             drift.sample()
 
 
-@never_compile
+@dynamo.never_compile
 def _after_forward(root: Any, args: Any, result: Any) -> None:
     if torch.compiler.is_dynamo_compiling() or in_backward() or is_trial():
         return

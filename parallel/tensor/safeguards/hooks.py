@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardmesh.dtensor import DTensor, Placement
+from shardmesh.dtensor import DTensor, Placement, dynamo
 from shardmesh.dtensor.torch_private import in_backward, in_custom_forward, next_node_number, running_node_number
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import warn
@@ -108,7 +108,7 @@ def _has_users_hooks(tables: Iterable[dict[int, Any]]) -> bool:
     return any(_is_users(hook) for table in tables for hook in table.values())
 
 
-@torch.compiler.assume_constant_result
+@dynamo.assume_constant_result
 def _has_global_hooks() -> bool:
     return _has_users_hooks(private.GLOBAL_HOOK_TABLES.values())
 
