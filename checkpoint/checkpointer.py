@@ -32,10 +32,10 @@ _GENERATORS = "default_generators"
 class Checkpointer:
     """Keeps a run's checkpoints in `folder/step-00000100` and so on. Every rank makes the same calls.
 
-        with Checkpointer("runs/a", {"model": model, "optimizer": optimizer, "data": loader}, every=100) as keeper:
-            for step in range(keeper.resume(), steps):
+        with Checkpointer("runs/a", {"model": model, "optimizer": optimizer, "data": loader}, every=100) as saver:
+            for step in range(saver.resume(), steps):
                 train_one_step()
-                keeper.step(step + 1)
+                saver.step(step + 1)
 
     torch's default generators are saved and restored with the state.
 

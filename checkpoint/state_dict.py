@@ -13,11 +13,11 @@ from shardmesh.checkpoint.errors import CheckpointError, listing
 from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state import optimizers as optimizer_states
 from shardmesh.checkpoint.state.buffers import restore_buffers
-from shardmesh.checkpoint.state.materializing import retie, ties_of
 from shardmesh.checkpoint.state.names import plain_keys, plain_name
 from shardmesh.checkpoint.state.relayout import Broadcast, exported, fitted, fitted_state
 from shardmesh.checkpoint.torch_private import IncompatibleKeys
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.parameters.places import find_ties, retie
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
@@ -163,7 +163,7 @@ def _set_model(model: nn.Module, source: Broadcast, options: StateDictOptions) -
             beside = mesh_device and isinstance(like, torch.Tensor) and like.is_meta and not isinstance(like, DTensor)
             state[known[name]] = value.to(mesh_device) if beside else value
     on_meta = any(isinstance(own[key], torch.Tensor) and own[key].is_meta for key in state)
-    ties = ties_of(model) if on_meta else []
+    ties = find_ties(model) if on_meta else []
     model.load_state_dict(state, strict=False, assign=on_meta)
     retie(ties)
     source.check(lambda: restore_buffers(model))

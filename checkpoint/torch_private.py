@@ -9,9 +9,6 @@ from torch import nn
 #: What `load_state_dict` returns.
 IncompatibleKeys = nn.modules.module._IncompatibleKeys
 
-# The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
-WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
-
 
 def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Replace every parameter and buffer as `to` does, so that wrappers such as FSDP follow."""

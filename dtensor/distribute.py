@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardmesh.collectives import functional
 from shardmesh.dtensor.layout import Layout, checked_placements, dense_strides, memory_order
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
+from shardmesh.dtensor.parameters.places import own_tensors
 from shardmesh.dtensor.parameters.replacement import own_share, succession
 from shardmesh.dtensor.placements import LayoutError, Placement
 from shardmesh.dtensor.tensor import DTensor
@@ -96,7 +97,7 @@ def distribute_module(
 
 def _distribute_tensors(module: nn.Module, mesh: DeviceMesh, partition_fn: Callable[..., None] | None) -> None:
     # Each tensor stays in this list, so that its id cannot pass to another.
-    before = [(owner, name, tensor) for owner in module.modules() for name, tensor in _own_tensors(owner)]
+    before = [(owner, name, tensor) for owner in module.modules() for name, tensor in own_tensors(owner).items()]
     for name, submodule in module.named_modules() if partition_fn else ():
         partition_fn(name, submodule, mesh)  # type: ignore[misc]
     replaced: dict[int, Tensor] = {}
@@ -107,17 +108,12 @@ def _distribute_tensors(module: nn.Module, mesh: DeviceMesh, partition_fn: Calla
                 raise LayoutError(f"partition_fn gave the tied parameter {name!r} two different placements")
             setattr(owner, name, replaced[id(tensor)])
     for owner in module.modules():
-        for name, tensor in _own_tensors(owner):
+        for name, tensor in own_tensors(owner).items():
             if not isinstance(tensor, DTensor):
                 if id(tensor) not in replaced:
                     before.append((owner, name, tensor))
                     replaced[id(tensor)] = _replica(tensor, mesh)
                 setattr(owner, name, replaced[id(tensor)])
-
-
-def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    own = {"recurse": False, "remove_duplicate": False}
-    return [*module.named_parameters(**own), *module.named_buffers(**own)]  # type: ignore[arg-type]
 
 
 def _replica(tensor: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -12,7 +12,7 @@ from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.movement.local_layout import gathered_shape
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate
 from shardmesh.dtensor.tensor import DTensor
-from shardmesh.dtensor.torch_private import tree_flatten, tree_unflatten
+from shardmesh.dtensor.torch_private import pytree
 
 Placements = Sequence[Placement] | None
 
@@ -46,8 +46,8 @@ def local_map(
 
     @functools.wraps(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        values, structure = tree_flatten(args)
-        if any(isinstance(value, DTensor) for value in tree_flatten(kwargs)[0]):
+        values, structure = pytree.tree_flatten(args)
+        if any(isinstance(value, DTensor) for value in pytree.tree_flatten(kwargs)[0]):
             raise TypeError("local_map unwraps positional arguments only; pass DTensors by position")
         if not any(isinstance(value, DTensor) for value in values):
             return func(*args, **kwargs)
@@ -62,9 +62,11 @@ def local_map(
             x.to_local(grad_placements=grad or _usual_gradient(x, outs, mesh)) if isinstance(x, DTensor) else x
             for x, grad in zip(values, grads, strict=True)
         ]
-        results, structure = tree_flatten(func(*tree_unflatten(local, structure), **kwargs))
+        results, structure = pytree.tree_flatten(func(*pytree.tree_unflatten(local, structure), **kwargs))
         pairs = zip(results, _one_each(outs, results, "out_placements", "outputs"), strict=True)
-        return tree_unflatten([_output(result, placements, mesh, sharded) for result, placements in pairs], structure)
+        return pytree.tree_unflatten(
+            [_output(result, placements, mesh, sharded) for result, placements in pairs], structure
+        )
 
     return mapped
 

@@ -17,25 +17,21 @@ from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.cuda.jiterator import _JittedFunction
 from torch.fx.experimental import proxy_tensor
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
+from torch.utils import _pytree as pytree
 from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from shardmesh.collectives.torch_private import in_backward
 from shardmesh.dtensor.dynamo import never_compile
 
-__all__ = [
-    "ConstantMeta",
-    "DispatchMode",
-    "Op",
-    "OpPacket",
-    "is_fake",
-    "tree_flatten",
-    "tree_map_only",
-    "tree_unflatten",
-]
+__all__ = ["ConstantMeta", "DispatchMode", "Op", "OpPacket", "in_backward", "is_fake", "pytree"]
 
+# The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+# The number that autograd will give the next node made in this thread.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 no_torch_function = torch._C._disabled_torch_function_impl
 set_conj, set_neg = torch._C._set_conj, torch._C._set_neg
 _aten = torch.library.Library("aten", "IMPL")
@@ -82,18 +78,9 @@ def non_persistent_buffers(module: torch.nn.Module) -> list[str]:
     ]
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def in_custom_forward() -> bool:
     """Whether the forward of an `autograd.Function` is running. Unlike `no_grad`, it turns off forward mode too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def next_node_number() -> int:
-    """The number that autograd will give the next node made in this thread."""
-    return torch.autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:

@@ -1,39 +1,30 @@
 """Text to train on: reading it from a file, and cutting batches from it."""
 
-import codecs
+import json
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-# The mark of UTF-32 starts with that of UTF-16, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 def read_text(path: Path | None, encoding: str | None = None) -> str:
     """A file's text with plain newlines, or with no file the Python language reference that comes with Python.
 
-    Without `encoding`, the file is UTF-8, or says by a byte-order mark which Unicode form it is.
+    Without `encoding`, the file is UTF-8, UTF-16 or UTF-32.
     """
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics))
-    data = path.read_bytes()
-    encoding = encoding or next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    encoding = encoding or json.detect_encoding(path.read_bytes())
     advice = "if it is text, give its encoding, as in --encoding cp1252 or --encoding utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = path.read_text(encoding)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not {encoding} at byte {error.start}; {advice}") from None
     if "\0" in text:
         raise ValueError(f"{path}, read as {encoding}, has NUL characters; {advice}")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")
 
 
 def byte_tokens(text: str) -> Tensor:

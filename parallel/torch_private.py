@@ -9,16 +9,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._ops import OpOverload
 from torch.autograd import profiler  # Its `_is_profiler_enabled` costs less to read than any call.
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.dtensor.torch_private import Op
 
-__all__ = ["OpOverload", "TorchDispatchMode", "profiler", "pytree"]
+__all__ = ["profiler"]
 
-foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # It costs a tenth of `torch.no_grad()`.
@@ -73,14 +70,6 @@ def is_compiled_autograd() -> bool:
     return getattr(sys.modules.get(_COMPILED_AUTOGRAD), "in_compiled_autograd_region", False)
 
 
-def version(tensor: torch.Tensor) -> int | None:
-    """How often the tensor was changed in place, or None where torch keeps no count."""
-    try:
-        return tensor._version
-    except RuntimeError:
-        return None
-
-
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that a view keeps alive."""
     return tensor._base
@@ -98,13 +87,13 @@ def table_of(module: nn.Module, name: str) -> dict[str, Any]:
     return own if name in own else module._parameters
 
 
-def written_argument(op: OpOverload) -> str | None:
+def written_argument(op: Op) -> str | None:
     """The name of the argument that `op` changes in place, if any."""
     written = (argument for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write)
     return next((argument.name for argument in written), None)
 
 
-def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call by name, with the defaults of those left out."""
     return {
         argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)

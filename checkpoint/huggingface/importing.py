@@ -19,7 +19,7 @@ from shardmesh.checkpoint.loading.stages import Ties
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.state.buffers import restore_buffers
 from shardmesh.checkpoint.state.generation import adopt_generation_config, read_generation_config
-from shardmesh.checkpoint.state.materializing import default_device, materialize, retie
+from shardmesh.checkpoint.state.materializing import default_device, materialize
 from shardmesh.checkpoint.state.names import plain_keys, plain_name, unwrapped
 from shardmesh.checkpoint.state.shards import Local, check_target, finish_filling, is_held
 from shardmesh.checkpoint.state.transformers_models import declared_ties, is_ignorable, is_transformers
@@ -138,7 +138,7 @@ class _PretrainedLoad:
         places = {key: name.rpartition(".") for key, name in own.items()}
         for pair in self._untied:
             place, earlier = ((self._model.get_submodule(places[key][0]), places[key][2]) for key in pair)
-            retie([(place, earlier)])
+            setattr(*place, getattr(*earlier))
         materialize(self._model, device, {own[key] for key in self._absent})
 
     def read(self) -> None:

@@ -18,7 +18,6 @@ ReadInto = Callable[[int, memoryview], None]
 
 # How much may be written before the kernel is asked to start sending it to the disk.
 _WRITEBACK_BYTES = 16 << 20
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci")
 
 
 class Folder(abc.ABC):
@@ -217,7 +216,8 @@ class RemoteFolder(Folder):
     def __init__(self, location: str, system: Any, root: str) -> None:
         super().__init__(location)
         self._system, self._root = system, root.rstrip("/")
-        self._is_object_store = location.partition("://")[0] in _OBJECT_STORES
+        # Only an object store's file system has paths that split into a bucket and a key.
+        self._is_object_store = hasattr(system, "split_path")
 
     def _key(self, name: str) -> str:
         return f"{self._root}/{name}"

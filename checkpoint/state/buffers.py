@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from shardmesh.checkpoint.errors import CheckpointError, listing
-from shardmesh.checkpoint.state.initializing import Place, first_values, generators_kept, put_values
+from shardmesh.checkpoint.state.initializing import first_values, generators_kept, put_values
 from shardmesh.checkpoint.state.materializing import default_device
 from shardmesh.checkpoint.state.shards import Local
+from shardmesh.dtensor.parameters.places import Place
 from shardmesh.dtensor.parameters.unset_buffers import emptied_buffers, models_with_emptied_buffers
 from shardmesh.dtensor.torch_private import non_persistent_buffers
 

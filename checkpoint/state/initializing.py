@@ -11,15 +11,8 @@ from shardmesh.checkpoint.state.shards import Local
 from shardmesh.checkpoint.state.transformers_models import is_transformers
 from shardmesh.checkpoint.torch_private import put_tensor
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.parameters.places import Place, own_tensors
 from shardmesh.dtensor.parameters.unset_buffers import is_marked, mark
-
-#: A module, and the name of one of its own parameters or buffers.
-Place = tuple[nn.Module, str]
-
-
-def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    own = {"recurse": False, "remove_duplicate": False}
-    return dict(module.named_parameters(**own)) | dict(module.named_buffers(**own))  # type: ignore[arg-type]
 
 
 def generators_kept(places: Iterable[Place], enabled: bool = True) -> contextlib.AbstractContextManager[None]:

@@ -6,28 +6,12 @@ import torch
 from torch import nn
 
 from shardmesh.checkpoint.errors import CheckpointError, listing
-from shardmesh.checkpoint.state.initializing import Place, first_values, generators_kept, own_tensors, put_values
+from shardmesh.checkpoint.state.initializing import first_values, generators_kept, put_values
 from shardmesh.checkpoint.state.transformers_models import is_ignorable, is_transformers
 from shardmesh.checkpoint.torch_private import convert_tensors
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.parameters.places import Place, find_ties, own_tensors, retie
 from shardmesh.dtensor.torch_private import non_persistent_buffers
-
-
-def ties_of(model: nn.Module) -> list[tuple[Place, Place]]:
-    """Each place that holds a tensor that an earlier place does, and that earlier place."""
-    first: dict[torch.Tensor, Place] = {}
-    places = [
-        ((module, name), first.setdefault(tensor, (module, name)))
-        for module in model.modules()
-        for name, tensor in own_tensors(module).items()
-    ]
-    return [(place, earlier) for place, earlier in places if place != earlier]
-
-
-def retie(ties: list[tuple[Place, Place]]) -> None:
-    for place, earlier in ties:
-        if getattr(*place) is not getattr(*earlier):
-            setattr(*place, getattr(*earlier))
 
 
 def default_device(model: nn.Module) -> torch.device:
@@ -56,7 +40,7 @@ def materialize(model: nn.Module, device: torch.device, absent: Collection[str])
                 blank[key] = module, name
                 optional.add(key)
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
-        ties = ties_of(model)
+        ties = find_ties(model)
         convert_tensors(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
         retie(ties)
     # Computing buffers must not move the generators; drawing a new head's weights must.

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardmesh.checkpoint.errors import CheckpointError
-from shardmesh.checkpoint.torch_private import WRAPPED_NAMES
+from shardmesh.dtensor.torch_private import WRAPPED_NAMES
 
 
 def plain_name(model: nn.Module, name: str, modifiers: str = "_fqn_modifiers") -> str:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardmesh.checkpoint.errors import CheckpointError, listing
-from shardmesh.checkpoint.torch_private import WRAPPED_NAMES
+from shardmesh.dtensor.parameters.places import without_wrappers
 
 #: The `param_groups` of an optimizer's state dict. Each lists under "params" its parameters' ids: the numbers or
 #: names by which "state" knows them.
@@ -91,10 +91,7 @@ def pair(own: Mapping[Any, str], saved: Groups, strict: bool) -> dict[Any, Any]:
 
 def _comparable(own: list[str], saved: list[str]) -> tuple[list[str], list[str]]:
     """Both lists without the levels that wrappers add: torch.compile's anywhere, and DDP's or any other in front."""
-    own, saved = (
-        [".".join(part for part in name.split(".") if part not in WRAPPED_NAMES) for name in names]
-        for names in (own, saved)
-    )
+    own, saved = list(map(without_wrappers, own)), list(map(without_wrappers, saved))
     if set(own).isdisjoint(saved):
         if (inner := _within_wrapper(own, saved)) is not None:
             return inner, saved

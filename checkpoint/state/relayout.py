@@ -12,24 +12,11 @@ from shardmesh.checkpoint.format.dtypes import DTYPES, NAMES
 from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state.optimizers import is_counter
 from shardmesh.checkpoint.state.shards import Local, finish_filling
-from shardmesh.checkpoint.state.tree import ParameterState
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.movement.redistribute import move
+from shardmesh.dtensor.nested import mapped
 from shardmesh.dtensor.tensor import wrap
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
-    if isinstance(node, torch.Tensor):
-        return function(node)
-    if isinstance(node, ParameterState):
-        return ParameterState(node.parameter, map_tensors(function, dict(node)))
-    if isinstance(node, Mapping):
-        mapped = {key: map_tensors(function, item) for key, item in node.items()}
-        return node if all(mapped[key] is item for key, item in node.items()) and type(node) is not dict else mapped
-    if type(node) in (list, tuple):
-        return type(node)(map_tensors(function, item) for item in node)
-    return node
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,7 +46,7 @@ def exported(state: Any, full: bool, on_cpu: bool, keep: bool) -> Any:
             done[identity] = convert(tensor)
         return done[identity]
 
-    return map_tensors(once, state) if full or on_cpu else state
+    return mapped(once, state) if full or on_cpu else state
 
 
 def _cut(whole: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:
@@ -98,13 +85,13 @@ def fitted_state(state: Mapping[str, Any], parameter: torch.Tensor) -> dict[str,
         whole = gathered(tensor)
         return _cut(whole, Layout.whole(parameter.device_mesh, whole.contiguous()), parameter.device)
 
-    return {name: map_tensors(lambda tensor, name=name: fit(name, tensor), item) for name, item in state.items()}  # type: ignore[misc]
+    return {name: mapped(lambda tensor, name=name: fit(name, tensor), item) for name, item in state.items()}  # type: ignore[misc]
 
 
 class Broadcast:
     """A state dict that only the first rank has. The others see meta tensors until they `fetch` them.
 
-    With a ranks of one it is just that state dict.
+    With one rank it is just that state dict.
     """
 
     def __init__(self, state: Mapping[str, Any], ranks: CheckpointRanks) -> None:
@@ -120,7 +107,7 @@ class Broadcast:
 
     def fetch(self, node: Any) -> Any:
         """A part of `state` with its data. Broadcasts each tensor, so all ranks must ask in the same order."""
-        return map_tensors(self._receive, node) if self._ranks.size > 1 else node
+        return mapped(self._receive, node) if self._ranks.size > 1 else node
 
     def _receive(self, tensor: torch.Tensor) -> torch.Tensor:
         assert self._ranks.group is not None

@@ -37,6 +37,9 @@ class ParameterState(dict[str, Any]):
         super().__init__(state)
         self.parameter = parameter
 
+    def __copy__(self) -> "ParameterState":
+        return ParameterState(self.parameter, self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterState":
         return ParameterState(self.parameter, copy.deepcopy(dict(self), memo))
 

@@ -14,7 +14,8 @@ from shardmesh.collectives.watchdog.state import State, Step, Wait
 # A wait this long is not a matter of ranks being looked at a moment apart.
 SETTLED_SECONDS = 5.0
 
-# How a rank dies of another's failure, whether it uses this package or only torch.distributed.
+# How a rank dies of another's failure, whether it uses this package or only torch.distributed. Its
+# error reaches us as text, from another process or from what it printed.
 _SECONDHAND = re.compile(
     r"CommunicationError|DistNetworkError|DistStoreError|DistBackendError|Connection (closed|reset) by peer"
     r"|gloo/transport|Watchdog caught collective operation timeout|ncclRemoteError"

@@ -110,7 +110,7 @@ def _run(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], i
         casts = x.ndim and x.is_floating_point() and meets_activations
         return _gather_once(x, mark, mark.dtype if casts and x._layout.dtype == weights[0].dtype else None)
 
-    args, kwargs = private.tree_map_only(DTensor, gathered, (args, kwargs))
+    args, kwargs = private.pytree.tree_map_only(DTensor, gathered, (args, kwargs))
     return call(*args, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """Whether the operands that an op joins with a sharded weight are each rank's own, or one and the same on all.
 
-Taking them for the rank's own is always right, but gathers the weight and gives a plain tensor. So that verdict stands
+Taking them for the rank's own is always right, but gathers the weight and gives a plain tensor. So that answer stands
 for its line, while the other holds only for the values that were compared.
 """
 

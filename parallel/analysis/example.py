@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import nn
 
-from shardmesh.parallel.torch_private import pytree
+from shardmesh.dtensor.torch_private import pytree
 
 
 @dataclass(frozen=True)

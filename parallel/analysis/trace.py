@@ -7,7 +7,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor.dispatch.call import meta_kernel
-from shardmesh.dtensor.torch_private import untraced
+from shardmesh.dtensor.nested import entries, found, mapped
+from shardmesh.dtensor.torch_private import DispatchMode, untraced
+from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.torch_private import OpOverload, TorchDispatchMode, pytree
 
 aten = torch.ops.aten
 
@@ -80,19 +81,11 @@ class Op:
         return torch.Tag.nondeterministic_seeded in self.func.tags and self.arguments.get("dropout_p", 1) != 0
 
 
-def _found(kind: type, tree: Any) -> list[Any]:
-    """The instances of `kind` in nested tuples, lists and dicts."""
-    if isinstance(tree, kind):
-        return [tree]
-    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ()
-    return [leaf for part in parts for leaf in _found(kind, part)]
-
-
 def values_in(tree: Any) -> list[Value]:
-    return _found(Value, tree)
+    return found(tree, Value)
 
 
-class Trace(TorchDispatchMode):
+class Trace(DispatchMode):
     """Records the module's forward pass. `calls[0]` is the module's own call.
 
     The module's weights may be on `meta`. Whatever does not depend on them is then still computed, on the
@@ -111,7 +104,7 @@ class Trace(TorchDispatchMode):
         self._values = WeakIdKeyDictionary()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool = False) -> Trace:
-        self._real = next((x.device for x in _tensors((args, kwargs)) if not x.is_meta), self._real)
+        self._real = next((x.device for x in found((args, kwargs)) if not x.is_meta), self._real)
         for name, parameter in self.module.named_parameters():
             self._value(parameter).parameter = name
         with ExitStack() as stack, torch.set_grad_enabled(with_gradients):
@@ -141,13 +134,10 @@ class Trace(TorchDispatchMode):
     def _described(self, tree: Any) -> Any:
         if isinstance(tree, torch.Tensor):
             return self._value(tree)
-        if isinstance(tree, tuple | list):
-            return tuple(map(self._described, tree))
-        if isinstance(tree, dict):
-            return {key: self._described(item) for key, item in tree.items()}
-        if is_dataclass(tree) and not isinstance(tree, type):
-            return {item.name: self._described(getattr(tree, item.name, None)) for item in fields(tree)}
-        return tree
+        if (parts := entries(tree)) is None:
+            return tree
+        described = {key: self._described(part) for key, part in parts.items()}
+        return tuple(described.values()) if isinstance(tree, tuple | list) else described
 
     def _opener(self, name: str) -> Callable[..., None]:
         def open_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -171,7 +161,7 @@ class Trace(TorchDispatchMode):
         op = Op(func, self._described(private.named_arguments(func, args, kwargs)), self.current)
         result = _run_beside_meta(func, args, kwargs, self._real)
         op.written = next(iter(values_in(op.arguments.get(private.written_argument(func) or ""))), None)
-        op.outputs = [self._value(x, op) for x in _tensors(result)]
+        op.outputs = [self._value(x, op) for x in found(result)]
         if func is aten.lift_fresh.default and result.numel() == 1 and not result.is_meta:
             op.outputs[0].constant = result.item()
         for call in self.current.lineage():
@@ -216,50 +206,44 @@ def _leaving_no_garbage() -> Iterator[None]:
 def _in_caches(tree: Any) -> Iterator[torch.Tensor]:
     """The tensors in transformers' key-value caches, which only the attention that filled them reads."""
     kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
-    waiting, seen = _found(kind, tree) if kind else [], set()
+    waiting = [part for part in found(tree, (kind, Value)) if not isinstance(part, Value)] if kind else []
+    seen = set()
     while waiting:
         part = waiting.pop()
         if isinstance(part, torch.Tensor):
             yield part
         elif id(part) not in seen and not callable(part):
             seen.add(id(part))
-            held = part if isinstance(part, dict) else getattr(part, "__dict__", {})
-            waiting += part if isinstance(part, tuple | list) else held.values()
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return _found(torch.Tensor, tree)
+            waiting += (entries(part) or getattr(part, "__dict__", {})).values()
 
 
 def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: torch.device) -> Any:
     """Run on meta if any input is there, and else on a real device even if meta is asked for."""
-    is_meta = any(x.is_meta for x in _tensors((args, kwargs)))
+    is_meta = any(x.is_meta for x in found((args, kwargs)))
     if kwargs.get("device") is not None and is_meta != (kwargs["device"].type == "meta"):
         kwargs = {**kwargs, "device": torch.device("meta") if is_meta else real}
     if not is_meta:
         return func(*args, **kwargs)
     if func is aten.nonzero.default:  # A mask selects everything, so that a router calls all its experts.
         return torch.ones_like(args[0], device=real).nonzero()
-    meta_args, meta_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+    meta_args, meta_kwargs = mapped(lambda x: x.to("meta"), (args, kwargs))
     try:
         result = meta_kernel(func)(*meta_args, **meta_kwargs)
     except (RuntimeError, NotImplementedError):
         if real.type == "meta":
             raise
         # The op needs values, as `item` and `nonzero` do, or its meta kernel is stricter than the real one.
-        meta_args, meta_kwargs = pytree.tree_map_only(
-            torch.Tensor, lambda x: torch.zeros_like(x, device=real) if x.is_meta else x, (args, kwargs)
-        )
+        meta_args, meta_kwargs = mapped(lambda x: torch.zeros_like(x, device=real) if x.is_meta else x, (args, kwargs))
         result = func(*meta_args, **meta_kwargs)
         if result is not meta_args[0]:
-            return pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), result)
+            return mapped(lambda x: x.to("meta"), result)
     return args[0] if result is meta_args[0] else result
 
 
 def stand_in(module: nn.Module, data: Callable[[str, torch.Tensor], torch.Tensor]) -> nn.Module:
     """A copy of the module whose parameters hold `data(name, parameter)`; its buffers are copies."""
     # Results that a module kept from an earlier pass refuse to be copied.
-    kept = _tensors([list(vars(part).values()) for part in module.modules()])
+    kept = found([vars(part) for part in module.modules()])
     replaced = {id(x): x.detach() for x in kept if not x.is_leaf}
     # A `train` of its own may write to a layer's weights, as one that merges an adapter does.
     written = {id(p) for m in module.modules() if type(m).train is not nn.Module.train for p in m.parameters(False)}

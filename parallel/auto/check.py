@@ -12,13 +12,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardmesh.dtensor import DeviceMesh
+from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.model import ModelAnalysis
 from shardmesh.parallel.analysis.trace import stand_in
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.tensor.styles import ParallelStyle
-from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.compare import compare
 
 

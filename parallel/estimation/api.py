@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -60,7 +61,8 @@ def estimate(setup: Setup, *meshes: Mapping[str, int], ranks: Iterable[int] = (0
             results.append(_estimate_rank(setup, mesh, rank, steps))
         except Exception as error:
             error.add_note(f"while estimating rank {rank} of the mesh {describe(mesh)}")
-            if any(words in str(error) for words in ("CUDA", "NVIDIA")):
+            frames = traceback.walk_tb(error.__traceback__)
+            if any(frame.f_globals.get("__package__") == "torch.cuda" for frame, _ in frames):
                 error.add_note(USE_MESH_DEVICE)
             raise
     return Estimates(results)

@@ -19,12 +19,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shardmesh.dtensor.call_site import call_site
-from shardmesh.dtensor.torch_private import DispatchMode, decompose, is_composite
+from shardmesh.dtensor.nested import found, mapped
+from shardmesh.dtensor.propagation.schema import schema_of
+from shardmesh.dtensor.torch_private import DispatchMode, Op, decompose, is_composite
 from shardmesh.parallel.estimation import costs
 from shardmesh.parallel.estimation import torch_private as private
-from shardmesh.parallel.estimation.shapes import Given, Outcome, Shapes, Spec, replace, tensors_in
+from shardmesh.parallel.estimation.shapes import Given, Outcome, Shapes, Spec
 from shardmesh.parallel.estimation.timeline import Block, MemoryTimeline
-from shardmesh.parallel.estimation.torch_private import Op
 
 aten = torch.ops.aten
 
@@ -43,24 +44,23 @@ _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "s
 class Traits(NamedTuple):
     name: str
     is_view: bool
-    names: tuple[str, ...]
-    written: frozenset[str]
+    names: list[str]
+    written: list[str]
     only_writes: bool  # In place, with no new tensor and no `out=` to resize.
     reads_values: bool  # To find its result's shape, or to return a number.
 
 
 @functools.cache
 def _traits(op: Op) -> Traits:
-    name, arguments = op.overloadpacket.__name__, private.arguments(op)
-    written = frozenset(name for name, writes, _ in arguments if writes)
-    resizes = name in ("resize_", "resize_as_") or any(is_out for _, _, is_out in arguments)
+    schema = schema_of(op)
+    resizes = schema.name in ("resize_", "resize_as_") or bool(schema.outs)
     return Traits(
-        name,
-        (op.is_view or torch.Tag.inplace_view in op.tags or name in _UNMARKED_VIEWS) and not resizes,
-        tuple(name for name, _, _ in arguments),
-        written,
-        bool(written) and not resizes and not private.returns_new(op),
-        not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(op.tags),
+        schema.name,
+        (op.is_view or schema.is_view_in_place or schema.name in _UNMARKED_VIEWS) and not resizes,
+        schema.names,
+        schema.written,
+        bool(schema.written) and not resizes and not private.returns_new(op),
+        schema.depends_on_data,
     )
 
 
@@ -138,7 +138,7 @@ class FakeDevice(DispatchMode):
         traits = _traits(op)
         if traits.is_view:
             return op(*args, **kwargs)
-        tensors = tensors_in((*args, *kwargs.values()))
+        tensors = found((args, kwargs))
         device = kwargs.get("device")
         if not tensors and device is None:
             return op(*args, **kwargs)
@@ -156,12 +156,12 @@ class FakeDevice(DispatchMode):
         """`auto_plan` runs the whole model on meta several times, which the kept answers make quick."""
         if traits.written or not tensors or not all(x.is_meta for x in tensors):
             return op(*args, **kwargs)
-        return replace(self._shapes.infer(op, args, kwargs).result, Spec, Spec.on_meta)
+        return mapped(Spec.on_meta, self._shapes.infer(op, args, kwargs).result, Spec)
 
     def _run(self, op: Op, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         blocks = [self.block_of(x) for x in tensors]
         named = dict(zip(traits.names, args, strict=False)) | kwargs
-        written = tensors_in(named.get(name) for name in traits.written)
+        written = found([named.get(name) for name in traits.written])
         if traits.name in _OVERWRITES and _fills_its_storage(args[0]) and _is_small(Spec.of(args[0])):
             blocks[0].has_values = True
         known = traits.name in _READS_NO_VALUES or all(block.has_values for block in blocks)
@@ -173,20 +173,20 @@ class FakeDevice(DispatchMode):
 
         outcome = None if traits.only_writes else self._infer(op, traits, args, kwargs, known)
         computes = known and traits.name not in _BLANK and (outcome is None or all(map(_is_small, outcome.new)))
-        if outcome is not None:
-            replace(outcome.result, Given, lambda given: self._fit(tensors[given.place], given.spec))
+        for given in () if outcome is None else found(outcome.result, Given):
+            self._fit(tensors[given.place], given.spec)
         if computes:
             result = op(*args, **kwargs)
         elif outcome is None:
             result = args[0] if private.returns_any(op) else None
         else:
-            result = replace(outcome.result, (Spec, Given), lambda x: x.fake() if type(x) is Spec else tensors[x.place])
+            result = mapped(lambda x: x.fake() if type(x) is Spec else tensors[x.place], outcome.result, Spec | Given)
         for x in written:
             self.block_of(x).has_values = computes
 
         # Without a mode, autograd adds a gradient to the one before in place.
         may_peak = not (op is aten.add.Tensor and self._kind() == "temporary" and self.timeline.phase == "backward")
-        for x in tensors_in(result if isinstance(result, list | tuple) else [result]):
+        for x in found(result):
             if self.timeline.find(storage := x.untyped_storage()) is None:
                 self.timeline.follow(storage, Block(self._kind(), on_host, computes), storage.nbytes(), may_peak)
         if not on_host:

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.nested import mapped
+from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.random import philox
-from shardmesh.dtensor.torch_private import decompose
+from shardmesh.dtensor.torch_private import Op, decompose
 from shardmesh.parallel.estimation import torch_private as private
-from shardmesh.parallel.estimation.shapes import replace
 
 aten = torch.ops.aten
 
@@ -77,12 +78,11 @@ def _kernels() -> Iterator[private.Kernel]:
 
 def _with_wide_inputs(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with private.below_autocast():
-        return op(*replace(args, Tensor, lambda x: x.float() if x.dtype in _HALVES else x), **kwargs)
+        return op(*mapped(lambda x: x.float() if x.dtype in _HALVES else x, args), **kwargs)
 
 
-def _with_wide_result(op: private.Op, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    names = [name for name, _, _ in private.arguments(op)[1:]]
-    named = dict(zip(names, args, strict=False)) | kwargs
+def _with_wide_result(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    named = dict(zip(schema_of(op).names[1:], args, strict=False)) | kwargs
     if x.dtype in _HALVES and named.get("dtype") is None:
         named["dtype"] = torch.float32
     with private.below_autocast():

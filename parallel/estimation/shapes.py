@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import mmap
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardmesh.dtensor.dispatch.call import meta_kernel
-from shardmesh.parallel.estimation import torch_private as private
-from shardmesh.parallel.estimation.torch_private import Op
+from shardmesh.dtensor.nested import found, mapped
+from shardmesh.dtensor.propagation.schema import schema_of
+from shardmesh.dtensor.torch_private import Op
 
 # Lets a mapping exceed the machine's memory. Python has a name for Linux's flag only from 3.13.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -54,25 +54,6 @@ class Outcome(NamedTuple):
     new: list[Spec]
 
 
-def replace(tree: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists and tuples, with `change` applied to the instances of `kinds`."""
-    if isinstance(tree, kinds):
-        return change(tree)
-    if type(tree) in (list, tuple):
-        return type(tree)([replace(item, kinds, change) for item in tree])
-    return tree
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += [item for item in value if isinstance(item, Tensor)]
-    return found
-
-
 def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
@@ -94,11 +75,11 @@ class Shapes:
 
 
 def _run_on_meta(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
-    args, values = replace((args, list(kwargs.values())), Tensor, lambda x: Spec.of(x).on_meta())
+    args, values = mapped(lambda x: Spec.of(x).on_meta(), (args, list(kwargs.values())))
     overrides = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
     kernel = meta_kernel(op)
     result = kernel(*args, **{name: overrides.get(name, value) for name, value in zip(kwargs, values, strict=True)})
-    inputs = tensors_in((*args, *values)) if any(writes for _, writes, _ in private.arguments(op)) else []
+    inputs = found((args, values)) if schema_of(op).written else []
     places = {id(x): place for place, x in enumerate(inputs)}
     new: list[Spec] = []
 
@@ -110,4 +91,4 @@ def _run_on_meta(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outco
         new.append(spec)
         return spec
 
-    return Outcome(replace(result, Tensor, describe), new)
+    return Outcome(mapped(describe, result), new)

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.nested import found
 from shardmesh.parallel.estimation.fake import FakeDevice
 from shardmesh.parallel.estimation.like_cuda import default_to_foreach
-from shardmesh.parallel.estimation.shapes import tensors_in
 from shardmesh.parallel.estimation.timeline import Block
 from shardmesh.parallel.fsdp import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import slots_of
@@ -50,7 +50,7 @@ class Steps:
                 )
 
     def _blocks(self, values: Iterable[Any]) -> list[Block]:
-        return [self.device.block_of(x._local_tensor if isinstance(x, DTensor) else x) for x in tensors_in(values)]
+        return [self.device.block_of(x._local_tensor if isinstance(x, DTensor) else x) for x in found(list(values))]
 
     def _mark(self, values: Iterable[Any], kind: str) -> list[Block]:
         blocks = self._blocks(values)

@@ -15,11 +15,6 @@ from torch._ops import OpOverload as Op
 Kernel = tuple[str, str, Callable[..., Any] | None]
 
 
-def arguments(op: Op) -> list[tuple[str, bool, bool]]:
-    """Each argument's name, whether the op writes to it, and whether it is an `out=`."""
-    return [(a.name, bool(a.alias_info and a.alias_info.is_write), a.is_out) for a in op._schema.arguments]
-
-
 def returns_any(op: Op) -> bool:
     return bool(op._schema.returns)
 

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from shardmesh.parallel.fsdp.torch_private import LEAF_NUMBER, next_node_number, node_of
+from shardmesh.dtensor.torch_private import next_node_number
+from shardmesh.parallel.fsdp.torch_private import LEAF_NUMBER, node_of
 
 if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit

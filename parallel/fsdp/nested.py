@@ -1,18 +1,18 @@
-"""Replacing the tensors inside a module's inputs and outputs."""
+"""Replacing the tensors in a module's inputs and outputs, while its containers stay shared with the caller."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardmesh.dtensor.nested import entries, put, rebuilt
 from shardmesh.dtensor.torch_private import version_of
 
 _NEVER_ENTERED = (str, int, float, type(None), type, nn.Module, types.ModuleType, types.FunctionType)
@@ -84,14 +84,14 @@ class Casts:
                 if len(new) != len(before) or any(map(operator.is_not, new, before)):
                     old[:] = map(self.original, new)
             else:
-                self._write_entries(_entries(new), before, _entries(old))
+                self._write_entries(_entries(new), before, old)
 
     def _write_entries(self, now: Any, before: dict[Any, Any], original: Any) -> None:
-        for key in before.keys() - now.keys():
-            original.pop(key, None)
+        for key in (before.keys() - now.keys()) & _entries(original).keys():
+            (operator.delitem if isinstance(original, Mapping) else object.__delattr__)(original, key)
         for key, item in now.items():
             if key not in before or item is not before[key]:
-                original[key] = self.original(item)
+                put(original, key, self.original(item))
 
     def original(self, item: Any) -> Any:
         return self._originals[id(item)][1] if id(item) in self._originals else item
@@ -101,37 +101,16 @@ def cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
 
-class _Fields(MutableMapping[str, Any]):
-    """A dataclass's attributes as a mapping, whether it has slots or not."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __iter__(self) -> Iterator[str]:
-        declared = (field.name for field in dataclasses.fields(self.value) if hasattr(self.value, field.name))
-        return iter(dict.fromkeys((*declared, *getattr(self.value, "__dict__", ()))))
-
-    def __len__(self) -> int:
-        return len(list(iter(self)))
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self.value, name)
-
-    def __setitem__(self, name: str, item: Any) -> None:
-        object.__setattr__(self.value, name, item)
-
-    def __delitem__(self, name: str) -> None:
-        object.__delattr__(self.value, name)
-
-
-def _entries(container: Any) -> Any:
-    return container if isinstance(container, MutableMapping) else _Fields(container)
+def _entries(container: Any) -> dict[Any, Any]:
+    """A dataclass's count those attributes too that are no fields."""
+    items = entries(container) or {}
+    return items if isinstance(container, tuple | list | Mapping) else items | getattr(container, "__dict__", {})
 
 
 def _state(value: Any) -> Any:
     if isinstance(value, Tensor):
         return version_of(value)
-    return list(value) if isinstance(value, list) else dict(_entries(value))
+    return list(value) if isinstance(value, list) else _entries(value)
 
 
 class _Walk:
@@ -153,10 +132,7 @@ class _Walk:
 
     def rebuild(self, value: Any) -> Any:
         if isinstance(value, tuple):
-            if not (changed := self.changes(enumerate(value))):
-                return value
-            items = [changed.get(index, item) for index, item in enumerate(value)]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            return rebuilt(value, changed) if (changed := self.changes(enumerate(value))) else value
         if isinstance(value, list | MutableMapping) or dataclasses.is_dataclass(value):
             return self.rebuild_mutable(value if self.shared is None else self.shared.original(value))
         if self.enter_objects and hasattr(value, "__dict__"):
@@ -164,13 +140,12 @@ class _Walk:
         return value
 
     def rebuild_mutable(self, value: Any) -> Any:
-        if not (changed := self.changes(enumerate(value) if isinstance(value, list) else _entries(value).items())):
+        if not (changed := self.changes(_entries(value).items())):
             return value
-        is_shared = self.shared is not None and value in self.shared
-        value = value if is_shared else copy.copy(value)
-        entries = value if isinstance(value, list) else _entries(value)
+        if self.shared is None or value not in self.shared:
+            return rebuilt(value, changed)
         for key, item in changed.items():
             # The caller keeps its own tensors, rather than views of them.
-            if not (is_shared and isinstance(item, Tensor) and item._base is not None):
-                entries[key] = item
+            if not (isinstance(item, Tensor) and item._base is not None):
+                put(value, key, item)
         return value

@@ -12,7 +12,6 @@ from torch import Tensor
 from shardmesh.dtensor import dynamo
 
 # Autograd numbers a thread's nodes as it makes them. Those that accumulate into a leaf all have the last number.
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 LEAF_NUMBER = 2**64 - 1
 
 

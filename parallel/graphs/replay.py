@@ -16,6 +16,7 @@ from shardmesh.collectives import Group
 from shardmesh.collectives.observe import observe
 from shardmesh.collectives.streams import SideStream
 from shardmesh.dtensor import dynamo
+from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.graphs.conditions import (
     CapturedState,
@@ -26,7 +27,6 @@ from shardmesh.parallel.graphs.conditions import (
     host_state_of,
     parameters_of,
 )
-from shardmesh.parallel.torch_private import pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -164,7 +164,7 @@ def _no_host_reads(name: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "synchronizing" not in str(error):
+        if "synchronizing" not in str(error):  # Torch gives this error no type of its own.
             raise
         raise CaptureError(
             f"{name} waits for the GPU, at the line in the traceback above: by .item(), a test of a tensor, a "

@@ -13,10 +13,11 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.debug.profiling import noting_nodes
+from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.tensor.runtime.moves import WHOLE
 from shardmesh.parallel.tensor.safeguards.drift import Layer
 from shardmesh.parallel.tensor.safeguards.hooks import Side, Sides, adopt_global_hooks, flow
-from shardmesh.parallel.torch_private import GLOBAL_HOOK_TABLES, profiler, pytree
+from shardmesh.parallel.torch_private import GLOBAL_HOOK_TABLES, profiler
 
 _GLOBAL_PRE_HOOKS, _GLOBAL_HOOKS = GLOBAL_HOOK_TABLES["forward_pre"], GLOBAL_HOOK_TABLES["forward"]
 Conversion = Callable[[torch.Tensor], torch.Tensor]

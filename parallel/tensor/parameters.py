@@ -1,4 +1,4 @@
-"""Turning parameters into DTensors, and keeping tied ones tied."""
+"""Turning parameters into DTensors, so that tied ones stay tied."""
 
 from __future__ import annotations
 
@@ -30,21 +30,3 @@ def distribute(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placem
         successor = _successors[original] = nn.Parameter(data, requires_grad=original.requires_grad)
     setattr(module, name, successor)
     succeed(module, successor, original)
-
-
-def ties(root: nn.Module) -> list[list[tuple[nn.Module, str]]]:
-    """The places of each parameter that has more than one."""
-    places: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in root.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            places.setdefault(id(parameter), []).append((module, name))
-    return [found for found in places.values() if len(found) > 1]
-
-
-def retie(tied: list[list[tuple[nn.Module, str]]]) -> None:
-    """Give every place of a tied parameter the DTensor that a style put in one of them."""
-    for places in tied:
-        parameters = [getattr(module, name) for module, name in places]
-        shared = next((parameter for parameter in parameters if isinstance(parameter, DTensor)), parameters[0])
-        for module, name in places:
-            setattr(module, name, shared)

@@ -14,11 +14,11 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.mesh import resolve_mesh
+from shardmesh.dtensor.parameters.places import find_ties, retie
 from shardmesh.dtensor.parameters.replacement import succession
 from shardmesh.parallel.ddp import accept_split_models
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import is_styled
-from shardmesh.parallel.tensor.parameters import retie, ties
 from shardmesh.parallel.tensor.safeguards.audit import start_audit
 from shardmesh.parallel.tensor.safeguards.hooks import Membership, RegionSwitch, adopting_hooks
 from shardmesh.parallel.tensor.sequence import SequenceParallel
@@ -77,7 +77,7 @@ def parallelize_module(
 def _apply_all(root: M, targets: list[_Target], mesh: DeviceMesh) -> M:
     on_dtensors = _uneven_regions(targets, mesh)
     switched = _switchable_regions(root, targets, mesh, on_dtensors)
-    tied, result = ties(root), root
+    tied, result = find_ties(root, buffers=False), root
     with succession(root):
         for path, module, style in targets:
             applied = (_returning_dtensors(style) if path in on_dtensors else style)._apply(module, mesh)

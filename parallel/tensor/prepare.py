@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, Placement
+from shardmesh.dtensor.nested import entries, rebuilt
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.overrides import Place, overrides
 from shardmesh.parallel.tensor.runtime.region_input import Convert
@@ -209,37 +208,12 @@ def _converted(step: Convert | Place | None, value: Any, nested: bool = False) -
         return value
     if isinstance(value, torch.Tensor):
         return step(value)
-    parts = _parts(value)
+    parts = entries(value)
     if parts is not None:
-        return _rebuilt(value, [_converted(step, part, nested=True) for part in parts])
+        return rebuilt(value, {key: _converted(step, part, nested=True) for key, part in parts.items()})
     if nested:
         return value
     raise PlanError(f"{step.given!r} was given as the layout of a {type(value).__name__}; give None for such values")
-
-
-def _parts(value: Any) -> list[Any] | None:
-    if isinstance(value, tuple | list):
-        return list(value)
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return None
-
-
-def _rebuilt(value: Any, parts: list[Any]) -> Any:
-    if isinstance(value, tuple | list):
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if type(value) is dict:
-        return dict(zip(value, parts, strict=True))
-    result = copy.copy(value)
-    if isinstance(value, Mapping):
-        for key, part in zip(value, parts, strict=True):
-            result[key] = part
-    else:
-        for field, part in zip(dataclasses.fields(value), parts, strict=True):
-            object.__setattr__(result, field.name, part)
-    return result
 
 
 def _miscounted(count: int, who: str, given: int) -> PlanError:
@@ -286,7 +260,7 @@ def _prepare_outputs(
 
 
 def _placed_outputs(steps: Sequence[Convert | Place | None], who: str, result: Any) -> Any:
-    parts = _parts(result)
+    parts = entries(result)
     if len(steps) == 1 and not isinstance(result, tuple):
         return _converted(steps[0], result)
     if parts is None or len(parts) != len(steps):
@@ -294,4 +268,4 @@ def _placed_outputs(steps: Sequence[Convert | Place | None], who: str, result: A
             f"output_layouts has {len(steps)} entries but {who} returned "
             f"{1 if parts is None else len(parts)} values; give one entry for each, and None for a value to leave alone"
         )
-    return _rebuilt(result, [_converted(step, part) for step, part in zip(steps, parts, strict=True)])
+    return rebuilt(result, {key: _converted(step, parts[key]) for step, key in zip(steps, parts, strict=True)})

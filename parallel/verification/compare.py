@@ -13,17 +13,16 @@ import torch
 from torch import nn
 
 from shardmesh.collectives import Group, functional, world
-from shardmesh.dtensor import DeviceMesh, DTensor, Shard
+from shardmesh.dtensor import DeviceMesh, DTensor, Shard, nested
 from shardmesh.dtensor.autograd.plain_operands import trial
+from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.analysis.example import Example, checksum
-from shardmesh.parallel.torch_private import pytree
 from shardmesh.parallel.verification.measure import (
     TOLERANCES,
     coarsest,
     error,
     scale,
     share_of,
-    tensors_in,
     typical,
     whole,
 )
@@ -229,8 +228,8 @@ class _Comparison:
     def _run_reference(self) -> Run:
         """Where ranks have batches of their own, the parameters' gradients are averaged, as FSDP's are."""
         want = run(self.reference, self.whole_example, _direction)
-        inputs = tensors_in((self.whole_example.args, self.whole_example.kwargs), "")
-        first, *others = self.group.exchange([checksum(x) for x in inputs.values()])
+        inputs = nested.found((self.whole_example.args, self.whole_example.kwargs))
+        first, *others = self.group.exchange([checksum(x) for x in inputs])
         if all(sums == first for sums in others):
             return want
         used = self._worst({name: float(want.gradients[name] is not None) for name in self.wanted})

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -66,21 +64,6 @@ def scale(got: torch.Tensor, want: torch.Tensor, within: float) -> float | None:
     got, want = _wide(got.to(want.device)), _wide(want)
     factor = ((got * want).sum() / (want * want).sum()).item()
     return factor if factor and error(got, want * factor) <= within else None
-
-
-def tensors_in(value: Any, path: str) -> dict[str, torch.Tensor]:
-    """The tensors in nested tuples, lists, dicts and dataclasses, each under the expression that reaches it."""
-    if isinstance(value, torch.Tensor):
-        return {path: value}
-    if isinstance(value, Mapping):
-        parts = {f"{path}[{key!r}]": part for key, part in value.items()}
-    elif isinstance(value, tuple | list):
-        parts = {f"{path}[{index}]": part for index, part in enumerate(value)}
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {f"{path}.{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        return {}
-    return {name: x for key, part in parts.items() for name, x in tensors_in(part, key).items()}
 
 
 def share_of(want: torch.Tensor, got: torch.Tensor, parts: int, index: int) -> torch.Tensor | None:

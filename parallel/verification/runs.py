@@ -11,19 +11,14 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.nested import found, named_tensors
+from shardmesh.dtensor.parameters.places import without_wrappers
+from shardmesh.dtensor.torch_private import WRAPPED_NAMES
 from shardmesh.parallel.analysis.example import Example, seeded_generators
-from shardmesh.parallel.verification.measure import tensors_in
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def plain_name(name: str) -> str:
-    """The name without the parts that `torch.compile` and checkpoint wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    return {without_wrappers(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
 
 
 @dataclass
@@ -57,10 +52,10 @@ def _unmarked(model: nn.Module) -> Iterator[None]:
 def run(model: nn.Module, example: Example, direction: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Run:
     """Forward, then backward from `direction(name, output)` at each output."""
     args, kwargs = example.fresh()
-    inputs = tensors_in(args, "args") | tensors_in(kwargs, "kwargs")
+    inputs = dict([*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")])
     with _unmarked(model):
-        outputs = tensors_in(model(*args, **kwargs), "output")
-        outputs = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in outputs.items()}
+        returned = named_tensors(model(*args, **kwargs), "output")
+        outputs = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in returned}
         starts = [
             (x, grad) for name, x in outputs.items() if x.requires_grad and (grad := direction(name, x)) is not None
         ]
@@ -107,19 +102,19 @@ def watch(model: nn.Module, example: Example) -> dict[Observation, torch.Tensor]
 
     def note(name: str, what: str, value: Any) -> None:
         calls[name] = calls.get(name, 0) + (what == "input")
-        for path, x in tensors_in(value, what).items():
+        for path, x in named_tensors(value, what):
             seen[Observation(name, calls[name], path)] = x.detach().clone()
 
     args, kwargs = example.fresh()
     with ExitStack() as stack, _unmarked(model), torch.compiler.set_stance("force_eager"):
         for full_name, module in model.named_modules():
-            if full_name.rpartition(".")[2] not in _WRAPPERS:
-                name = plain_name(full_name)
+            if full_name.rpartition(".")[2] not in WRAPPED_NAMES:
+                name = without_wrappers(full_name)
                 stack.enter_context(
                     module.register_forward_pre_hook(lambda _, x, n=name: note(n, "input", x[:1] and x[0]))
                 )
                 stack.enter_context(module.register_forward_hook(lambda _, __, y, n=name: note(n, "output", y)))
-        outputs = [x for x in tensors_in(model(*args, **kwargs), "").values() if x.requires_grad]
+        outputs = [x for x in found(model(*args, **kwargs)) if x.requires_grad]
         if outputs:  # A sharded model gives up its gathered parameters in the backward pass.
             torch.autograd.backward(outputs, [torch.zeros_like(x) for x in outputs])
     return seen

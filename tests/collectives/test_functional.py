@@ -78,8 +78,8 @@ def test_values_and_gradients_when_compiled(group):
 
 @on_ranks(4)
 def test_results_can_be_changed_in_place(group):
-    for shape, collective, _ in CASES.values():
-        collective(seeded(shape(group.rank)).requires_grad_(), group).add_(1)
+    for case in CASES:
+        check(group, case, lambda collective: lambda x, group: collective(x, group).mul_(4).div_(2).mul(0.5))
 
 
 @on_ranks(4)

@@ -70,7 +70,10 @@ def check(api, op, options):
     samples = list(op.sample_inputs(options.device, options.dtype, requires_grad=differentiable))
     samples = [sample for sample in samples if not (options.form == "inplace" and sample.broadcasts_input)]
     compared, wrong = 0, []
-    for sample in rng.sample(samples, min(len(samples), options.samples)):
+    chosen = rng.sample(samples, min(len(samples), options.samples))
+    for index, sample in enumerate([*chosen, *samples]):
+        if index >= len(chosen) and compared:  # The others serve only if one device can run none of the chosen.
+            break
         arguments = ((sample.input, *sample.args), sample.kwargs)
         if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in tree_flatten(arguments)[0]):
             continue

@@ -26,3 +26,9 @@ def test_links_resolve(page):
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:collectives|dtensor|parallel|checkpoint|launch|tests)/[\w/.]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.collectives import Group
+from shardmesh.collectives.torch_private import copy_each
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.communication.data_writes import watch, were_written
@@ -137,7 +138,7 @@ class Gatherer:
         if self.scratch is not None:
             self.scratch.untyped_storage().resize_(self.scratch.nbytes)
         if self.copied:
-            private.foreach_copy(self.copies, [entry.sharded._local_tensor for entry in self.copied], True)
+            copy_each(self.copies, [entry.sharded._local_tensor for entry in self.copied], True)
         sends = [entry.sharded._local_tensor.reshape(-1) for entry in self.unchanged] + self.sends
         if self.group.size == 1:
             for out, send in zip(self.outs, sends[: len(self.unchanged)], strict=False):
@@ -148,7 +149,7 @@ class Gatherer:
         elif sends:
             self.group.all_gather_many(self.outs, sends)
         for targets, sources in self.unpacked:
-            private.foreach_copy(targets, sources)
+            copy_each(targets, sources)
         if self.scratch is not None:
             self.scratch.untyped_storage().resize_(0)
 

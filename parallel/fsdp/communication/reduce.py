@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardmesh.collectives.streams import SideStream
+from shardmesh.collectives.torch_private import copy_each
 from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.dtensor.tensor import wrap
-from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.communication import streams
 from shardmesh.parallel.fsdp.communication.accumulation import deliver
 from shardmesh.parallel.fsdp.communication.entry import Entry, aligned_offsets
@@ -49,7 +49,7 @@ class Launch:
                 sources.append(gradient)
         if targets:
             # For bfloat16 to float32 this runs at memory speed, which `Tensor.copy_` does not.
-            private.foreach_copy(targets, sources)
+            copy_each(targets, sources)
         for target in zeros:
             target.zero_()
 
@@ -149,7 +149,7 @@ class Reducer:
     def _reduce_scatter(self, outs: list[Tensor], sends: list[Tensor], op: str, settings: Settings) -> None:
         group = self.group.channel("reduce_scatter") if settings.separate_group else self.group
         if group.size == 1:
-            private.foreach_copy(outs, sends)
+            copy_each(outs, sends)
         elif settings.custom_reduce_scatter is None:
             group.reduce_scatter_many(outs, sends, op)
         else:

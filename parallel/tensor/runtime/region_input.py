@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
+from shardmesh.dtensor.torch_private import version_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.runtime.moves import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.runtime.step import Step
@@ -122,7 +123,7 @@ _recent: deque[_Entry] = deque(maxlen=4)
 
 def _facts(x: torch.Tensor, mesh: DeviceMesh, given: Placement) -> tuple[Any, ...]:
     """What must be as it was for a twin to serve. A recomputation may have a backward pass of its own."""
-    return mesh, given, private.version(x), x.requires_grad and torch.is_grad_enabled(), private.backward_pass()
+    return mesh, given, version_of(x), x.requires_grad and torch.is_grad_enabled(), private.backward_pass()
 
 
 def _enter(x: torch.Tensor, way: Move) -> tuple[torch.Tensor, torch.Tensor, GradientTerms | None]:

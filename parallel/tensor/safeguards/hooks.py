@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor, Placement, dynamo
+from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward, in_custom_forward, next_node_number, running_node_number
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import warn
@@ -235,7 +236,7 @@ class _Hook:
     def warn_between(self, module: nn.Module, given: tuple[Any, ...]) -> None:
         if self.has_warned or "_parallel_switches" not in vars(module):  # A global hook also sees other models.
             return
-        if in_backward() or not any(_is_plain(x) and x.is_floating_point() for x in private.pytree.tree_leaves(given)):
+        if in_backward() or not any(_is_plain(x) and x.is_floating_point() for x in found(given)):
             return
         self.has_warned = True
         warn(

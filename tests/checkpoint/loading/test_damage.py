@@ -134,6 +134,14 @@ def places(node):
         yield from places(child)
 
 
+def loads_whole(folder, rank):
+    try:
+        load({}, checkpoint_id=folder, from_rank=rank)
+    except CheckpointError:
+        return False
+    return True
+
+
 def test_a_mangled_index_with_a_right_checksum_is_refused_or_gives_the_saved_tensors(frozen, capsys):
     chance, original, want = random.Random(0), index_of(frozen), {}
     load(want, checkpoint_id=frozen, from_rank=0)
@@ -158,5 +166,7 @@ def test_a_mangled_index_with_a_right_checksum_is_refused_or_gives_the_saved_ten
             assert INDEX_NAME in str(error) or ".safetensors" in str(error), json.dumps(index)
         else:
             assert_same(state["model"], want["model"])
-        assert main([chance.choice(["verify", "inspect"]), str(frozen)]) in (0, 1)
+        is_whole = all(loads_whole(frozen, rank) for rank in range(original["ranks"]))
+        assert main(["verify", str(frozen)]) == (0 if is_whole else 1), json.dumps(index)
+        assert not is_whole or main(["inspect", str(frozen)]) == 0
     assert 300 < refused < 500

@@ -1,0 +1,78 @@
+"""Finding and replacing what is inside users' tuples, lists, mappings and dataclasses.
+
+Torch's pytrees pass over a dataclass or mapping that was not registered with them, and a tensor that is passed over
+is left in the wrong layout without a word. The compiler can trace `entries` and `rebuilt`.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def entries(value: Any) -> dict[Any, Any] | None:
+    """A container's items by index, key or field name. None for anything else."""
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    return None
+
+
+def put(container: Any, key: Any, item: Any) -> None:
+    """Replace one of `entries` in place, also in a frozen dataclass."""
+    if isinstance(container, list | MutableMapping):
+        container[key] = item
+    else:
+        object.__setattr__(container, key, item)
+
+
+def rebuilt(container: Any, changes: dict[Any, Any]) -> Any:
+    """A copy with some of its `entries` replaced. It keeps its type, unless it is a read-only mapping."""
+    kind = type(container)
+    if isinstance(container, tuple) or kind is list:
+        items = [changes.get(index, item) for index, item in enumerate(container)]
+        return kind(*items) if hasattr(container, "_fields") else kind(items)
+    if kind is dict or (isinstance(container, Mapping) and not isinstance(container, MutableMapping)):
+        return {**container, **changes}
+    result = copy.copy(container)
+    if isinstance(result, Mapping) and not isinstance(result, dict) and hasattr(result, "__dict__"):
+        # Its items are in a dict of its own, which the shallow copy shares.
+        vars(result).update({name: copy.copy(held) for name, held in vars(result).items() if isinstance(held, dict)})
+    for key, item in changes.items():
+        put(result, key, item)
+    return result
+
+
+def mapped(change: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """`value` with `change` applied to each instance of `kind`. A container is copied only if something changes."""
+    if isinstance(value, kind):
+        return change(value)
+    items = (entries(value) or {}).items()
+    changes = {key: new for key, old in items if (new := mapped(change, old, kind)) is not old}
+    return rebuilt(value, changes) if changes else value
+
+
+def found(value: Any, kind: Any = Tensor, within: tuple[int, ...] = ()) -> list[Any]:
+    """The instances of `kind`, in order. `within` has the containers around `value`, to which it may lead back."""
+    if isinstance(value, kind):
+        return [value]
+    if not (items := entries(value)) or id(value) in within:
+        return []
+    within = (*within, id(value))
+    return [leaf for item in items.values() for leaf in found(item, kind, within)]
+
+
+def named_tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor, with the expression that reaches it from `path`."""
+    if isinstance(value, Tensor):
+        yield path, value
+    for key, item in (entries(value) or {}).items():
+        is_indexed = isinstance(value, tuple | list | Mapping)
+        yield from named_tensors(item, f"{path}[{key!r}]" if is_indexed else f"{path}.{key}")
