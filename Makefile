@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: conformance reference setup run bench test test-long lint
+.PHONY: conformance reference setup run bench test test-ranks test-jobs test-long lint
 
 setup: $(VENV)/.installed
 
@@ -23,12 +23,19 @@ run: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
-PYTEST = $(BIN)/pytest -n 2 --dist worksteal
+# Tests of how jobs start and end mostly wait, so they run beside the others, whose ranks keep two cores busy.
+JOB_TESTS := tests/launch tests/collectives/test_watchdog.py
 test: setup
-	$(PYTEST) -m 'not long'
+	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-ranks test-jobs
+
+test-ranks: setup
+	$(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS))
+
+test-jobs: setup
+	$(BIN)/pytest -m 'not long' -n 2 --dist worksteal $(JOB_TESTS)
 
 test-long: setup
-	$(PYTEST) -m long
+	$(BIN)/pytest -m long -n 2 --dist worksteal
 
 # PyTorch's op database on 4 ranks, beside PyTorch's DTensor; then the ops' other forms, and each rule by itself.
 conformance: setup

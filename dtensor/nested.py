@@ -13,10 +13,15 @@ from typing import Any
 
 from torch import Tensor
 
+_SCALARS = (int, float, str, type(None), Tensor)
+_SEQUENCES = (tuple, list)
+
 
 def entries(value: Any) -> dict[Any, Any] | None:
     """A container's items by index, key or field name. None for anything else."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SCALARS):
+        return None
+    if isinstance(value, _SEQUENCES):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return dict(value.items())

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Asking whether there is a GPU must not start CUDA, which does not survive a fork.
@@ -5,9 +6,10 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+import torch
 
 from shardmesh import collectives
-from tests.harness import pool
+from tests.harness import economy, pool
 
 
 def _pool_key(item):
@@ -16,6 +18,7 @@ def _pool_key(item):
 
 
 def pytest_configure(config):
+    economy.configure()
     config.addinivalue_line("markers", "forks: the test forks ranks of its own")
     config.addinivalue_line("markers", "long: too slow for every change, so it is left to `make test-long`")
 
@@ -27,8 +30,11 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish(session):
     """Fork now, while this process has imported all the tests and run none."""
-    forks = any(_pool_key(item) or item.get_closest_marker("forks") for item in session.items)
+    forks = sum(bool(_pool_key(item) or item.get_closest_marker("forks")) for item in session.items)
     if forks and not session.config.option.collectonly:
+        if forks > 500 and not torch.cuda.is_available():
+            economy.warm_up_the_compiler()
+        gc.freeze()
         pool.fork_server()
 
 

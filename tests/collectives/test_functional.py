@@ -78,8 +78,13 @@ def test_values_and_gradients_when_compiled(group):
 
 @on_ranks(4)
 def test_results_can_be_changed_in_place(group):
-    for case in CASES:
-        check(group, case, lambda collective: lambda x, group: collective(x, group).mul_(4).div_(2).mul(0.5))
+    for case, (shape, collective, reference) in CASES.items():
+        held = [seeded(shape(rank), seed=rank) for rank in range(4)]
+        x = held[group.rank].clone().requires_grad_()
+        assert_close(collective(x, group).add_(1), reference(held, group.rank) + 1)
+        assert torch.equal(x, held[group.rank])
+        if case != "max":  # Its gradient needs its result, as that of `amax` does.
+            check(group, case, lambda f: lambda *args: f(*args).mul_(2) / 2)
 
 
 @on_ranks(4)

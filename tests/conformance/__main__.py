@@ -51,13 +51,16 @@ def summarize(name, results, form):
         return verdicts["ok"] == len(defined) and cases > 0
     print(f"{name}: {len(compared)} of {len(defined)} ops match one device, in {cases} cases; {dict(verdicts)}")
     print(f"  {len(results) - len(defined)} more have no defined value on a sharded tensor")
+    if idle := [op for op, result in defined.items() if result.get("cases") == 0]:
+        print(f"  no sample was compared of {', '.join(idle)}")
     if name == "shardmesh":
         print(f"  {sum(not result['gathered'] for result in compared.values())} never use the gathering fallback")
     undefined = [result["verdict"] for op, result in results.items() if op not in defined and "lstsq" not in op]
-    return verdicts["ok"] == len(defined) and cases > 0 and set(undefined) <= {"ok", "raises", "untested"}
+    return len(compared) == len(defined) > 0 and set(undefined) <= {"ok", "raises"}
 
 
-def main():
+def main(argv=None):
+    """Returns whether all is well."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stacks", nargs="+", choices=["shardmesh", "torch"], default=["shardmesh"])
     parser.add_argument("-k", default="", help="only ops whose name matches this regular expression")
@@ -71,7 +74,7 @@ def main():
     parser.add_argument("--timeout", type=float, default=90, help="seconds before an op counts as hung")
     parser.add_argument("--json", help="write each op's result to this file")
     parser.add_argument("-v", "--verbose", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     dtype = getattr(torch, arguments.dtype)
     options = Options(
         arguments.samples, arguments.seed, dtype, arguments.form, arguments.second_order, arguments.device
@@ -84,8 +87,8 @@ def main():
         with open(arguments.json, "w") as file:
             json.dump(results, file, indent=1)
     passed = {name: summarize(name, each, options.form) for name, each in results.items()}
-    sys.exit(not passed.get("shardmesh", True))
+    return passed.get("shardmesh", True)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())

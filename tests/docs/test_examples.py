@@ -20,7 +20,7 @@ import re
 import pytest
 import torch
 
-from shardmesh.dtensor.rules import registry
+from shardmesh.dtensor.propagation import registry
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.harness import on_ranks
 

@@ -16,16 +16,16 @@ from shardmesh.dtensor import (
     Partial,
     Replicate,
     Shard,
-    dispatch,
     factors,
     init_device_mesh,
     layout,
     local_map,
-    registry,
-    route,
     rule,
     strict,
 )
+from shardmesh.dtensor.dispatch import dispatcher
+from shardmesh.dtensor.movement import route
+from shardmesh.dtensor.propagation import registry
 from tests.dtensor.oracle import assert_matches_one_device, collectives, layouts, place, whole
 from tests.harness import on_mesh, seeded
 
@@ -122,7 +122,7 @@ def test_local_map_refuses_what_it_would_get_wrong(mesh):
 def test_the_plan_cache_is_bounded_and_holds_no_tensor(monkeypatch):
     job.init(backend="dry", rank=0, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    monkeypatch.setattr(dispatch, "MOST_PLANS", 64)
+    monkeypatch.setattr(dispatcher, "MOST_PLANS", 64)
     registry.plans.clear()
     x = place(seeded(4, 3), mesh, Shard(0))
     for step in range(50):

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from shardmesh.launch.run.mpiexec import find_mpiexec
+from tests.harness.economy import QUICK_START
 
 SHARDMESH_RUN = [sys.executable, "-m", "shardmesh.launch", "run"]
 LIMIT_SECONDS = 240
@@ -52,7 +53,7 @@ class Job:
         with open(self.files[0], "wb") as out, open(self.files[1], "wb") as err:
             self.process = subprocess.Popen(
                 list(map(str, command)),
-                env=os.environ | {"TEST_JOB": self.tag, "TMPDIR": str(folder)} | env,
+                env=os.environ | QUICK_START | {"TEST_JOB": self.tag, "TMPDIR": str(folder)} | env,
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=out,

@@ -18,6 +18,7 @@ import pytest
 from shardmesh.collectives.job.store import serve
 from shardmesh.launch.run.mpiexec import mpiexec_command
 from tests.harness import rank
+from tests.harness.economy import QUICK_START
 from tests.harness.fork_server import ROOT, ForkServer
 
 START_SECONDS = 240
@@ -62,7 +63,7 @@ class Pool:
         for index in range(self.size):
             env = {"RANK": index, "LOCAL_RANK": index, "WORLD_SIZE": self.size, "LOCAL_WORLD_SIZE": self.size}
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
-            env |= {"SHARDMESH_SHARE_GPU": 1, "GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+            env |= {"SHARDMESH_SHARE_GPU": 1, "GLOO_SOCKET_IFNAME": "lo"}
             env = {name: str(value) for name, value in env.items()}
             self.pids[index] = fork_server().start(rank.serve, (address, self.backend), env, self.log)
 
@@ -70,7 +71,9 @@ class Pool:
         serve_rank = f"from tests.harness import rank; rank.serve({address!r}, 'mpi')"
         command = [*mpiexec_command(self.size), sys.executable, "-c", serve_rank]
         with open(self.log, "ab") as log:
-            self.launcher = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self.launcher = subprocess.Popen(
+                command, cwd=ROOT, env=os.environ | QUICK_START, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
 
     def _accept(self, listener):
         deadline = time.monotonic() + START_SECONDS

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import faulthandler
+import gc
 import inspect
 import os
 import pickle
@@ -19,6 +20,7 @@ from _pytest.assertion.rewrite import rewrite_asserts
 from _pytest.mark.structures import ParameterSet
 
 from shardmesh import collectives
+from tests.harness import economy
 
 
 class Task(NamedTuple):
@@ -42,6 +44,8 @@ def serve(address, backend):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, all_threads=False)
     torch.set_num_threads(1)
+    gc.freeze()
+    economy.configure()
     group = collectives.init()
     with Client(address) as connection, contextlib.suppress(EOFError, ConnectionError):
         connection.send((group.rank, os.getpid()))

@@ -114,7 +114,7 @@ def test_a_script_that_exits_with_a_message_is_quoted(tmp_path):
 def test_the_manuals_example_runs(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "collectives.md").read_text()
     (tmp_path / "example.py").write_text(page.split("```python\n")[1].split("```")[0] + "print(x.tolist(), y.tolist())")
-    with Job(tmp_path, sys.executable, "example.py") as job:
+    with Job(tmp_path, sys.executable, "example.py", PYTHONPATH="") as job:
         assert (job.wait(), job.stdout) == (0, "[0.0, 0.0] [0.0, 0.0]\n")
 
 
@@ -140,7 +140,8 @@ def test_a_script_may_make_and_destroy_its_own_process_group(tmp_path):
         "print(dist.get_backend(), dist.get_rank(group), x.item())\n"
         "dist.destroy_process_group()\n"
     )
-    with run(tmp_path, "--nproc-per-node=2", source) as job:
+    # Without the tests' quick start, so that the ranks exit just as users' do.
+    with run(tmp_path, "--nproc-per-node=2", source, PYTHONPATH="") as job:
         assert job.wait() == 0
         assert {"[rank0]: gloo 1 4.0", "[rank1]: gloo 0 4.0"} <= set(job.stdout.splitlines())
 

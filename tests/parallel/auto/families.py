@@ -2,7 +2,6 @@
 
 import torch
 import transformers
-import transformers.modeling_layers  # Takes seconds, so it is done once, before the ranks are forked.
 
 VOCABULARY = 101
 SIZES = {"hidden_size": 48, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 6}
@@ -31,6 +30,8 @@ FAMILIES = {
     "bloom": ("CausalLM", "bloom", TOKENS | {"hidden_size": 48, "n_head": 6, "n_layer": 2, "vocab_size": VOCABULARY}),
 }
 
+NAMED = ["llama", "gpt2", "bert", "t5", "vit"]
+
 
 def build(head, model_type, options, dropout=False):
     config = transformers.AutoConfig.for_model(model_type, **options)
@@ -49,3 +50,9 @@ def batch(head, size=2, length=8, seed=0):
         tokens = torch.randint(3, VOCABULARY, (size, length), generator=generator, device="cpu")
         example = {"input_ids": tokens, "labels": tokens}
     return {name: x.to(torch.get_default_device()) for name, x in example.items()}
+
+
+# Importing a family takes seconds, so it is done once, before the ranks are forked.
+for name in NAMED:
+    with torch.device("meta"):
+        build(*FAMILIES[name])

@@ -1,6 +1,7 @@
 """Unmodified models from transformers under `auto_plan`, against one device."""
 
 import copy
+import functools
 from collections import Counter
 
 import pytest
@@ -11,10 +12,9 @@ from shardmesh import collectives
 from shardmesh.dtensor import DTensor, init_device_mesh, strict
 from shardmesh.parallel import auto_plan, fully_shard, parallelize_module
 from tests.harness import on_mesh
-from tests.parallel.auto.families import FAMILIES, batch, build
+from tests.parallel.auto.families import FAMILIES, NAMED, batch, build
 from tests.parallel.tensor.support import CLOSE, assert_same_gradients, assert_same_weights
 
-NAMED = ["llama", "gpt2", "bert", "t5", "vit"]
 OTHERS = [name for name in FAMILIES if name not in NAMED]
 
 
@@ -24,12 +24,28 @@ def shard_by_blocks(model, mesh):
     fully_shard(model, mesh=mesh)
 
 
-def planned(family, mesh, sequence_parallel, **options):
-    reference = build(*FAMILIES[family], **options)
-    model, example = copy.deepcopy(reference), batch(FAMILIES[family][0])
-    plan = auto_plan(model, mesh, kwargs=example, sequence_parallel=sequence_parallel)
+@functools.cache
+def checked_plan(family, mesh, sequence_parallel, dropout):
+    """Planning takes longer than training, so the tests share the plans."""
+    model = build(*FAMILIES[family], dropout=dropout)
+    plan = auto_plan(model, mesh, kwargs=batch(FAMILIES[family][0]), sequence_parallel=sequence_parallel)
     assert "failed the check" not in repr(plan)
-    parallelize_module(model, mesh, plan)
+    return plan
+
+
+@functools.cache
+def plan_of_one_rank(family, size, sequence_parallel):
+    collectives.init(backend="dry", rank=size - 1, world_size=size)
+    mesh, example = init_device_mesh("cpu", (size,)), batch(FAMILIES[family][0])
+    plan = auto_plan(build(*FAMILIES[family]), mesh, kwargs=example, sequence_parallel=sequence_parallel)
+    collectives.shutdown()
+    return plan
+
+
+def planned(family, mesh, sequence_parallel, dropout=False, plan=None):
+    plan = plan or checked_plan(family, mesh, sequence_parallel, dropout)
+    reference = build(*FAMILIES[family], dropout=dropout)
+    model = parallelize_module(copy.deepcopy(reference), mesh, plan)
     split = sum(p.numel() for p in model.parameters() if isinstance(p, DTensor) and p.placements[0].is_shard())
     assert split > 0.6 * sum(p.numel() for p in model.parameters())
     return model, reference
@@ -76,11 +92,17 @@ def test_training_under_tensor_parallelism(mesh, family, sequence_parallel):
     assert_trains_alike(family, *planned(family, mesh, sequence_parallel))
 
 
+@pytest.fixture
+def plan(family, sequence_parallel):
+    """Made here for all the ranks."""
+    return plan_of_one_rank(family, 2, sequence_parallel)
+
+
 @pytest.mark.parametrize("sequence_parallel", [False, True], ids=["tp", "sp"])
 @pytest.mark.parametrize("family", NAMED)
 @on_mesh(dp=2, tp=2)
-def test_training_under_fsdp_over_tensor_parallelism(mesh, family, sequence_parallel):
-    model, reference = planned(family, mesh["tp"], sequence_parallel)
+def test_training_under_fsdp_over_tensor_parallelism(mesh, family, sequence_parallel, plan):
+    model, reference = planned(family, mesh["tp"], sequence_parallel, plan=plan)
     shard_by_blocks(model, mesh["dp"])
 
     def mean(loss):
@@ -121,7 +143,7 @@ def test_dropout_gives_one_devices_values(mesh, family):
     ("family", "how"),
     [("llama", "sp"), ("llama-even", "tp"), ("gpt2", "tp"), ("t5", "sp"), ("llama", "fsdp"), ("t5", "fsdp")],
 )
-@on_mesh(ranks=4)
+@on_mesh(tp=4)
 def test_greedy_generation_with_a_cache(mesh, family, how):
     if how == "fsdp":
         reference = build(*FAMILIES[family])
@@ -142,9 +164,9 @@ def test_greedy_generation_with_a_cache(mesh, family, how):
 
 @pytest.mark.parametrize("family", ["llama-even", "gpt2", "t5"])
 def test_the_plan_for_a_model_on_meta_is_that_for_real_weights(family):
+    real = plan_of_one_rank(family, 2, True)
     collectives.init(backend="dry", rank=0, world_size=2)
     mesh, example = init_device_mesh("cpu", (2,)), batch(FAMILIES[family][0])
-    real = auto_plan(build(*FAMILIES[family]), mesh, kwargs=example, sequence_parallel=True)
     with torch.device("meta"):
         model, example = build(*FAMILIES[family]), {name: x.to("meta") for name, x in example.items()}
     assert repr(dict(auto_plan(model, mesh, kwargs=example, sequence_parallel=True))) == repr(dict(real))

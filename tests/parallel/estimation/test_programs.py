@@ -92,7 +92,7 @@ def test_a_real_loop_with_clipping_a_schedule_compilation_and_evaluation():
     [torch.Tensor.item, bool, torch.nonzero, lambda x: x.tolist(), lambda x: x.detach().numpy(), lambda x: x[x > 0]],
 )
 def test_reading_a_value_that_comes_from_the_weights_names_the_line(read):
-    with pytest.raises(RuntimeError, match=r"tests/estimate/\w+\.py:\d+ needs the values") as caught:
+    with pytest.raises(RuntimeError, match=r"tests/parallel/estimation/\w+\.py:\d+ needs the values") as caught:
         of_function(lambda x: read(torch.zeros(1).add_(x.sum())), (4,))
     assert caught.value.__notes__ == ["while estimating rank 0 of the mesh dp=1"]
 

@@ -195,7 +195,7 @@ def test_loading_a_checkpoint_keeps_what_a_graph_refers_to(mesh, tmp_path, by_na
     step, optimizer = trainer(model, square, capturable=mesh.device_type == "cuda")
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     step(seeded(2, 6), 1)
-    training = conditions.Training([optimizer])
+    training = conditions.CapturedState([optimizer])
 
     state = {"model": model, "optim": optimizer, "schedule": schedule}
     if by_name:

@@ -1,0 +1,32 @@
+"""The tests are bound by the CPU. These settings save it, and change no result."""
+
+import contextlib
+import gc
+import os
+from pathlib import Path
+
+# For a fresh interpreter.
+QUICK_START = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).with_name("site")), os.getenv("PYTHONPATH")]))
+}
+
+
+def configure():
+    """For this process and all that it starts."""
+    # Inductor would spend half a minute on trying out vector instructions and compiling their headers.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    gc.set_threshold(50_000)
+    # A gloo thread that has pushed its rank off the core spins until that rank gives up a lock.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def warm_up_the_compiler():
+    """Its first use takes seconds of imports and tables, which ranks that are forked afterwards inherit."""
+    import torch
+
+    with torch.random.fork_rng([]):
+        x = torch.randn(3, 4, requires_grad=True)
+        torch.compile(lambda x: (x @ x.t()).sin().sum(), dynamic=True)(x).backward()
+    torch.compiler.reset()
