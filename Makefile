@@ -8,9 +8,12 @@ PACKAGES := collectives dtensor parallel checkpoint launch
 
 setup: $(VENV)/.installed
 
+# uv installs in a tenth of pip's time, but does not read pip's settings, which may name the only index in reach.
+PROJECT := -e '.[mpich,test,lint]'
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[mpich,test,lint]'
+	$(BIN)/pip install --quiet '$(TORCH)' uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PROJECT) || $(BIN)/pip install --quiet $(PROJECT)
 	touch $@
 
 # Trains with FSDP 2 x TP 2 and saves, then resumes with FSDP 4.

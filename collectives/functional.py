@@ -123,7 +123,7 @@ def _collective(
         return wait_collective(start_collective(*args), *args)
     if x.is_conj() or x.is_neg():
         x = x.clone()
-    return run(x, kind, group, shape, op, root, sizes, in_sizes, False)[0]
+    return run(x, kind, group, shape, op, root, sizes, in_sizes, later=False)[0]
 
 
 class _AllReduce(torch.autograd.Function):

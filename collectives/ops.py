@@ -6,6 +6,7 @@ The wait has all the arguments: if a compiler runs it a second time, it runs the
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,7 @@ def run(
     root: int,
     sizes: Sizes,
     in_sizes: Sizes,
+    *,
     later: bool,
 ) -> tuple[Tensor, Work]:
     """Run one collective on a contiguous tensor, into a new one of the given shape."""
@@ -56,33 +58,21 @@ def run(
     return out, group.broadcast(out, root, later)
 
 
-def _start(
-    x: Tensor, kind: str, group: str, shape: Sequence[int], op: str, root: int, sizes: Sizes, in_sizes: Sizes
-) -> Tensor:
+def _start(x: Tensor, kind: str, group: str, *options: Any) -> Tensor:
     ticket = x.new_empty(1)
-    out, work = run(x.contiguous(), kind, group_named(group), shape, op, root, sizes, in_sizes, True)
+    out, work = run(x.contiguous(), kind, group_named(group), *options, later=True)
     _started[ticket.data_ptr()] = (ticket, x, out, work)
     return ticket
 
 
-def _wait(
-    ticket: Tensor,
-    x: Tensor,
-    kind: str,
-    group: str,
-    shape: Sequence[int],
-    op: str,
-    root: int,
-    sizes: Sizes,
-    in_sizes: Sizes,
-) -> Tensor:
+def _wait(ticket: Tensor, x: Tensor, kind: str, group: str, *options: Any) -> Tensor:
     if started := _started.pop(ticket.data_ptr(), None):
         _, read, out, work = started
         work.wait()
         # If the start was given a copy of its own, the compiler may have reused that memory while it was being sent.
         if read.data_ptr() == x.data_ptr() or not x.numel():
             return out
-    return run(x.contiguous(), kind, group_named(group), shape, op, root, sizes, in_sizes, False)[0]
+    return run(x.contiguous(), kind, group_named(group), *options, later=False)[0]
 
 
 _library.impl("start_collective", _start, "CompositeExplicitAutograd")

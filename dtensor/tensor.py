@@ -201,6 +201,11 @@ def wrap(local: Tensor, layout: Layout) -> DTensor:
     return tensor
 
 
+def local_of(tensor: Tensor) -> Tensor:
+    """A DTensor's part as it is stored, or a plain tensor itself."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
 def wrap_view(local: Tensor, layout: Layout) -> DTensor:
     """As `wrap`, for a local tensor that may be a lazy conjugate or negation, which torch resolves above us."""
     tensor = wrap(local, layout)

@@ -115,7 +115,7 @@ class _Replicas:
         if private.ddp_has_comm_hook(ddp):
             warn("DDP's communication hook gets only the plain parameters; the split ones' gradients are averaged")
         for parameter in self.parameters():
-            if parameter.requires_grad and self._notice not in private.accumulation_hooks(parameter):
+            if parameter.requires_grad and self._notice not in private.accumulation_hooks(parameter, internal=True):
                 parameter.register_post_accumulate_grad_hook(self._notice)
 
     def _notice(self, _: torch.Tensor) -> None:

@@ -158,27 +158,21 @@ def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> Any:
     return tensor.requires_grad_(requires_grad)
 
 
-def gradient_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], torch.Tensor | None]]:
-    return list((parameter._backward_hooks or {}).values())
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], torch.Tensor | None]]:
+    """Those of users and libraries. Our own say that they are internal."""
+    hooks = tensor._backward_hooks
+    return [hook for hook in hooks.values() if not getattr(hook, "is_internal", False)] if hooks else []
 
 
-def has_users_gradient_hooks(parameter: torch.Tensor) -> bool:
-    """Of either kind. The styles' own say that they are internal."""
-    for table in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
-        for hook in table.values() if table else ():
-            if not getattr(hook, "is_internal", False):
-                return True
-    return False
+def accumulation_hooks(parameter: torch.Tensor, internal: bool = False) -> list[Callable[[torch.Tensor], None]]:
+    hooks = parameter._post_accumulate_grad_hooks
+    return [hook for hook in hooks.values() if getattr(hook, "is_internal", False) == internal] if hooks else []
 
 
 def take_gradient_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], Any]]:
-    hooks = list(gradient_hooks(tensor))
+    hooks = gradient_hooks(tensor)
     (tensor._backward_hooks or {}).clear()
     return hooks
-
-
-def accumulation_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
-    return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:

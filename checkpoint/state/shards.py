@@ -16,7 +16,7 @@ from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Shard
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.movement.aliasing import written
 from shardmesh.dtensor.movement.redistribute import move
-from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.dtensor.torch_private import is_plain
 
 _IDENTITIES = {"sum": 0, "product": 1}
@@ -79,7 +79,7 @@ def is_held(tensor: torch.Tensor) -> bool:
 
 def check_tensor(key: str, tensor: torch.Tensor) -> None:
     """Raise unless this is a dense tensor with real memory."""
-    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    local = local_of(tensor)
     if torch.nn.parameter.is_lazy(local):
         raise CheckpointError(f"{key!r} belongs to a lazy module that has no shape yet; run the module once first")
     if not is_plain(local):

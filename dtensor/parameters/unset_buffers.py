@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor.autograd.plain_operands import has_values
-from shardmesh.dtensor.tensor import DTensor
+from shardmesh.dtensor.tensor import local_of
 from shardmesh.dtensor.torch_private import is_plain, non_persistent_buffers
 
 # The attribute of a module that names its buffers that were given the mark.
@@ -26,7 +26,7 @@ _models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictio
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor | None:
-    data = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    data = local_of(tensor).detach()
     return data if is_plain(data) and has_values(data) and data.layout == torch.strided and data.numel() else None
 
 

@@ -9,10 +9,9 @@ optimizers read their step counts. The rest have no values, and asking for one r
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -20,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from shardmesh.dtensor.call_site import call_site
 from shardmesh.dtensor.nested import found, mapped
-from shardmesh.dtensor.propagation.schema import schema_of
+from shardmesh.dtensor.propagation.schema import Schema, schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, Op, decompose, is_composite
 from shardmesh.parallel.estimation import costs
 from shardmesh.parallel.estimation import torch_private as private
@@ -38,30 +37,15 @@ _MOST_OTHER_BYTES = 16 << 20
 _BLANK = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
 _READS_NO_VALUES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "random_"}
-_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
+_UNMARKED_VIEWS = {"_unsafe_view", "set_"}
 
 
-class Traits(NamedTuple):
-    name: str
-    is_view: bool
-    names: list[str]
-    written: list[str]
-    only_writes: bool  # In place, with no new tensor and no `out=` to resize.
-    reads_values: bool  # To find its result's shape, or to return a number.
+def _resizes(schema: Schema) -> bool:
+    return schema.name in ("resize_", "resize_as_") or bool(schema.outs)
 
 
-@functools.cache
-def _traits(op: Op) -> Traits:
-    schema = schema_of(op)
-    resizes = schema.name in ("resize_", "resize_as_") or bool(schema.outs)
-    return Traits(
-        schema.name,
-        (op.is_view or schema.is_view_in_place or schema.name in _UNMARKED_VIEWS) and not resizes,
-        schema.names,
-        schema.written,
-        bool(schema.written) and not resizes and not private.returns_new(op),
-        schema.depends_on_data,
-    )
+def _is_view(schema: Schema) -> bool:
+    return (schema.is_view or schema.is_view_in_place or schema.name in _UNMARKED_VIEWS) and not _resizes(schema)
 
 
 def _is_small(spec: Spec) -> bool:
@@ -135,44 +119,45 @@ class FakeDevice(DispatchMode):
         if torch.is_inference_mode_enabled() and is_composite(op):
             with self:
                 return decompose(op)(*args, **kwargs)
-        traits = _traits(op)
-        if traits.is_view:
+        schema = schema_of(op)
+        if _is_view(schema):
             return op(*args, **kwargs)
         tensors = found((args, kwargs))
         device = kwargs.get("device")
         if not tensors and device is None:
             return op(*args, **kwargs)
         if device.type == "meta" if device is not None else any(x.is_meta for x in tensors):
-            return self._on_meta(op, traits, args, kwargs, tensors)
-        if traits.name not in _BLANK and traits.name not in _READS_NO_VALUES:
+            return self._on_meta(op, schema, args, kwargs, tensors)
+        if schema.name not in _BLANK and schema.name not in _READS_NO_VALUES:
             if any(x.is_meta for x in tensors):
                 return op(*args, **kwargs)
         elif tensors and tensors[0].is_meta:
             tensors = []
         _check_supported(op, tensors, device)
-        return self._run(op, traits, args, kwargs, tensors)
+        return self._run(op, schema, args, kwargs, tensors)
 
-    def _on_meta(self, op: Op, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _on_meta(self, op: Op, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """`auto_plan` runs the whole model on meta several times, which the kept answers make quick."""
-        if traits.written or not tensors or not all(x.is_meta for x in tensors):
+        if schema.written or not tensors or not all(x.is_meta for x in tensors):
             return op(*args, **kwargs)
         return mapped(Spec.on_meta, self._shapes.infer(op, args, kwargs).result, Spec)
 
-    def _run(self, op: Op, traits: Traits, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _run(self, op: Op, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         blocks = [self.block_of(x) for x in tensors]
-        named = dict(zip(traits.names, args, strict=False)) | kwargs
-        written = found([named.get(name) for name in traits.written])
-        if traits.name in _OVERWRITES and _fills_its_storage(args[0]) and _is_small(Spec.of(args[0])):
+        named = dict(zip(schema.names, args, strict=False)) | kwargs
+        written = found([named.get(name) for name in schema.written])
+        if schema.name in _OVERWRITES and _fills_its_storage(args[0]) and _is_small(Spec.of(args[0])):
             blocks[0].has_values = True
-        known = traits.name in _READS_NO_VALUES or all(block.has_values for block in blocks)
+        known = schema.name in _READS_NO_VALUES or all(block.has_values for block in blocks)
         # The shards that FSDP offloads are marked as the host's, and so is whatever is computed from them alone.
         sized = [block for block, x in zip(blocks, tensors, strict=True) if x.ndim] or blocks
         on_host = bool(kwargs.get("pin_memory") or (sized and all(block.on_host for block in sized)))
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
 
-        outcome = None if traits.only_writes else self._infer(op, traits, args, kwargs, known)
-        computes = known and traits.name not in _BLANK and (outcome is None or all(map(_is_small, outcome.new)))
+        only_writes = schema.written and not _resizes(schema) and not private.returns_new(op)
+        outcome = None if only_writes else self._infer(op, schema, args, kwargs, known)
+        computes = known and schema.name not in _BLANK and (outcome is None or all(map(_is_small, outcome.new)))
         for given in () if outcome is None else found(outcome.result, Given):
             self._fit(tensors[given.place], given.spec)
         if computes:
@@ -190,10 +175,10 @@ class FakeDevice(DispatchMode):
             if self.timeline.find(storage := x.untyped_storage()) is None:
                 self.timeline.follow(storage, Block(self._kind(), on_host, computes), storage.nbytes(), may_peak)
         if not on_host:
-            self._charge(op, traits.name, args, named, result)
+            self._charge(op, schema.name, args, named, result)
         return result
 
-    def _infer(self, op: Op, traits: Traits, args: Any, kwargs: Any, known: bool) -> Outcome | None:
+    def _infer(self, op: Op, schema: Schema, args: Any, kwargs: Any, known: bool) -> Outcome | None:
         """None if only running the op can tell what it returns."""
         if op is aten.index.Tensor:
             args = args[0], [part for index in args[1] for part in self._as_positions(index)]
@@ -202,7 +187,7 @@ class FakeDevice(DispatchMode):
         except (RuntimeError, NotImplementedError) as error:
             if known:
                 return None
-            if traits.reads_values:
+            if schema.depends_on_data:
                 raise _needs_values(op) from None
             if isinstance(error, NotImplementedError):
                 raise NotImplementedError(

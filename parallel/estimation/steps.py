@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found
+from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel.estimation.fake import FakeDevice
 from shardmesh.parallel.estimation.like_cuda import default_to_foreach
 from shardmesh.parallel.estimation.timeline import Block
@@ -50,7 +50,7 @@ class Steps:
                 )
 
     def _blocks(self, values: Iterable[Any]) -> list[Block]:
-        return [self.device.block_of(x._local_tensor if isinstance(x, DTensor) else x) for x in found(list(values))]
+        return [self.device.block_of(local_of(x)) for x in found(list(values))]
 
     def _mark(self, values: Iterable[Any], kind: str) -> list[Block]:
         blocks = self._blocks(values)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.autograd.plain_operands import has_values
-from shardmesh.dtensor.tensor import moved, wrap
+from shardmesh.dtensor.tensor import local_of, moved, wrap
 from shardmesh.parallel.fsdp.slots import members_of, slots_of
 
 Place = tuple[nn.Module, str]
@@ -39,7 +39,7 @@ class Additions:
             parameter = module._parameters[name]
             if (module, name) not in self._aligned and _trains(parameter):
                 self._aligned.append((module, name))
-                local = _local(parameter.data)  # type: ignore[union-attr]
+                local = local_of(parameter.data)  # type: ignore[union-attr]
                 self.mesh.group().broadcast(sent := local.to(self.mesh.device).contiguous())
                 local.copy_(sent)
 
@@ -81,10 +81,6 @@ def _trains(parameter: Any) -> bool:
     return parameter.requires_grad and parameter.is_leaf and not (nn.parameter.is_lazy(parameter) or parameter.is_meta)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
 def averaged(
     parameters: Sequence[Any], gradients: Iterable[Any], mesh: DeviceMesh, scale: float
 ) -> list[Tensor | None]:
@@ -93,7 +89,7 @@ def averaged(
     for parameter, gradient in zip(parameters, gradients, strict=True):
         had.append(gradient is not None)
         if gradient is None:
-            gradient = torch.zeros_like(_local(parameter))
+            gradient = torch.zeros_like(local_of(parameter))
         elif isinstance(gradient, DTensor):
             gradient = moved(gradient, parameter._layout)._local_tensor
         parts.append(gradient.to_dense().to(mesh.device).reshape(-1))
@@ -108,6 +104,6 @@ def averaged(
 
 
 def _like(parameter: Tensor, flat: Tensor) -> Tensor:
-    local = torch.empty_like(_local(parameter))
+    local = torch.empty_like(local_of(parameter))
     local.copy_((flat if local.is_complex() else flat.real).view(local.shape))
     return wrap(local, parameter._layout) if isinstance(parameter, DTensor) else local

@@ -21,7 +21,7 @@ from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.movement.redistribute import move
 from shardmesh.dtensor.parameters.inheritance import inherit
 from shardmesh.dtensor.placements import Placement
-from shardmesh.dtensor.tensor import wrap
+from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, OffloadPolicy
 
@@ -87,7 +87,7 @@ class Sharding:
 
     def first_shard(self, parameter: Tensor) -> nn.Parameter:
         """The parameter that replaces the one this was planned for. Replicas take their first rank's values."""
-        local = self.own_part((parameter._local_tensor if isinstance(parameter, DTensor) else parameter).detach())
+        local = self.own_part(local_of(parameter).detach())
         if not local.is_meta and (self.dim is None or self.mesh.ndim == 2):
             local = local.to(self.mesh.device, memory_format=torch.contiguous_format, copy=True)
             self.mesh.group(None if self.dim is None else 0).broadcast(local)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.dtensor import dynamo
+from shardmesh.parallel.torch_private import gradient_hooks
 
 # Autograd numbers a thread's nodes as it makes them. Those that accumulate into a leaf all have the last number.
 LEAF_NUMBER = 2**64 - 1
@@ -18,17 +19,6 @@ LEAF_NUMBER = 2**64 - 1
 def node_of(root: Any) -> Any:
     """The node at which a backward pass starts, given a tensor or a `GradientEdge`. None for a leaf."""
     return root.grad_fn if isinstance(root, Tensor) else getattr(root, "node", None)
-
-
-def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
-    """Those of users and libraries. The styles' own are for parameters that FSDP does not reduce."""
-    hooks = parameter._backward_hooks
-    return [hook for hook in hooks.values() if not getattr(hook, "is_internal", False)] if hooks else []
-
-
-def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
-    hooks = parameter._post_accumulate_grad_hooks
-    return [hook for hook in hooks.values() if not getattr(hook, "is_internal", False)] if hooks else []
 
 
 class _Suspended(OrderedDict[int, Any]):

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
+from shardmesh.dtensor import DeviceMesh, dynamo
 from shardmesh.dtensor.movement.aliasing import write_count
+from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.additions import Additions, Place, averaged
 from shardmesh.parallel.fsdp.communication import streams
@@ -23,7 +24,7 @@ from shardmesh.parallel.fsdp.communication.gradients import take_gradients
 from shardmesh.parallel.fsdp.communication.reduce import Reducer, Reduction
 from shardmesh.parallel.fsdp.policies import Settings
 from shardmesh.parallel.fsdp.slots import Slot, holder_of
-from shardmesh.parallel.fsdp.torch_private import accumulation_hooks, has_gradient_hooks
+from shardmesh.parallel.fsdp.torch_private import has_gradient_hooks
 from shardmesh.parallel.fsdp.views import copy_views_for_hooks
 
 _ADVICE = (
@@ -143,7 +144,7 @@ class Unit:
         found = self.additions.trainable() if self.additions.places else []
         for entry in self.trainable if self.has_ties else ():
             is_shared = len(entry.sharding.slots) > len(entry.slots) or len(entry.slots[0].units) > 1
-            if is_shared and (has_gradient_hooks(entry.sharded) or accumulation_hooks(entry.sharded)):
+            if is_shared and (has_gradient_hooks(entry.sharded) or private.accumulation_hooks(entry.sharded)):
                 found.append(entry.sharded)
         return found
 
@@ -270,7 +271,7 @@ class Unit:
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a view of the gathered parameters."""
-        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        local = local_of(tensor)
         return local.layout is torch.strided and any(private.shares_storage(local, g.buffer) for g in self.gatherers)
 
     def has_gradients(self) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.tensor import local_of
 
 _CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device, nn.Module, Optimizer)
 
@@ -28,10 +29,6 @@ class CaptureError(RuntimeError):
         super().__init__(f"capture: {reason}")
 
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
 def describe_argument(name: str, value: Any) -> Any:
     """What a later value of this argument must share with it."""
     if isinstance(value, _CONSTANTS):
@@ -41,7 +38,7 @@ def describe_argument(name: str, value: Any) -> Any:
             f"{name} is a {type(value).__name__}, whose changes a graph would miss; "
             "pass tensors and constants, in tuples, lists and dicts"
         )
-    if not local(value).is_cuda or value.requires_grad:
+    if not local_of(value).is_cuda or value.requires_grad:
         fault = "requires grad; detach it" if value.requires_grad else f"is on {value.device}; move it to the GPU"
         raise CaptureError(f"{name} {fault} before the call")
     return value._layout if isinstance(value, DTensor) else (tuple(value.shape), value.dtype, value.device)
@@ -53,7 +50,7 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 def check_optimizer(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
-    if not all(local(parameter).is_cuda for parameter in parameters_of([optimizer])):
+    if not all(local_of(parameter).is_cuda for parameter in parameters_of([optimizer])):
         raise CaptureError(f"{name} has parameters that are not on the GPU, and a graph cannot replay their updates")
     if any(group.get("capturable") is False for group in optimizer.param_groups):
         raise CaptureError(f"{name} counts its steps on the host; make it with capturable=True")
@@ -62,7 +59,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
 def _frozen(value: Any) -> Any:
     """What a graph keeps of a value: the address of a tensor on the GPU, and otherwise the value itself."""
     if isinstance(value, Tensor):
-        return f"the tensor at {local(value).data_ptr():#x}" if local(value).is_cuda else local(value).tolist()
+        return f"the tensor at {local_of(value).data_ptr():#x}" if local_of(value).is_cuda else local_of(value).tolist()
     return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
 
 
@@ -86,7 +83,7 @@ def host_state_of(optimizers: Iterable[Optimizer]) -> list[tuple[str, Any]]:
             found.append((name, f"version {value._version}" if isinstance(value, Tensor) else _frozen(value)))
         for state in optimizer.state.values():
             for key, value in state.items():
-                if not (isinstance(value, Tensor) and local(value).is_cuda):
+                if not (isinstance(value, Tensor) and local_of(value).is_cuda):
                     found.append((f"{type(optimizer).__name__}'s state {key!r}", _frozen(value)))
     return found
 
@@ -121,11 +118,14 @@ class CapturedState:
         self.reads_gradient: list[tuple[Tensor, Tensor | None]] = []
 
     def _addresses(self) -> list[tuple[int, bool]]:
-        return [(local(parameter).data_ptr(), parameter.requires_grad) for parameter in self.parameters]
+        return [(local_of(parameter).data_ptr(), parameter.requires_grad) for parameter in self.parameters]
 
     def _state_memory(self) -> dict[tuple[int, int, str], Any]:
         return {
-            (id(optimizer), id(parameter), key): (isinstance(value, Tensor) and local(value).data_ptr(), _frozen(value))
+            (id(optimizer), id(parameter), key): (
+                isinstance(value, Tensor) and local_of(value).data_ptr(),
+                _frozen(value),
+            )
             for optimizer in self.optimizers
             for parameter, state in optimizer.state.items()
             for key, value in state.items()

@@ -19,11 +19,7 @@ from shardmesh.parallel.tensor.runtime.linear import Columns, Rows
 from shardmesh.parallel.tensor.runtime.moves import WHOLE
 from shardmesh.parallel.tensor.runtime.region_input import Convert
 from shardmesh.parallel.tensor.safeguards.hooks import Side
-from shardmesh.parallel.tensor.styles import (
-    ParallelStyle,
-    check_unstyled,
-    checked_placement,
-)
+from shardmesh.parallel.tensor.styles import ParallelStyle, check_unstyled, checked_placement
 
 _SEPARATE_WEIGHTS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 

@@ -23,12 +23,7 @@ from shardmesh.parallel.tensor.runtime.moves import WHOLE, Move, move_of
 from shardmesh.parallel.tensor.runtime.region_input import hand_over
 from shardmesh.parallel.tensor.runtime.replicas import local_replica, sum_gradients_together
 from shardmesh.parallel.tensor.runtime.step import Step
-from shardmesh.parallel.tensor.styles import (
-    ParallelStyle,
-    Placements,
-    check_unstyled,
-    checked_placement,
-)
+from shardmesh.parallel.tensor.styles import ParallelStyle, Placements, check_unstyled, checked_placement
 
 
 class SequenceParallel(ParallelStyle):

@@ -17,15 +17,7 @@ from shardmesh.dtensor import DeviceMesh, DTensor, Shard, nested
 from shardmesh.dtensor.autograd.plain_operands import trial
 from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.analysis.example import Example, checksum
-from shardmesh.parallel.verification.measure import (
-    TOLERANCES,
-    coarsest,
-    error,
-    scale,
-    share_of,
-    typical,
-    whole,
-)
+from shardmesh.parallel.verification.measure import TOLERANCES, coarsest, error, scale, share_of, typical, whole
 from shardmesh.parallel.verification.runs import Observation, Run, parameters_of, rounding_otherwise, run, watch
 
 # A difference may be this many times the effect of rounding. That effect has a long tail, from units that ReLU

@@ -2,8 +2,11 @@
 
 import contextlib
 import gc
+import importlib
 import os
 from pathlib import Path
+
+import torch
 
 # For a fresh interpreter.
 QUICK_START = {
@@ -17,6 +20,10 @@ def configure():
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     gc.set_threshold(50_000)
+    # `torch.manual_seed` formats the whole stack for each kind of device, to seed it if it should ever start.
+    for device in (torch.cuda, torch.xpu, torch.mtia):
+        if not device.is_available():
+            device.manual_seed_all = lambda seed: None
     # A gloo thread that has pushed its rank off the core spins until that rank gives up a lock.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -24,7 +31,7 @@ def configure():
 
 def warm_up_the_compiler():
     """Its first use takes seconds of imports and tables, which ranks that are forked afterwards inherit."""
-    import torch
+    importlib.import_module("torch.distributed.tensor")  # As torch does when it first detaches a subclass.
 
     with torch.random.fork_rng([]):
         x = torch.randn(3, 4, requires_grad=True)

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -49,16 +50,23 @@ def _serve(connection):
         while True:
             request = connection.recv()
             children = [child for child in children if os.waitpid(child, os.WNOHANG) == (0, 0)]
-            if (child := os.fork()) == 0:
-                connection.close()
-                _become(*request)
-            children.append(child)
-            connection.send(child)
+            # A new thread's stack is empty. This one's is deep in pytest, and the compiler keeps copying the stack.
+            forking = threading.Thread(target=_fork, args=(connection, request, children))
+            forking.start()
+            forking.join()
     finally:
         for child in children:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, signal.SIGKILL)
         os._exit(0)
+
+
+def _fork(connection, request, children):
+    if (child := os.fork()) == 0:
+        connection.close()
+        _become(*request)
+    children.append(child)
+    connection.send(child)
 
 
 def _become(function, arguments, env, log):

@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 from shardmesh.collectives.job.store import serve
-from shardmesh.launch.run.mpiexec import mpiexec_command
-from tests.harness import rank
+from shardmesh.launch.run.mpiexec import family_of, find_mpiexec, mpiexec_command, version_of
+from tests.harness import mpi_place, rank
 from tests.harness.economy import QUICK_START
 from tests.harness.fork_server import ROOT, ForkServer
 
@@ -45,6 +45,11 @@ def close_pools(backend=None):
             pool.close()
 
 
+def _serve_in_place(folder, index, address):
+    mpi_place.borrow(folder, index)
+    rank.serve(address, "mpi")
+
+
 class Pool:
     def __init__(self, backend, size):
         self.backend, self.size = backend, size
@@ -69,7 +74,12 @@ class Pool:
 
     def _start_mpi(self, address):
         serve_rank = f"from tests.harness import rank; rank.serve({address!r}, 'mpi')"
-        command = [*mpiexec_command(self.size), sys.executable, "-c", serve_rank]
+        program = ["-c", serve_rank]
+        if family_of(version_of(find_mpiexec())) == "MPICH":
+            program = ["-I", "-S", mpi_place.__file__, self.folder]
+            for index in range(self.size):
+                self.pids[index] = fork_server().start(_serve_in_place, (self.folder, index, address), {}, self.log)
+        command = [*mpiexec_command(self.size), sys.executable, *program]
         with open(self.log, "ab") as log:
             self.launcher = subprocess.Popen(
                 command, cwd=ROOT, env=os.environ | QUICK_START, stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -11,8 +11,8 @@ from torch import Tensor
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.movement.aliasing import Mirror
 from shardmesh.dtensor.tensor import moved, wrap
-from shardmesh.parallel.fsdp.torch_private import accumulation_hooks, gradient_hooks, suspend_hooks
-from shardmesh.parallel.torch_private import foreach_add
+from shardmesh.parallel.fsdp.torch_private import suspend_hooks
+from shardmesh.parallel.torch_private import accumulation_hooks, foreach_add, gradient_hooks
 
 
 class Unsynced(Mirror):

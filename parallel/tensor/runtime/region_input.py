@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
+from shardmesh.dtensor.tensor import local_of
 from shardmesh.dtensor.torch_private import version_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.tensor.runtime.moves import WHOLE, Move, move_of
@@ -132,7 +133,7 @@ def _enter(x: torch.Tensor, way: Move) -> tuple[torch.Tensor, torch.Tensor, Grad
         whole = way.raw(x, True)
         return whole, whole.detach(), None
     # A tracer's tensors are of other types, and the compiler does its own overlapping.
-    is_real = type(x._local_tensor if isinstance(x, DTensor) else x) is torch.Tensor
+    is_real = type(local_of(x)) is torch.Tensor
     terms = GradientTerms(way.back_summing) if is_real and way.can_overlap_back else None
     whole, twin = _apply_enter(x, way, terms)
     return whole, twin, terms

@@ -57,7 +57,7 @@ class _Notice:
         parameter = getattr(self.module(), self.name, None)
         if parameter is None:
             return None
-        if private.has_users_gradient_hooks(parameter):
+        if private.gradient_hooks(parameter) or private.accumulation_hooks(parameter):
             # A user's hook must see the sum, and so this gradient gets an all-reduce of its own.
             return grad.redistribute(placements=[WHOLE])
         if not torch.is_grad_enabled():

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.dtensor.autograd.plain_operands import Summary, alike, has_values, is_trial, summary
+from shardmesh.dtensor.tensor import local_of
 from shardmesh.dtensor.torch_private import in_backward, version_of
 from shardmesh.parallel.analysis.layers import is_setting
 from shardmesh.parallel.engine import Request, watch_backward
@@ -120,7 +121,7 @@ class _Audit:
 
     def check_gradients(self, found: Gradients) -> None:
         trained = {path: pair for path, pair in found.items() if pair[1] is not None and not is_batched(pair[1])}
-        if not trained or not all(has_values(_local(gradient)) for _, gradient in trained.values()):
+        if not trained or not all(has_values(local_of(gradient)) for _, gradient in trained.values()):
             return
         self.backwards += 1
         if self.drift.has_warned or not (_is_due(self.backwards) or trained.keys() - self.is_replica.keys()):
@@ -143,7 +144,7 @@ class _Audit:
         if in_backward() and _is_due(self.polls) and not self.drift.has_warned:
             due = self.unstyled()
         trained = {path: (p, p.grad) for path, p in due.items() if id(p) in stepped and p.grad is not None}
-        if trained and not is_trial() and all(has_values(_local(gradient)) for _, gradient in trained.values()):
+        if trained and not is_trial() and all(has_values(local_of(gradient)) for _, gradient in trained.values()):
             self.until_step = {path: p for path, p in self.until_step.items() if path not in trained}
             if faults := self._unequal_gradients(trained):
                 self._refuse(faults)
@@ -202,13 +203,9 @@ def _version(gradient: Tensor | None) -> int:
     return 0 if gradient is None else version_of(gradient)
 
 
-def _local(x: Tensor) -> Tensor:
-    return x._local_tensor if isinstance(x, DTensor) else x
-
-
 def _sample(x: Tensor) -> Tensor:
     """Evenly spaced entries of this rank's part."""
-    x = _local(x).detach()
+    x = local_of(x).detach()
     flat = (x.coalesce().values() if x.is_sparse else x).reshape(-1)
     return flat[:: len(flat) // _MOST_ENTRIES | 1]
 

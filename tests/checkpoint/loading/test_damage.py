@@ -1,5 +1,6 @@
 """Damaged files and mangled indexes are reported, and never give a wrong number."""
 
+import collections
 import copy
 import json
 import os
@@ -134,12 +135,13 @@ def places(node):
         yield from places(child)
 
 
-def loads_whole(folder, rank):
+def loads_whole(folder):
+    """Whether every rank's state can be read. None if its paths form no tree: that is no damage, but may hide some."""
     try:
-        load({}, checkpoint_id=folder, from_rank=rank)
+        for rank in range(4):
+            load({}, checkpoint_id=folder, from_rank=rank)
     except CheckpointError as error:
-        # Ranks whose states differ in shape leave such paths too, so they are no damage.
-        return "with gaps" in str(error) or "both a value and a container" in str(error)
+        return None if "with gaps" in str(error) or "both a value and a container" in str(error) else False
     return True
 
 
@@ -147,7 +149,7 @@ def test_a_mangled_index_with_a_right_checksum_is_refused_or_gives_the_saved_ten
     chance, original, want = random.Random(0), index_of(frozen), {}
     load(want, checkpoint_id=frozen, from_rank=0)
     junk = [None, -1, 0, 1, 2, 3, 1 << 70, 1.5, True, "", "int32", "model.embedding", [], [[]], {}, [0, 1]]
-    refused = 0
+    refused, outcomes = 0, collections.Counter()
     for _ in range(500):
         index = copy.deepcopy(original)
         node, step = chance.choice([place for place in places(index) if place[1] != "version"])
@@ -167,7 +169,9 @@ def test_a_mangled_index_with_a_right_checksum_is_refused_or_gives_the_saved_ten
             assert INDEX_NAME in str(error) or ".safetensors" in str(error), json.dumps(index)
         else:
             assert_same(state["model"], want["model"])
-        is_whole = all(loads_whole(frozen, rank) for rank in range(original["ranks"]))
-        assert main(["verify", str(frozen)]) == (0 if is_whole else 1), json.dumps(index)
+        is_whole = loads_whole(frozen)
+        outcomes[is_whole] += 1
+        assert is_whole is None or main(["verify", str(frozen)]) == (0 if is_whole else 1), json.dumps(index)
         assert not is_whole or main(["inspect", str(frozen)]) == 0
     assert 300 < refused < 500
+    assert outcomes[None] < 25 < outcomes[True] < outcomes[False], outcomes
