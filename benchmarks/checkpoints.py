@@ -32,9 +32,11 @@ from shardmesh import checkpoint, collectives, dtensor
 from shardmesh.checkpoint.format import index
 from shardmesh.checkpoint.loading import matching
 from shardmesh.checkpoint.loading import stages as loading
+from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.saving import plan
 from shardmesh.checkpoint.saving import stages as saving
 from shardmesh.checkpoint.state import shards
+from shardmesh.checkpoint.state.stateful import StatefulCalls
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import wrap
 
@@ -218,8 +220,8 @@ def plan_once(tensors: int, ranks: int) -> Row:
     files = [index.FileRecord(index.data_name("0" * 16, rank), 1 << 40, "0" * 16, "0" * 16) for rank in range(ranks)]
     data = index.encode_index(index.Index(ranks, files, entries))
     middle = time.process_time()
-    match = matching.Match(index.decode_index(data, "the index"), 0, False, True)
-    match.bind(state)
+    match = matching.Match(index.decode_index(data, "the index"), 0, False, True, lambda copies: {})
+    match.bind(state, StatefulCalls(CheckpointRanks()))
     for _, copy, tensor in match.tensors:
         for box, view in shards.Local.of(tensor).boxes():
             list(loading.overlaps(copy, box, view))

@@ -12,7 +12,7 @@ from shardmesh.checkpoint.loading.stages import read_checkpoint
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.saving import background
 from shardmesh.checkpoint.saving.stages import Items, write_checkpoint
-from shardmesh.checkpoint.state.generation import settings_to_save
+from shardmesh.checkpoint.state.generation_config import settings_to_save
 from shardmesh.checkpoint.state.shards import needs_settling, settled
 from shardmesh.checkpoint.state.stateful import StatefulCalls
 from shardmesh.checkpoint.state.tree import Leaves, Stateful, checked_root, flatten

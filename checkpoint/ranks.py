@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardmesh import collectives
 from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, listing
 from shardmesh.collectives import Group
-from shardmesh.collectives.job.environment import find_place
+from shardmesh.collectives.job.environment import find_rank_info
 
 AnyGroup = Group | dist.ProcessGroup
 
@@ -29,7 +29,7 @@ class CheckpointRanks:
         if no_dist:
             return CheckpointRanks()
         if process_group is None:
-            in_job = collectives.is_initialized() or dist.is_initialized() or find_place().size > 1
+            in_job = collectives.is_initialized() or dist.is_initialized() or find_rank_info().size > 1
             return CheckpointRanks(collectives.world() if in_job else None)
         if not isinstance(process_group, Group):
             process_group = collectives.world().subgroup(dist.get_process_group_ranks(process_group))

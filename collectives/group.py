@@ -192,10 +192,10 @@ class Group:
         link = group_of(self._job, (self.ranks[source], self.ranks[target]), f"{self._label}/send")
         if is_profiling():
             with ProfilerRanges.around(kind, self, tensor.nbytes):
-                return link._carry(tensor, async_op)
-        return link._carry(tensor, async_op)
+                return link._transfer(tensor, async_op)
+        return link._transfer(tensor, async_op)
 
-    def _carry(self, tensor: Tensor, async_op: bool) -> Work:
+    def _transfer(self, tensor: Tensor, async_op: bool) -> Work:
         if self._first_send is not None:
             self._first_send.result()
             self._first_send = None

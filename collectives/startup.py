@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardmesh.collectives.group import Group, group_of
-from shardmesh.collectives.job.environment import RankInfo, find_place, find_timeout, shared_gpu_variables
+from shardmesh.collectives.job.environment import RankInfo, find_rank_info, find_timeout, shared_gpu_variables
 from shardmesh.collectives.job.job import Job
 from shardmesh.collectives.job.store import is_supervised, open_store
 from shardmesh.collectives.names import parse_name
@@ -137,7 +137,7 @@ def _join(backend: str | None, rank: int | None, size: int | None, timeout: floa
 
 
 def _choose_place(backend: str | None, rank: int | None, size: int | None) -> RankInfo:
-    place = find_place()
+    place = find_rank_info()
     if dist.is_initialized():
         rank, size = dist.get_rank() if rank is None else rank, dist.get_world_size() if size is None else size
     rank, size = place.rank if rank is None else rank, place.size if size is None else size

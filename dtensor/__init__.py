@@ -3,7 +3,7 @@
 The modules that are imported and not exported register themselves with torch or with `DTensor`.
 """
 
-from shardmesh.dtensor import compiling, rules  # noqa: F401
+from shardmesh.dtensor import compile_constants, rules  # noqa: F401
 from shardmesh.dtensor.autograd import boundary  # noqa: F401
 from shardmesh.dtensor.debug import profiling  # noqa: F401
 from shardmesh.dtensor.dispatch import dispatcher  # noqa: F401

@@ -12,7 +12,7 @@ from shardmesh.collectives import functional
 from shardmesh.dtensor.layout import Layout, checked_placements, dense_strides, memory_order
 from shardmesh.dtensor.mesh import DeviceMesh, resolve_mesh
 from shardmesh.dtensor.parameters.places import own_tensors
-from shardmesh.dtensor.parameters.replacement import own_share, succession
+from shardmesh.dtensor.parameters.replacement import adopting_replacements, own_share
 from shardmesh.dtensor.placements import LayoutError, Placement
 from shardmesh.dtensor.tensor import DTensor
 
@@ -86,7 +86,7 @@ def distribute_module(
         output_fn: The same for its output.
     """
     mesh = resolve_mesh(device_mesh)
-    with succession(module):
+    with adopting_replacements(module):
         _distribute_tensors(module, mesh, partition_fn)
     if input_fn is not None:
         module.register_forward_pre_hook(lambda module, inputs: input_fn(module, inputs, mesh))

@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
+from shardmesh.dtensor.torch_private import pytree
+
 _SCALARS = (int, float, str, type(None), Tensor)
 _SEQUENCES = (tuple, list)
 
@@ -55,13 +57,18 @@ def rebuilt(container: Any, changes: dict[Any, Any]) -> Any:
     return result
 
 
-def mapped(change: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
-    """`value` with `change` applied to each instance of `kind`. A container is copied only if something changes."""
+def mapped(change: Callable[[Any], Any], value: Any, kind: Any = Tensor, unshared: bool = False) -> Any:
+    """Apply `change` to each instance of `kind`. Copies the containers that change; `unshared`, all lists and dicts."""
     if isinstance(value, kind):
         return change(value)
     items = (entries(value) or {}).items()
-    changes = {key: new for key, old in items if (new := mapped(change, old, kind)) is not old}
-    return rebuilt(value, changes) if changes else value
+    changes = {key: new for key, old in items if (new := mapped(change, old, kind, unshared)) is not old}
+    return rebuilt(value, changes) if changes or (unshared and isinstance(value, list | dict)) else value
+
+
+def tree_mapped(change: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """`mapped`, also inside the classes that a program has registered with torch's pytrees."""
+    return pytree.tree_map(lambda leaf: mapped(change, leaf, kind), value)
 
 
 def found(value: Any, kind: Any = Tensor, within: tuple[int, ...] = ()) -> list[Any]:

@@ -13,7 +13,7 @@ from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.layout import _rebuild as rebuild_layout
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.mesh import _rebuild as rebuild_mesh
-from shardmesh.dtensor.movement.aliasing import Mirror, WriteCounter, clock_of, sever
+from shardmesh.dtensor.movement.aliasing import Mirror, WriteCounter, sever, write_counter_of
 from shardmesh.dtensor.movement.redistribute import arrange, move
 from shardmesh.dtensor.pickling import ForeignPart, is_same_part
 from shardmesh.dtensor.placements import Partial, Placement, Replicate, Shard
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # The attributes that a DTensor keeps for itself.
 FIELDS = frozenset(
-    {"_local_tensor", "_layout", "_clock", "_mirror", "_data_parallel", "_is_unpickled", "_counting_alias"}
+    {"_local_tensor", "_layout", "_write_counter", "_mirror", "_data_parallel", "_is_unpickled", "_counting_alias"}
 )
 
 
@@ -48,7 +48,7 @@ class DTensor(Tensor):
 
     _local_tensor: Tensor
     _layout: Layout
-    _clock: WriteCounter | None = None
+    _write_counter: WriteCounter | None = None
     _mirror: Mirror | None = None
     _data_parallel: DataParallel | None = None
     _is_unpickled = False
@@ -111,7 +111,7 @@ class DTensor(Tensor):
         """Take over another's values and layout, keeping this object and its place in the autograd graph."""
         copy_metadata(self, other)
         self._local_tensor, self._layout = other._local_tensor, other._layout
-        self._clock, self._mirror = other._clock, other._mirror
+        self._write_counter, self._mirror = other._write_counter, other._mirror
         self._mark(self._data_parallel or other._data_parallel)
 
     def _mark(self, mark: DataParallel | None) -> DTensor:
@@ -124,7 +124,7 @@ class DTensor(Tensor):
     def _current(self) -> Tensor:
         """The local tensor, after any writes to the base of a view that needed communication have reached it."""
         if self._mirror is not None:
-            clock_of(self).notice(self)
+            write_counter_of(self).notice(self)
             self._mirror.refresh()
         return self._local_tensor
 

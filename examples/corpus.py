@@ -10,13 +10,14 @@ from torch import Tensor
 def read_text(path: Path | None, encoding: str | None = None) -> str:
     """A file's text with plain newlines, or with no file the Python language reference that comes with Python.
 
-    Without `encoding`, the file is UTF-8, UTF-16 or UTF-32.
+    Without `encoding`, the file is UTF-8, or says by a byte-order mark which Unicode form it is.
     """
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics))
-    encoding = encoding or json.detect_encoding(path.read_bytes())
+    marked = json.detect_encoding(path.read_bytes())  # Its other answers are guesses, which binary files satisfy.
+    encoding = encoding or (marked if marked in ("utf-16", "utf-32") else "utf-8")
     advice = "if it is text, give its encoding, as in --encoding cp1252 or --encoding utf-16-le"
     try:
         text = path.read_text(encoding)

@@ -61,7 +61,7 @@ def train(model: nn.Module, tokens: Tensor, dp: DeviceMesh, args: argparse.Names
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="the file to train on (default: Python's language reference)")
-    parser.add_argument("--encoding", help="of that file (default: UTF-8, UTF-16 or UTF-32)")
+    parser.add_argument("--encoding", help="of that file (default: UTF-8, or what its byte-order mark says)")
     parser.add_argument("--out", type=Path, help="the folder to write the tuned model to")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--show-plan", action="store_true", help="print the tensor-parallel plan")

@@ -134,7 +134,7 @@ def positive(text: str) -> int:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="the file to train on (default: Python's language reference)")
-    parser.add_argument("--encoding", help="of that file (default: UTF-8, UTF-16 or UTF-32)")
+    parser.add_argument("--encoding", help="of that file (default: UTF-8, or what its byte-order mark says)")
     parser.add_argument("--checkpoints", type=Path, help="the folder to save in, and to resume from")
     parser.add_argument("--log", type=Path, help="a file to append each step's loss to, as lines of JSON")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")

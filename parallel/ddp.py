@@ -20,7 +20,7 @@ from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.errors import PlanError, warn
-from shardmesh.parallel.fsdp.additions import averaged
+from shardmesh.parallel.fsdp.added_parameters import averaged
 
 _construct = DistributedDataParallel.__init__
 _PLACEHOLDER = "_reducer_placeholder"

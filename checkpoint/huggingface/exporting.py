@@ -21,7 +21,7 @@ from shardmesh.checkpoint.huggingface.key_mapping import converted_on_load, plai
 from shardmesh.checkpoint.io.storage import Location, Write, open_folder
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.saving.stages import discard
-from shardmesh.checkpoint.state.generation import GENERATION_NAME, generation_config_of
+from shardmesh.checkpoint.state.generation_config import GENERATION_NAME, generation_config_of
 from shardmesh.checkpoint.state.names import unwrapped
 from shardmesh.checkpoint.state.relayout import gathered
 from shardmesh.checkpoint.state.shards import Local, check_tensor

@@ -18,7 +18,7 @@ from shardmesh.checkpoint.loading.reading import Read, perform
 from shardmesh.checkpoint.loading.stages import Ties
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.state.buffers import restore_buffers
-from shardmesh.checkpoint.state.generation import adopt_generation_config, read_generation_config
+from shardmesh.checkpoint.state.generation_config import adopt_generation_config, read_generation_config
 from shardmesh.checkpoint.state.materializing import default_device, materialize
 from shardmesh.checkpoint.state.names import plain_keys, plain_name, unwrapped
 from shardmesh.checkpoint.state.shards import Local, check_target, finish_filling, is_held

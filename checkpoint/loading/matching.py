@@ -121,7 +121,7 @@ class Match:
             self._bind_tensor(state, key)
             return lambda: node.set_state(state)
         if isinstance(node, OptionalState):
-            return self._bind_lenient(node, key)
+            return self._bind_optional(node, key)
         if is_stateful(node):
             return self._bind_stateful(node, path)
         if isinstance(node, ParameterState):
@@ -339,7 +339,7 @@ class Match:
                     finishes[rest[0]] = self._bind_open(None, place, False, node.parameter)
         return lambda: ParameterState(node.parameter, {str(name): finish() for name, finish in finishes.items()})
 
-    def _bind_lenient(self, node: OptionalState, key: str) -> Finish:
+    def _bind_optional(self, node: OptionalState, key: str) -> Finish:
         node.ambiguous = [name for name in self._below(key) if self._find_copy(name) is None]
         self._used.update(node.ambiguous)
         self._incidental.update(self._below(key))

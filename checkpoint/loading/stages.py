@@ -18,7 +18,7 @@ from shardmesh.checkpoint.loading.matching import Match
 from shardmesh.checkpoint.loading.reading import Read, perform, thread_count
 from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state.buffers import restore_after_load
-from shardmesh.checkpoint.state.generation import (
+from shardmesh.checkpoint.state.generation_config import (
     GENERATION_PART,
     adopt_generation_config,
     generating_models,

@@ -116,13 +116,13 @@ class Planner:
             name, position = (rank, 0) if spec.mesh is None else self._positions[rank][spec.mesh]
             meshes[name][position] = rank
         size = self._tiling(specs[min(specs)]).mesh_size
-        for seated in meshes.values():
-            if len(seated) != size:
+        for holders in meshes.values():
+            if len(holders) != size:
                 raise CheckpointError(
-                    f"{key!r} is on a mesh of {size} ranks, but only ranks {listing(sorted(seated.values()))} save it "
+                    f"{key!r} is on a mesh of {size} ranks, but only ranks {listing(sorted(holders.values()))} save it "
                     "with this shape, dtype and layout; every rank of its mesh must take part in the same save"
                 )
-        return self._intern([tuple(seated[position] for position in range(size)) for seated in meshes.values()])
+        return self._intern([tuple(holders[position] for position in range(size)) for holders in meshes.values()])
 
     def _intern(self, sets: list[tuple[int, ...]]) -> _Holders:
         if tuple(sets) not in self._interned:

@@ -46,7 +46,7 @@ def exported(state: Any, full: bool, on_cpu: bool, keep: bool) -> Any:
             done[identity] = convert(tensor)
         return done[identity]
 
-    return mapped(once, state) if full or on_cpu else state
+    return mapped(once, state, unshared=True) if full or on_cpu else state
 
 
 def _cut(whole: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:

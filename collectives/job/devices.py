@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from shardmesh.collectives.job.environment import find_place
+from shardmesh.collectives.job.environment import find_rank_info
 
 
 def local_device(device_type: str) -> torch.device:
@@ -22,7 +22,7 @@ def local_device(device_type: str) -> torch.device:
 
 
 def _choose_gpu(count: int) -> int:
-    place = find_place()
+    place = find_rank_info()
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     if current != 0 or place.local_rank is None:
         # The script has made its own choice, or there is nothing better to go by.

@@ -38,7 +38,7 @@ def _integer(env: Mapping[str, str], name: str) -> int | None:
         raise ValueError(f"the environment variable {name} must be an integer, not {env[name]!r}") from None
 
 
-def find_place(env: Mapping[str, str] = os.environ) -> RankInfo:
+def find_rank_info(env: Mapping[str, str] = os.environ) -> RankInfo:
     """The innermost launcher wins: `shardmesh run` or torchrun may itself have been started by mpiexec or srun."""
     for launcher, names in _VARIABLES.items():
         rank, size, local_rank, local_size = (_integer(env, name) for name in names)

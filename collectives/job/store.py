@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from shardmesh.collectives.job.environment import RankInfo, find_place
+from shardmesh.collectives.job.environment import RankInfo, find_rank_info
 from shardmesh.collectives.torch_private import default_store
 
 PREFIX = "shardmesh"
@@ -23,7 +23,7 @@ def serve(listener: socket.socket, address: str) -> TCPStore:
 
 def is_supervised(place: RankInfo) -> bool:
     """Whether `shardmesh run` started this very rank, and not a parent that has started ranks of its own."""
-    return "SHARDMESH_STORE" in os.environ and place == find_place()
+    return "SHARDMESH_STORE" in os.environ and place == find_rank_info()
 
 
 def open_store(place: RankInfo, timeout: float) -> Store:

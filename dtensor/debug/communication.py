@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardmesh.collectives import observe
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.call_site import call_site
 from shardmesh.dtensor.debug.modules import ModuleWatch
 from shardmesh.dtensor.dynamo import never_compile
@@ -41,7 +41,7 @@ class _Counts(Counter[str]):
         return next((self[kind] for kind in kinds if kind.replace("_", "") in name), 0)
 
 
-class _Causes(tracing.Tracer, threading.local):
+class _Causes(debug_hooks.Tracer, threading.local):
     """The outermost op that is running: one inside it is only a step of its rewrite."""
 
     running: Op | None = None
@@ -80,7 +80,7 @@ class CommDebugMode:
 
     def __enter__(self) -> CommDebugMode:
         self.records, self._modules = [], ModuleWatch()
-        for context in (self._modules.watching(), tracing.traced(self._causes), observe(self._record)):
+        for context in (self._modules.watching(), debug_hooks.traced(self._causes), observe(self._record)):
             self._exits.enter_context(context)
         return self
 

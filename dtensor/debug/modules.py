@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.torch_private import before_every_module, next_node_number, running_node_number
 
@@ -43,7 +43,7 @@ class ModuleWatch:
 
     def where(self) -> tuple[str, str]:
         """The innermost module's name, and "forward" or "backward". Compiled code counts as its outermost module."""
-        node, module = running_node_number(), tracing.acting_for.module
+        node, module = running_node_number(), debug_hooks.acting_for.module
         if module is None and self._stack:
             module = self._stack[-1]
         elif module is None and node is not None and (at := bisect.bisect_right(self._starts, node)):

@@ -18,7 +18,7 @@ import torch
 from torch import fx, nn
 
 from shardmesh.collectives.observe import ProfilerRanges
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.dispatch.dispatcher import dispatch
 from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.propagation.schema import leaves
@@ -78,8 +78,8 @@ def _has_just_made_a_node() -> bool:
 
 @never_compile
 def _module_of_collective() -> str:
-    if tracing.acting_for.module is not None:
-        return _name(tracing.acting_for.module)
+    if debug_hooks.acting_for.module is not None:
+        return _name(debug_hooks.acting_for.module)
     if name := _running_module():
         if _has_just_made_a_node():
             _note([next_node_number() - 1], name)

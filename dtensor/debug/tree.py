@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from shardmesh.collectives import observe
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import DTensor
@@ -28,7 +28,7 @@ def _shown(value: Any) -> str:
     return f"[{', '.join(map(_shown, value))}]" if isinstance(value, list | tuple) else repr(value)
 
 
-class _Tree(tracing.Tracer):
+class _Tree(debug_hooks.Tracer):
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.depth = 0
@@ -81,7 +81,7 @@ class DebugMode(DispatchMode):
 
     def __enter__(self) -> DebugMode:
         tree = self._tree = _Tree()
-        for context in (tracing.traced(tree), observe(tree.collective), around_inductor_graphs(tree.compiled)):
+        for context in (debug_hooks.traced(tree), observe(tree.collective), around_inductor_graphs(tree.compiled)):
             self._exits.enter_context(context)
         return super().__enter__()
 

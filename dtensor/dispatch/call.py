@@ -37,12 +37,12 @@ class Call:
     def moves(self, targets: Sequence[Layout | None]) -> list[Move]:
         return needed_moves(self.slots, self.operands, targets)
 
-    def mapped(self, change: Callable[[Any], Any]) -> list[Any]:
-        return mapped(self.values, list(self.tensors), change)
+    def changed_at(self, change: Callable[[Any], Any]) -> list[Any]:
+        return changed_at(self.values, list(self.tensors), change)
 
     def ask(self, function: Callable[..., Any]) -> Any:
         """What a rule's function says of this call."""
-        metas = self.mapped(lambda tensor: meta_of(layout_of(tensor, self.mesh)))
+        metas = self.changed_at(lambda tensor: meta_of(layout_of(tensor, self.mesh)))
         if self.results is None and "results" in wishes(function)[1]:
             return None
         return self.form.apply(function, metas, inputs=len(self.slots), results=self.results)
@@ -61,7 +61,7 @@ class Call:
         symbolic = [x._local_tensor for x in self.sharded.values() if isinstance(x._layout, SymbolicLayout)]
         symbolic += [x._local_tensor for x in self.sharded.values() if _has_symbols(self.values)]
         with untraced(symbolic[0] if symbolic else None):
-            values = self.mapped(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+            values = self.changed_at(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
             overrides = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
             values = [overrides.get(name, value) for name, value in zip(self.form.names, values, strict=True)]
             keywords = dict(zip(self.form.keywords, values[self.form.count :], strict=True))
@@ -115,7 +115,7 @@ def needed_moves(slots: Sequence[Slot], operands: Sequence[Operand], targets: Se
     ]
 
 
-def mapped(values: Sequence[Any], slots: Sequence[Slot], change: Callable[[Any], Any]) -> list[Any]:
+def changed_at(values: Sequence[Any], slots: Sequence[Slot], change: Callable[[Any], Any]) -> list[Any]:
     """A copy of a call's values, changed at `slots`."""
     changed = [list(value) if isinstance(value, list | tuple) else value for value in values]
     for slot in slots:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.dispatch.call import Call
 from shardmesh.dtensor.dispatch.planning import make_plan
 from shardmesh.dtensor.dynamo import never_compile
-from shardmesh.dtensor.movement.aliasing import clock_of
+from shardmesh.dtensor.movement.aliasing import write_counter_of
 from shardmesh.dtensor.propagation.registry import plans
 from shardmesh.dtensor.propagation.schema import Form, Schema, leaves, schema_of
 from shardmesh.dtensor.tensor import DTensor, wrap_view
@@ -49,8 +49,8 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: di
         plan = make_plan(call)
         if not call.is_invalid:  # With other numbers, the same key may be a good call.
             _remember(key, plan)
-    if tracing.tracers:
-        with tracing.report("op", next(x for x in leaves(local) if isinstance(x, Tensor)), op, given):
+    if debug_hooks.tracers:
+        with debug_hooks.report("op", next(x for x in leaves(local) if isinstance(x, Tensor)), op, given):
             return plan(given, local)
     return plan(given, local)
 
@@ -58,10 +58,10 @@ def dispatch(cls: type, op: Op, types: Any, args: Sequence[Any] = (), kwargs: di
 def _detached(x: DTensor) -> DTensor | None:
     """Autograd detaches each gradient that it stores, so the ordinary case goes without a plan."""
     local = x._local_tensor
-    if type(local) is not Tensor or x._mirror is not None or tracing.tracers or torch.is_inference_mode_enabled():
+    if type(local) is not Tensor or x._mirror is not None or debug_hooks.tracers or torch.is_inference_mode_enabled():
         return None
     view = wrap_view(local.detach(), x._layout)
-    view._clock = clock_of(x)
+    view._write_counter = write_counter_of(x)
     return view
 
 

@@ -13,7 +13,7 @@ from shardmesh.dtensor.autograd.plain_operands import check_replicated, keep_gra
 from shardmesh.dtensor.dispatch import fallback
 from shardmesh.dtensor.layout import Layout, contiguous_strides, dense_strides, memory_order
 from shardmesh.dtensor.mesh import DeviceMesh
-from shardmesh.dtensor.movement.aliasing import Mirror, clock_of, written
+from shardmesh.dtensor.movement.aliasing import Mirror, write_counter_of, written
 from shardmesh.dtensor.movement.redistribute import arrange, move
 from shardmesh.dtensor.placements import Placement
 from shardmesh.dtensor.propagation.piece import Piece
@@ -120,7 +120,7 @@ class LocalPlan:
         if self._written_lists:
             for position in self._written_lists:
                 for tensor in given[position]:
-                    if type(tensor) is DTensor and (clock := tensor._clock) and clock.is_running:
+                    if type(tensor) is DTensor and (counter := tensor._write_counter) and counter.is_running:
                         written(tensor)
             return None
         return self._finish(given, local, result)
@@ -184,9 +184,9 @@ class LocalPlan:
             with torch.inference_mode(False):  # A view shares its base's version counter, so it needs to have one.
                 return self._views(base, viewed, result)
         mirror = base._mirror if viewed is base._local_tensor else Mirror(base, viewed, self.moves[0].target)
-        clock, views = clock_of(base), _wrapped(result, iter(self.outputs))
+        counter, views = write_counter_of(base), _wrapped(result, iter(self.outputs))
         for view in views if isinstance(views, list | tuple) else (views,):
-            view._clock, view._mirror = clock, mirror
+            view._write_counter, view._mirror = counter, mirror
         return views
 
 

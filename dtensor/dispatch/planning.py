@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.dtensor.autograd.plain_operands import keep_gradient_plain
-from shardmesh.dtensor.dispatch.call import Call, mapped
+from shardmesh.dtensor.dispatch.call import Call, changed_at
 from shardmesh.dtensor.dispatch.execution import LocalPlan, Output, Plan, admit_plain
 from shardmesh.dtensor.dispatch.foreach import plan_foreach
 from shardmesh.dtensor.layout import Layout
@@ -126,7 +126,7 @@ def _delegate(call: Call, compute: Callable[[list[Any]], Any]) -> Plan:
 
     def run(given: Sequence[Any], local: list[Any]) -> Any:
         admit_plain(form, plain, given, mesh)
-        return compute(mapped(given, read, lambda x: wrap_view(x.detach(), Layout.whole(mesh, x))))
+        return compute(changed_at(given, read, lambda x: wrap_view(x.detach(), Layout.whole(mesh, x))))
 
     return run
 
@@ -220,7 +220,7 @@ def _across_meshes(call: Call) -> Plan:
     def run(given: Sequence[Any], local: list[Any]) -> Any:
         for slot in foreign:
             keep_gradient_plain(slot.read(given))
-        result = form.call(form.schema.op, mapped(given, foreign, lambda x: x.detach().full_tensor()))
+        result = form.call(form.schema.op, changed_at(given, foreign, lambda x: x.detach().full_tensor()))
         return given[0] if form.schema.returned == form.names[:1] else result
 
     return run

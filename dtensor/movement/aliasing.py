@@ -1,7 +1,7 @@
 """Keeps a view that needed communication in step with its base.
 
 Such a view looks into a mirror: a copy of the base in another layout. A write through the view is copied back at once.
-A write to the base only advances a clock, and the mirror catches up when it is next read. Reads happen at the same
+A write to the base only advances a counter, and the mirror catches up when it is next read. Reads happen at the same
 point on every rank, whereas the moment at which a dead view is freed may differ.
 """
 
@@ -38,17 +38,17 @@ class WriteCounter:
             self.writes, self.version = self.writes + 1, version
 
 
-def clock_of(tensor: DTensor) -> WriteCounter:
-    if tensor._clock is None:
-        tensor._clock = WriteCounter()
-    return tensor._clock
+def write_counter_of(tensor: DTensor) -> WriteCounter:
+    if tensor._write_counter is None:
+        tensor._write_counter = WriteCounter()
+    return tensor._write_counter
 
 
 def write_count(tensor: DTensor) -> tuple[WriteCounter, int, int]:
     """Equal from one call to the next unless the tensor was written to between them, through `.data` too."""
-    clock = clock_of(tensor)
-    clock.start(tensor)
-    return clock, clock.writes, version_of(tensor)
+    counter = write_counter_of(tensor)
+    counter.start(tensor)
+    return counter, counter.writes, version_of(tensor)
 
 
 class Mirror:
@@ -57,20 +57,20 @@ class Mirror:
     def __init__(self, base: DTensor, local: Tensor, layout: Layout) -> None:
         self.local, self.layout = local, layout
         self.base_local, self.base_layout, self.parent = base._local_tensor, base._layout, base._mirror
-        self.clock = clock_of(base)
-        self.clock.start(base)
-        self.seen = self.clock.writes
+        self.counter = write_counter_of(base)
+        self.counter.start(base)
+        self.seen = self.counter.writes
 
     def refresh(self) -> None:
-        if self.seen != self.clock.writes:
+        if self.seen != self.counter.writes:
             if self.parent is not None:
                 self.parent.refresh()
             self.local.copy_(move(self.base_local, self.base_layout, self.layout, borrow=True))
-            self.seen = self.clock.writes
+            self.seen = self.counter.writes
 
     def write_back(self) -> None:
         self.base_local.copy_(move(self.local, self.layout, self.base_layout, borrow=True))
-        self.seen = self.clock.writes
+        self.seen = self.counter.writes
         if self.parent is not None:
             self.parent.write_back()
 
@@ -93,13 +93,13 @@ class DetachedMirror(Mirror):
 
 def sever(tensor: DTensor) -> None:
     tensor._mirror = DetachedMirror()
-    clock_of(tensor).start(tensor)
+    write_counter_of(tensor).start(tensor)
 
 
 def written(tensor: DTensor) -> None:
     """Call after each write to a tensor's local part."""
-    if tensor._clock is not None and tensor._clock.is_running:
-        tensor._clock.writes += 1
-        tensor._clock.version = version_of(tensor) + 1  # Autograd counts a write when dispatch has returned.
+    if tensor._write_counter is not None and tensor._write_counter.is_running:
+        tensor._write_counter.writes += 1
+        tensor._write_counter.version = version_of(tensor) + 1  # Autograd counts a write when dispatch has returned.
         if tensor._mirror is not None:
             tensor._mirror.write_back()

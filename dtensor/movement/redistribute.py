@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives import Group, functional
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.layout import Layout, memory_order
 from shardmesh.dtensor.movement.route import Step, route
 from shardmesh.dtensor.placements import Partial, Shard
@@ -23,8 +23,8 @@ def move(local: Tensor, source: Layout, target: Layout, *, borrow: bool = False)
     steps = route(source, target)
     if not steps:
         return local
-    if tracing.tracers:
-        with tracing.report("redistribution", local, source, target):
+    if debug_hooks.tracers:
+        with debug_hooks.report("redistribution", local, source, target):
             return _follow(local, steps, target, borrow)
     return _follow(local, steps, target, borrow)
 

@@ -52,6 +52,6 @@ def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     type(module)._apply(module, *args, **kwargs)
     for name, kept in before.items():
         _restore(module.get_parameter(name), *kept)
-    for follower in vars(module)["_after_conversion"]:
-        follower(module)
+    for callback in vars(module)["_after_conversion"]:
+        callback(module)
     return module

@@ -16,7 +16,7 @@ from shardmesh.dtensor.pickling import require_own_part
 from shardmesh.dtensor.tensor import DTensor, wrap
 
 
-def succeed(module: nn.Module, replacement: DTensor, parameter: Tensor) -> None:
+def adopt_replacement(module: nn.Module, replacement: DTensor, parameter: Tensor) -> None:
     """`replacement` has replaced one of the module's parameters. It gets that one's attributes and gradient hooks."""
     release_gradient(parameter)
     own = {name: dict(getattr(replacement, name) or {}) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
@@ -31,15 +31,15 @@ def succeed(module: nn.Module, replacement: DTensor, parameter: Tensor) -> None:
 
 
 @contextmanager
-def succession(root: nn.Module) -> Iterator[None]:
-    """`succeed` for each plain parameter that the code inside, which may be a user's, replaces by a DTensor."""
+def adopting_replacements(root: nn.Module) -> Iterator[None]:
+    """`adopt_replacement` for each plain parameter that the code inside, perhaps a user's, replaces by a DTensor."""
     before = [(owner, dict(owner._parameters)) for owner in root.modules()]
     yield
     for owner, parameters in before:
         for name, parameter in parameters.items():
             replacement = owner._parameters.get(name)
             if isinstance(replacement, DTensor) and parameter is not None and not isinstance(parameter, DTensor):
-                succeed(owner, replacement, parameter)
+                adopt_replacement(owner, replacement, parameter)
 
 
 def _split_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -242,16 +242,23 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
 
 def stand_in(module: nn.Module, data: Callable[[str, torch.Tensor], torch.Tensor]) -> nn.Module:
     """A copy of the module whose parameters hold `data(name, parameter)`; its buffers are copies."""
-    # Results that a module kept from an earlier pass refuse to be copied.
-    kept = found([vars(part) for part in module.modules()])
-    replaced = {id(x): x.detach() for x in kept if not x.is_leaf}
+    replaced = {}
     # A `train` of its own may write to a layer's weights, as one that merges an adapter does.
     written = {id(p) for m in module.modules() if type(m).train is not nn.Module.train for p in m.parameters(False)}
     for name, parameter in module.named_parameters():
         held = data(name, parameter)
         held = held.clone() if id(parameter) in written else held
         replaced[id(parameter)] = nn.Parameter(held, parameter.requires_grad)
-    return copy.deepcopy(module, replaced)
+    with _CopyingResults():
+        return copy.deepcopy(module, replaced)
+
+
+class _CopyingResults(TorchFunctionMode):
+    """Results that a module kept from an earlier pass refuse to be copied, so they are detached."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        is_result = func is torch.Tensor.__deepcopy__ and not args[0].is_leaf
+        return args[0].detach() if is_result else func(*args, **(kwargs or {}))
 
 
 def on_meta(_: str, parameter: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardmesh.dtensor import DeviceMesh
+from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.model import ModelAnalysis
@@ -25,7 +26,7 @@ from shardmesh.parallel.verification.compare import compare
 def require_equal_ranks(model: nn.Module, example: Example, mesh: DeviceMesh) -> None:
     """What a plan leaves whole is not broadcast, and ranks that trace different runs could make different plans."""
     tensors: dict[str, torch.Tensor] = {f"parameter {name}": parameter for name, parameter in model.named_parameters()}
-    inputs = [x for x in pytree.tree_leaves((example.args, example.kwargs)) if isinstance(x, torch.Tensor)]
+    inputs = found(pytree.tree_leaves((example.args, example.kwargs)))
     tensors |= {f"example tensor {index}": x for index, x in enumerate(inputs)}
     first, *others = mesh.group(0).exchange({name: checksum(x) for name, x in tensors.items()})
     for rank, sums in enumerate(others, 1):

@@ -52,7 +52,7 @@ class _Hidden:
             view = self.views[value] = _Matrices(str(value.parameter).rpartition(".")[2], (ndim - 2, ndim - 1))
             for dim in (dim for dim in view.dims if (view.parameter, dim) not in self.fresh):
                 self.fresh[view.parameter, dim] = np.arange(count, count := count + value.shape[dim])
-        self.follower = LabelPropagator(LabelSets(count), {})
+        self.propagator = LabelPropagator(LabelSets(count), {})
         inside = set(ops)
         # Other code would get a DTensor that it does not expect.
         outside = (op for trace in analysis.traces for op in trace.ops if op not in inside)
@@ -61,13 +61,13 @@ class _Hidden:
             self._step(op)
 
     def _step(self, op: Op) -> None:
-        labels = self.follower.labels
+        labels = self.propagator.labels
         if op.name in _PRODUCTS and any(x in self.views for x in _factors(op)):
             self._product(op)
         elif op.inputs and op.inputs[0] in self.views:
             self._view(op, self.views[op.inputs[0]])
         elif any(x in labels for x in op.inputs):
-            outputs = self.follower.follow(op)
+            outputs = self.propagator.follow(op)
             self.failed |= outputs is None
             labels.update((x, found) for x, found in zip(op.outputs, outputs or (), strict=False) if found is not None)
 
@@ -83,7 +83,7 @@ class _Hidden:
         a, b = _factors(op)
         # The matrices' dim that makes features, which is also the input's dim that is summed over.
         view, x, dim = (self.views[b], a, -1) if b in self.views else (self.views[a], b, -2)
-        labels = self.follower.labels
+        labels = self.propagator.labels
         if x in labels:
             entering = np.moveaxis(labels[x], dim, -1)
             self.failed |= entering.size != x.shape[dim]
@@ -97,7 +97,7 @@ class _Hidden:
     def cuts(self) -> dict[str, Shard]:
         if self.failed or not self.taken:
             return {}
-        sides = [(key, self.follower.classes.find(labels)) for key, labels in (*self.taken, *self.made.items())]
+        sides = [(key, self.propagator.classes.find(labels)) for key, labels in (*self.taken, *self.made.items())]
         found = common_cuts(sides)
         if isinstance(found, str):
             return {}

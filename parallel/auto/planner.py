@@ -13,9 +13,9 @@ from shardmesh.parallel.analysis.model import ModelAnalysis
 from shardmesh.parallel.analysis.trace import Value, values_in
 from shardmesh.parallel.auto.check import first_difference, require_equal_ranks
 from shardmesh.parallel.auto.experts import find_experts
-from shardmesh.parallel.auto.plain import kind_of, mark_regions_that_read_sizes
 from shardmesh.parallel.auto.regions import Region, find_regions
 from shardmesh.parallel.auto.residual_stream import ResidualStream
+from shardmesh.parallel.auto.size_reads import kind_of, mark_regions_that_read_sizes
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
 from shardmesh.parallel.tensor.prepare import PrepareModuleOutput

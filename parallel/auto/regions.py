@@ -66,7 +66,7 @@ class _Flow:
         self.learned: set[Value] = set()  # Values that a gradient would flow back through.
         self.fed_whole: set[str] = set()
         self.feeders: dict[str, list[Region]] = {}
-        self.follower = LabelPropagator(self.classes, self.labels)
+        self.propagator = LabelPropagator(self.classes, self.labels)
         for trace in analysis.traces:
             # An input may come from other layers, where this model is part of a larger one.
             self.learned.update(x for x in values_in(trace.calls[0].arguments) if _is_inexact(x))
@@ -114,7 +114,7 @@ class _Flow:
 
     def _inside(self, op: Op, region: Region) -> None:
         place = op.call.name or "the model's forward"
-        outputs = self.follower.follow(op)
+        outputs = self.propagator.follow(op)
         if outputs is None and op.outputs and not any(x.shape for x in op.outputs):
             region.needs_dtensors.append(f"{op.name} in {place} reduces over all the features")
             return
@@ -134,11 +134,11 @@ class _Flow:
         for value, labels in zip(op.outputs, outputs, strict=False):
             if labels is not None:
                 self._label(value, labels, region)
-        region.pooled |= self.follower.pooled
+        region.pooled |= self.propagator.pooled
         in_norm = op.call.name in self.analysis.norms
         if in_norm and op is op.call.ops[-1] and op.call.result in self.labels:
             region.norms.append((op.call.name, op.call.result))
-        if self.follower.pooled:
+        if self.propagator.pooled:
             region.needs_dtensors.append(f"{place} reduces over all the features")
         elif op.is_random:
             region.needs_dtensors.append(f"{place} draws random numbers")

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.autograd.averaging import AverageGradient
 from shardmesh.parallel.engine import Request, Run
-from shardmesh.parallel.fsdp.additions import averaged
+from shardmesh.parallel.fsdp.added_parameters import averaged
 from shardmesh.parallel.fsdp.communication.accumulation import Collector, hooked
 from shardmesh.parallel.fsdp.communication.entry import Entry
 from shardmesh.parallel.fsdp.unit import Unit

@@ -26,12 +26,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardmesh.dtensor import DTensor, dynamo
 from shardmesh.dtensor.dispatch.data_parallel import forget_gathered
 from shardmesh.parallel import engine
+from shardmesh.parallel.fsdp.arguments import Casts, Shared, cast, map_tensors, may_cast
 from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
 from shardmesh.parallel.fsdp.calls import Call, Reachable, Timelines
 from shardmesh.parallel.fsdp.communication import streams
 from shardmesh.parallel.fsdp.communication.accumulation import Collector, deliver
 from shardmesh.parallel.fsdp.communication.reduce import Reduction
-from shardmesh.parallel.fsdp.nested import Casts, Shared, cast, map_tensors, may_cast
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import holder_of
 from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, living_units, owners_of, sort_leaves

@@ -15,7 +15,7 @@ from shardmesh.dtensor import DeviceMesh, dynamo
 from shardmesh.dtensor.movement.aliasing import write_count
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.fsdp.additions import Additions, Place, averaged
+from shardmesh.parallel.fsdp.added_parameters import AddedParameters, Place, averaged
 from shardmesh.parallel.fsdp.communication import streams
 from shardmesh.parallel.fsdp.communication.accumulation import Unsynced
 from shardmesh.parallel.fsdp.communication.entry import Entry
@@ -54,7 +54,7 @@ class Unit:
         self.name = ", ".join(type(module).__name__ for module in modules)
         self.module, self.slots, self.mesh, self.settings = modules[0], slots, mesh, settings
         self.prefetches: dict[str, list[Unit]] = {}
-        self.additions = Additions(modules, ignored, mesh)
+        self.additions = AddedParameters(modules, ignored, mesh)
         self.has_ties = False  # whether another unit holds one of its parameters too
         self._reset()
         for slot in slots.values():
@@ -149,7 +149,8 @@ class Unit:
         return found
 
     def _plan(self) -> None:
-        self.settle()
+        if self.entries:
+            self.settle()
         self.plan += 1
         self.release()
         named = [(name, slot) for name, slot in self.slots.items() if slot.sharded() is not None]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from shardmesh.parallel.fsdp.nested import map_tensors
+from shardmesh.parallel.fsdp.arguments import map_tensors
 from shardmesh.parallel.torch_private import put_first
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ from shardmesh.collectives import Group
 from shardmesh.collectives.observe import observe
 from shardmesh.collectives.streams import SideStream
 from shardmesh.dtensor import dynamo
+from shardmesh.dtensor.nested import tree_mapped
 from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.graphs.conditions import (
@@ -70,7 +71,7 @@ class _CapturedStep:
             return self._warm_up(args, kwargs)
         if self.graph is None:
             self._record(leaves)
-        elif change := self.training.change():
+        elif change := self.captured.change():
             raise CaptureError(f"since {self.name} was recorded, {change}; undo that, or call capture again")
         assert self.graph is not None
         for index, static in self.inputs.items():
@@ -138,19 +139,19 @@ class _CapturedStep:
         self.inputs = {index: leaf.clone() for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         versions = {index: static._version for index, static in self.inputs.items()}
         given = pytree.tree_unflatten([self.inputs.get(index, leaf) for index, leaf in enumerate(leaves)], self.tree)
-        self.training, graph = CapturedState(self._optimizers()), torch.cuda.CUDAGraph()
+        self.captured, graph = CapturedState(self._optimizers()), torch.cuda.CUDAGraph()
         self.groups: dict[Group, None] = {}
         # Other threads, such as a data loader's, may go on using CUDA.
         with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"), _no_host_reads(self.name):
             try:
                 with observe(lambda record: self.groups.setdefault(record.group)):
-                    self.output = pytree.tree_map_only(Tensor, Tensor.detach, self._run_watched(**given))
+                    self.output = tree_mapped(Tensor.detach, self._run_watched(**given))
             except Exception:
                 # Nothing that was recorded has run. The side streams must rejoin this one before it ends.
                 schedule.reset()
-                self.training.restore_gradients()
+                self.captured.restore_gradients()
                 raise
-        self.training.note_captured()
+        self.captured.note_captured()
         self.written = [index for index, static in self.inputs.items() if static._version != versions[index]]
         self.graph = graph
 
@@ -175,4 +176,4 @@ def _no_host_reads(name: str) -> Iterator[None]:
 
 
 def _copied(output: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), output)
+    return tree_mapped(lambda tensor: tensor.detach().clone(), output)

@@ -13,7 +13,7 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.debug.profiling import noting_nodes
-from shardmesh.dtensor.torch_private import pytree
+from shardmesh.dtensor.nested import tree_mapped
 from shardmesh.parallel.tensor.runtime.moves import WHOLE
 from shardmesh.parallel.tensor.safeguards.drift import Layer
 from shardmesh.parallel.tensor.safeguards.hooks import Side, Sides, adopt_global_hooks, flow
@@ -108,4 +108,4 @@ def forward_between(
         first = next(iter(kwargs))
         kwargs[first] = enter(kwargs[first])
     result = forward(*args, **kwargs)
-    return leave(result) if isinstance(result, torch.Tensor) else pytree.tree_map_only(torch.Tensor, leave, result)
+    return leave(result) if isinstance(result, torch.Tensor) else tree_mapped(leave, result)

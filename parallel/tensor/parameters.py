@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, distribute_tensor
-from shardmesh.dtensor.parameters.replacement import succeed
+from shardmesh.dtensor.parameters.replacement import adopt_replacement
 from shardmesh.parallel.errors import PlanError
 
 # What each original parameter became. An entry lasts while some module still holds the original, which is how
@@ -29,4 +29,4 @@ def distribute(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placem
         data = distribute_tensor(original.detach(), mesh, [placement], src_data_rank=source)
         successor = _successors[original] = nn.Parameter(data, requires_grad=original.requires_grad)
     setattr(module, name, successor)
-    succeed(module, successor, original)
+    adopt_replacement(module, successor, original)

@@ -15,7 +15,7 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.mesh import resolve_mesh
 from shardmesh.dtensor.parameters.places import find_ties, retie
-from shardmesh.dtensor.parameters.replacement import succession
+from shardmesh.dtensor.parameters.replacement import adopting_replacements
 from shardmesh.parallel.ddp import accept_split_models
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.tensor.forward import is_styled
@@ -78,7 +78,7 @@ def _apply_all(root: M, targets: list[_Target], mesh: DeviceMesh) -> M:
     on_dtensors = _uneven_regions(targets, mesh)
     switched = _switchable_regions(root, targets, mesh, on_dtensors)
     tied, result = find_ties(root, buffers=False), root
-    with succession(root):
+    with adopting_replacements(root):
         for path, module, style in targets:
             applied = (_returning_dtensors(style) if path in on_dtensors else style)._apply(module, mesh)
             if not path and applied is not None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Shard
-from shardmesh.dtensor.parameters.replacement import succession
+from shardmesh.dtensor.parameters.replacement import adopting_replacements
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.layers import works_on_shards
 from shardmesh.parallel.errors import PlanError
@@ -49,12 +49,15 @@ class SequenceParallel(ParallelStyle):
         input_layouts: Placement | None = None,
         output_layouts: Placement | None = None,
     ) -> None:
-        self.sequence_sharding = (Shard(sequence_dim),)
         self.sequence_dim, self.use_local_output = sequence_dim, use_local_output
         self.input_layouts = (checked_placement(input_layouts or self._split, "input_layouts"),)
         self.output_layouts = (checked_placement(output_layouts or self._split, "output_layouts"),)
         if self.input_layouts[0].is_partial() or self.output_layouts[0].is_partial():
             raise PlanError("SequenceParallel takes and gives Shard or Replicate; pass a pending sum as a DTensor")
+
+    @cached_property
+    def sequence_sharding(self) -> tuple[Shard]:
+        return (Shard(self.sequence_dim),)
 
     @property
     def _split(self) -> Shard:
@@ -67,7 +70,7 @@ class SequenceParallel(ParallelStyle):
         self._check(module, device_mesh)
         is_overridden = overrides(self, "_prepare_input_fn", "_prepare_output_fn", "_replicate_module_fn")
         forward = (self._overridden_forward if is_overridden else self._forward)(module, device_mesh)
-        with succession(module):
+        with adopting_replacements(module):
             for name, owner in module.named_modules():
                 self._replicate_module_fn(name, owner, device_mesh)
         sum_gradients_together(module)

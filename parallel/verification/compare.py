@@ -15,7 +15,7 @@ from torch import nn
 from shardmesh.collectives import Group, functional, world
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard, nested
 from shardmesh.dtensor.autograd.plain_operands import trial
-from shardmesh.dtensor.torch_private import pytree
+from shardmesh.dtensor.nested import tree_mapped
 from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.verification.measure import TOLERANCES, coarsest, error, scale, share_of, typical, whole
 from shardmesh.parallel.verification.runs import Observation, Run, parameters_of, rounding_otherwise, run, watch
@@ -107,7 +107,7 @@ class _Comparison:
 
     def __init__(self, reference: nn.Module, model: nn.Module, example: Example, group: Group) -> None:
         self.reference, self.model, self.example, self.group = reference, model, example, group
-        self.whole_example = Example(*pytree.tree_map_only(DTensor, _whole_input, (example.args, example.kwargs)))
+        self.whole_example = Example(*tree_mapped(_whole_input, (example.args, example.kwargs), DTensor))
         self.wanted, self.held = parameters_of(reference), parameters_of(model)
         self.dtype = coarsest(p.dtype for p in (*self.wanted.values(), *self.held.values()))
         # The axes that could have split a plain tensor or left it as a pending sum, innermost first.

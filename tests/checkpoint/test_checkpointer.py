@@ -59,15 +59,15 @@ def run(mesh, folder, steps):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
     state = {"model": model, "optim": optimizer, "schedule": schedule, "data": Batches(), "losses": []}
-    with Checkpointer(folder, state, every=2) as keeper:
-        for step in range(keeper.resume(), steps):
+    with Checkpointer(folder, state, every=2) as checkpointer:
+        for step in range(checkpointer.resume(), steps):
             optimizer.zero_grad()
             loss = model(state["data"].next()).square().mean()
             loss.backward()
             optimizer.step()
             schedule.step()
             state["losses"].append(loss.item())
-            keeper.step(step + 1)
+            checkpointer.step(step + 1)
     return state["losses"], [whole(parameter.detach()) for parameter in model.parameters()]
 
 
@@ -98,22 +98,22 @@ def test_a_captured_step_is_saved_while_it_runs_and_goes_back_to_a_checkpoint(me
         for number in range(start, 10):
             yield step(batches[number]).item()
             schedule.step()
-            keeper.step(number + 1)
+            checkpointer.step(number + 1)
 
-    with Checkpointer(tmp_path, {"model": model, "optim": optimizer, "schedule": schedule}, every=6) as keeper:
+    with Checkpointer(tmp_path, {"model": model, "optim": optimizer, "schedule": schedule}, every=6) as checkpointer:
         first = list(losses_from(0))
-        assert list(losses_from(keeper.resume())) == first[6:]
+        assert list(losses_from(checkpointer.resume())) == first[6:]
 
 
 def count_to(folder, steps, **options):
     state = {"count": torch.zeros(3), "step": 0}
-    with Checkpointer(folder, state, **{"every": 1, "keep": None, **options}) as keeper:
-        for step in range(keeper.resume(), steps):
+    with Checkpointer(folder, state, **{"every": 1, "keep": None, **options}) as checkpointer:
+        for step in range(checkpointer.resume(), steps):
             state["count"] += 1
             state["step"] += 1
-            keeper.step(step + 1)
+            checkpointer.step(step + 1)
     assert state["count"].tolist() == [steps] * 3 and state["step"] == steps
-    return keeper
+    return checkpointer
 
 
 def steps_in(folder):
@@ -142,8 +142,8 @@ def test_resuming_skips_what_is_damaged_and_says_so(tmp_path, caplog):
     (tmp_path / "step-00000005" / INDEX_NAME).unlink()
     flip_data(data_files(tmp_path / "step-00000004")[0])
     data_files(tmp_path / "step-00000003")[0].unlink()
-    keeper = count_to(tmp_path, 2)
-    assert list(keeper.skipped) == [5, 4, 3]
+    checkpointer = count_to(tmp_path, 2)
+    assert list(checkpointer.skipped) == [5, 4, 3]
     for said in ("skipping step 5", "never finished", "damaged where it holds 'count'", "is missing", "step-00000002"):
         assert said in caplog.text
     count_to(tmp_path, 7, every=7, keep=2)
@@ -152,11 +152,11 @@ def test_resuming_skips_what_is_damaged_and_says_so(tmp_path, caplog):
 
 def test_a_run_never_starts_anew_over_its_checkpoints(tmp_path):
     count_to(tmp_path, 2, every=2)
-    with Checkpointer(tmp_path, {"count": torch.zeros(4), "step": 0}, every=5) as keeper:
+    with Checkpointer(tmp_path, {"count": torch.zeros(4), "step": 0}, every=5) as checkpointer:
         with pytest.raises(CheckpointError, match=r"already holds step 2.*call resume\(\) first"):
-            keeper.step(1)
+            checkpointer.step(1)
         with pytest.raises(CheckpointError, match="'count' has shape"):
-            keeper.resume()
+            checkpointer.resume()
     flip_data(data_files(tmp_path / "step-00000002")[0])
     with pytest.raises(DamagedCheckpointError, match=r"no checkpoint in .* is whole"):
         count_to(tmp_path, 3)
@@ -178,18 +178,18 @@ def test_bad_numbers_are_refused(tmp_path, options):
 @on_ranks(4)
 def test_sigterm_on_one_rank_makes_all_save_the_same_step_and_stop(group, tmp_path):
     state, before = {"step": 0, "own": group.rank}, signal.getsignal(signal.SIGTERM)
-    with pytest.raises(SystemExit) as stopped, Checkpointer(tmp_path, state, every=2) as keeper:
+    with pytest.raises(SystemExit) as stopped, Checkpointer(tmp_path, state, every=2) as checkpointer:
         for step in range(1, 100):
             state["step"] = step
             if (group.rank, step) == (2, 3):
                 os.kill(os.getpid(), signal.SIGTERM)
-            keeper.step(step)
+            checkpointer.step(step)
     assert stopped.value.code == 143 and signal.getsignal(signal.SIGTERM) == before
     back = {"step": 0, "own": None}
-    with Checkpointer(tmp_path, back) as keeper:
-        assert keeper.resume() == 3
+    with Checkpointer(tmp_path, back) as checkpointer:
+        assert checkpointer.resume() == 3
         with pytest.raises(CheckpointError, match="different steps, from 4 to 7"):
-            keeper.step(4 + group.rank)
+            checkpointer.step(4 + group.rank)
     assert back == {"step": 3, "own": group.rank}
 
 
@@ -197,9 +197,9 @@ def test_the_script_s_own_handler_runs_after_the_save_and_no_signal_is_dropped(t
     calls = []
     before = signal.signal(signal.SIGTERM, lambda *_: calls.append(steps_in(tmp_path)))
     try:
-        with pytest.raises(SystemExit), Checkpointer(tmp_path, {}) as keeper:
+        with pytest.raises(SystemExit), Checkpointer(tmp_path, {}) as checkpointer:
             signal.raise_signal(signal.SIGTERM)
-            keeper.step(1)
+            checkpointer.step(1)
         with Checkpointer(tmp_path, {}):
             signal.raise_signal(signal.SIGTERM)
             assert calls == [[1]]
@@ -211,14 +211,14 @@ def test_the_script_s_own_handler_runs_after_the_save_and_no_signal_is_dropped(t
 @on_ranks(4)
 def test_generators_that_differed_stay_as_they_are_on_fewer_ranks(group, tmp_path):
     torch.manual_seed(group.rank)
-    with Checkpointer(tmp_path, {}) as keeper:
-        keeper.save(1)
+    with Checkpointer(tmp_path, {}) as checkpointer:
+        checkpointer.save(1)
         drawn = torch.rand(3)
-        keeper.resume()
+        checkpointer.resume()
     assert torch.equal(torch.rand(3), drawn)
     before = torch.get_rng_state()
-    with Checkpointer(tmp_path, {}, process_group=group.subgroup([group.rank])) as keeper:
-        assert keeper.resume() == 1
+    with Checkpointer(tmp_path, {}, process_group=group.subgroup([group.rank])) as checkpointer:
+        assert checkpointer.resume() == 1
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -227,23 +227,23 @@ def test_a_failed_save_is_raised_on_all_ranks_at_one_step_and_removes_nothing(gr
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with Checkpointer(tmp_path, {"own": group.rank}, every=10**9, keep=1) as keeper:
-        keeper.save(1)
+    with Checkpointer(tmp_path, {"own": group.rank}, every=10**9, keep=1) as checkpointer:
+        checkpointer.save(1)
         with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"rank 3: .*No space left"):
             if group.rank == 3:
                 patch.setattr(storage.LocalFolder, "create", full)
             for step in range(10**9, 2 * 10**9):
-                keeper.step(step)
+                checkpointer.step(step)
         assert len(set(group.exchange(step))) == 1 and steps_in(tmp_path) == [1]
 
 
 def test_a_step_is_saved_once_and_a_forgotten_part_is_pointed_out(tmp_path, caplog):
-    with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}, "data": Batches()}, every=2) as keeper:
-        assert [keeper.step(step) for step in (1, 2, 2, 3)] == [False, True, False, False]
+    with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}, "data": Batches()}, every=2) as checkpointer:
+        assert [checkpointer.step(step) for step in (1, 2, 2, 3)] == [False, True, False, False]
         with pytest.raises(CheckpointError, match="step 1 comes before step 2"):
-            keeper.step(1)
-    with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}}) as keeper:
-        assert keeper.resume() == 2
+            checkpointer.step(1)
+    with Checkpointer(tmp_path, {"model": {"w": torch.ones(1)}}) as checkpointer:
+        assert checkpointer.resume() == 2
     assert "the state has no 'data'" in caplog.text
 
 
@@ -307,26 +307,29 @@ def test_a_checkpointer_that_was_dropped_unclosed_does_not_swallow_sigterm(tmp_p
 
 
 def test_a_lenient_resume_passes_over_unmatched_keys_but_not_over_all(tmp_path):
-    with Checkpointer(tmp_path, {"scores": {"train": 1.0, "test": 2.0}}) as keeper:
-        keeper.save(4)
+    with Checkpointer(tmp_path, {"scores": {"train": 1.0, "test": 2.0}}) as checkpointer:
+        checkpointer.save(4)
     state = {"scores": {"train": 0.0}}
-    with Checkpointer(tmp_path, state) as keeper:
+    with Checkpointer(tmp_path, state) as checkpointer:
         with pytest.raises(CheckpointError, match="pass strict=False"):
-            keeper.resume()
-        assert keeper.resume(strict=False) == 4
+            checkpointer.resume()
+        assert checkpointer.resume(strict=False) == 4
     assert state == {"scores": {"train": 1.0}}
-    with Checkpointer(tmp_path, {"other": 0}) as keeper, pytest.raises(CheckpointError, match="none of the state's"):
-        keeper.resume(strict=False)
+    with (
+        Checkpointer(tmp_path, {"other": 0}) as checkpointer,
+        pytest.raises(CheckpointError, match="none of the state's"),
+    ):
+        checkpointer.resume(strict=False)
 
 
 @on_mesh(dp=2)
 def test_a_lenient_resume_of_a_sharded_model_that_gained_a_layer_keeps_that_layer(mesh, tmp_path):
-    with Checkpointer(tmp_path, {"model": fully_shard(mlp(), mesh=mesh)}) as keeper:
-        keeper.save(4)
+    with Checkpointer(tmp_path, {"model": fully_shard(mlp(), mesh=mesh)}) as checkpointer:
+        checkpointer.save(4)
     reference, model = (mlp(seed=1).append(torch.nn.Linear(3, 3)) for _ in range(2))
     reference.load_state_dict(mlp().state_dict(), strict=False)
-    with Checkpointer(tmp_path, {"model": fully_shard(model, mesh=mesh)}) as keeper:
+    with Checkpointer(tmp_path, {"model": fully_shard(model, mesh=mesh)}) as checkpointer:
         with pytest.raises(CheckpointError, match=r"lacks 'model\.3\.weight'"):
-            keeper.resume()
-        assert keeper.resume(strict=False) == 4
+            checkpointer.resume()
+        assert checkpointer.resume(strict=False) == 4
     assert_same(model.state_dict(), reference.state_dict())

@@ -265,6 +265,18 @@ def test_full_state_is_gathered_and_set_from_every_rank_or_from_rank_0(mesh):
         set_model_state_dict(model, {k: v for k, v in on_first[0].items() if k != "2.bias"}, options=broadcast)
 
 
+def test_a_full_state_dict_does_not_change_with_the_model():
+    class Counting(nn.Linear):
+        def get_extra_state(self):
+            return self.kept
+
+    model = Counting(2, 2)
+    model.kept = {"seen": [1]}
+    state, _ = get_state_dict(model, [], options=FULL)
+    model.kept["seen"].append(2)
+    assert state["_extra_state"] == {"seen": [1]}
+
+
 @on_mesh(dp=4)
 def test_a_full_state_fills_a_model_on_meta_and_keeps_its_ties(mesh):
     def tied():

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardmesh import collectives
-from shardmesh.collectives.job.environment import RankInfo, find_place, find_timeout
+from shardmesh.collectives.job.environment import RankInfo, find_rank_info, find_timeout
 from shardmesh.collectives.names import name_of, parse_name, span
 
 SLURM = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1"}
@@ -36,13 +36,13 @@ OPEN_MPI = {
     ],
 )
 def test_the_innermost_launcher_gives_the_place(env, place):
-    assert find_place(env) == place
+    assert find_rank_info(env) == place
 
 
 @pytest.mark.parametrize("env", [{"RANK": "4", "WORLD_SIZE": "4"}, {"RANK": "first", "WORLD_SIZE": "4"}])
 def test_a_bad_variable_is_named(env):
     with pytest.raises(ValueError, match="RANK"):
-        find_place(env)
+        find_rank_info(env)
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])

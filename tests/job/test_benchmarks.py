@@ -1,4 +1,4 @@
-"""The step benchmarks still run. Nothing here judges a time."""
+"""The benchmarks still run. Nothing here judges a time."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import scaling
+from benchmarks import checkpoints, scaling
 from tests.job.one_device import ROOT
 
 
@@ -23,3 +23,8 @@ def test_steps_writes_its_table_and_plot(tmp_path):
 def test_scaling_reaches_thousands_of_ranks(tmp_path):
     scaling.main(["--blocks=1", "--ranks=4096", "--repeats=1", f"--out={tmp_path}"])
     assert [row.get("ranks") for row in json.loads((tmp_path / "scaling.json").read_text())] == [None, None, 4096, 4096]
+
+
+def test_a_checkpoint_is_planned_for_many_ranks():
+    small, large = (checkpoints.plan_once(tensors, 128)["index_kib"] for tensors in (10, 100))
+    assert 0 < small < large

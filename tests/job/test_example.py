@@ -30,7 +30,7 @@ def test_two_ranks(group, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "text").write_text("café\nnaïve\n", encoding=encoding, newline=newline)
     assert example("corpus").read_text(tmp_path / "text") == "café\nnaïve\n"
@@ -40,7 +40,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     ("data", "options", "message"),
     [
         ("café".encode("cp1252"), [], "is not utf-8 at byte 3; if it is text, give its encoding"),
-        (b"ELF\0\0", [], "has NUL characters"),
+        ("plain".encode("utf-16-le"), [], "has NUL characters"),
+        (bytes(range(8)), [], "has NUL characters"),
         ("café".encode("cp1252"), ["--encoding=cp1252"], "the text has 5 bytes"),
         (b"", [], "the text has 0 bytes"),
         (b"text", ["--encoding=klingon"], "unknown encoding"),

@@ -13,8 +13,9 @@ collectives.init(backend="dry", rank=0, world_size=2)
 model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 4))
 plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
 parallel.parallelize_module(model, dtensor.init_device_mesh("cpu", (2,)), plan)
-assert "torch._dynamo" not in sys.modules
 x = torch.randn(3, 4)
+model(x), parallel.fully_shard(torch.nn.Linear(4, 4))(x)
+assert "torch._dynamo" not in sys.modules
 torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
 """
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardmesh.collectives.streams import SideStream
-from shardmesh.dtensor import tracing
+from shardmesh.dtensor import debug_hooks
 from shardmesh.parallel import torch_private as private
 
 
@@ -28,8 +28,8 @@ def queue(
     stream: SideStream, label: str, module: torch.nn.Module, work: Callable[..., None], *args: Any
 ) -> torch.cuda.Event | None:
     """Queue a module's communication outside autograd, and return the event of its end."""
-    if tracing.tracers or private.profiler._is_profiler_enabled:
-        work = tracing.on_behalf_of(module)(work)
+    if debug_hooks.tracers or private.profiler._is_profiler_enabled:
+        work = debug_hooks.on_behalf_of(module)(work)
         if private.profiler._is_profiler_enabled:
             work = torch.profiler.record_function(label)(work)
     tracks = torch.is_grad_enabled()

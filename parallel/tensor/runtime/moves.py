@@ -121,7 +121,7 @@ class Move:
         if self.send is None and not pending and plain != isinstance(x, DTensor):
             return x
         if x.requires_grad and torch.is_grad_enabled():
-            return _carry(x, self, plain, pending)
+            return _apply_move(x, self, plain, pending)
         return self.raw(x, plain)
 
     def confirm_even(self, x: torch.Tensor) -> None:
@@ -197,4 +197,4 @@ class _ApplyMove(torch.autograd.Function):
         return result, None, None, None
 
 
-_carry = private.direct_apply(_ApplyMove)
+_apply_move = private.direct_apply(_ApplyMove)

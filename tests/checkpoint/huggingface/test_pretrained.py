@@ -281,11 +281,11 @@ def test_generation_settings_reach_the_export_of_a_run_that_resumed_without_the_
     export_pretrained(reference, tmp_path / "in")
     first, second = (fully_shard(build("LlamaForCausalLM", "meta"), mesh=mesh) for _ in range(2))
     load_pretrained(first, tmp_path / "in")
-    with Checkpointer(tmp_path / "run", {"model": first}) as keeper:
-        keeper.save(1)
+    with Checkpointer(tmp_path / "run", {"model": first}) as checkpointer:
+        checkpointer.save(1)
     monkeypatch.setattr(logging.getLogger("shardmesh.checkpoint"), "log", lambda level, *_: warned.append(level))
-    with Checkpointer(tmp_path / "run", {"model": second.to_empty(device=mesh.device)}) as keeper:
-        assert keeper.resume() == 1 and logging.WARNING not in warned
+    with Checkpointer(tmp_path / "run", {"model": second.to_empty(device=mesh.device)}) as checkpointer:
+        assert checkpointer.resume() == 1 and logging.WARNING not in warned
     export_pretrained(second, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tmp_path / "in")
     prompt = torch.arange(3, 7)[None]

@@ -96,17 +96,17 @@ def test_ranks_save_over_a_checkpoint_and_load_it_resharded(mesh, endpoint, monk
 
 def test_a_checkpointer_prunes_and_skips_damage(endpoint, monkeypatch):
     system, state = connect(endpoint, monkeypatch), {"w": torch.zeros(100)}
-    with Checkpointer("s3://bucket/run", state, every=1, keep=2) as keeper:
-        for step in range(keeper.resume(), 3):
+    with Checkpointer("s3://bucket/run", state, every=1, keep=2) as checkpointer:
+        for step in range(checkpointer.resume(), 3):
             state["w"] += 1
-            keeper.step(step + 1)
-        keeper.wait()
+            checkpointer.step(step + 1)
+        checkpointer.wait()
         assert {name.partition("/")[0] for name in names(system, "run")} == {"step-00000002", "step-00000003"}
         (file,) = system.glob("bucket/run/step-00000003/data-*")
         data = bytearray(system.cat_file(file))
         data[8 + int.from_bytes(data[:8], "little")] ^= 1
         system.pipe_file(file, bytes(data))
-        assert keeper.resume() == 2 and (state["w"] == 2).all()
+        assert checkpointer.resume() == 2 and (state["w"] == 2).all()
     assert [main(["verify", f"s3://bucket/run/step-0000000{step}"]) for step in (2, 3)] == [0, 1]
 
 

@@ -81,8 +81,8 @@ def emptied(kind):
 
 
 def resume(model, folder):
-    with Checkpointer(folder, {"model": model}) as keeper:
-        keeper.resume()
+    with Checkpointer(folder, {"model": model}) as checkpointer:
+        checkpointer.resume()
 
 
 def set_whole(model, folder):
@@ -100,8 +100,8 @@ WAYS = {
 
 
 def saved(model, folder):
-    with Checkpointer(folder, {"model": model}) as keeper:
-        keeper.save(1)
+    with Checkpointer(folder, {"model": model}) as checkpointer:
+        checkpointer.save(1)
     return model
 
 

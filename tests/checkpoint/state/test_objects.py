@@ -132,10 +132,10 @@ def test_a_dataclass_of_sharded_and_per_rank_state_resumes_as_on_one_device(mesh
     reference, first = start(mlp()), start(fully_shard(mlp(), mesh=mesh), best=own)
     train(reference["run"].model, reference["optim"], batches)
     train(first["run"].model, first["optim"], batches[:2])
-    with Checkpointer(tmp_path, first) as keeper:
-        keeper.save(2)
-    with Checkpointer(tmp_path, second := start(fully_shard(mlp(seed=1), mesh=mesh))) as keeper:
-        train(second["run"].model, second["optim"], batches[keeper.resume() :])
+    with Checkpointer(tmp_path, first) as checkpointer:
+        checkpointer.save(2)
+    with Checkpointer(tmp_path, second := start(fully_shard(mlp(seed=1), mesh=mesh))) as checkpointer:
+        train(second["run"].model, second["optim"], batches[checkpointer.resume() :])
     assert second["run"].best == own
     assert_close([whole(p) for p in second["run"].model.parameters()], list(reference["run"].model.parameters()))
 

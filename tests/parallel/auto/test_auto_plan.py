@@ -1,6 +1,9 @@
 """`auto_plan` on small models that each hold one difficulty."""
 
+import collections
 import copy
+import dataclasses
+import types
 
 import pytest
 import torch
@@ -258,6 +261,32 @@ def test_planning_leaves_no_mark_and_prints_as_code(mesh):
     assert dict(sent.get_comm_counts()) == {"all_reduce": 2}
 
 
+Box = dataclasses.make_dataclass("Box", ["x"])
+
+
+class Unboxing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = mlp()
+
+    def forward(self, box):
+        self.last = Box(types.SimpleNamespace(result=self.mlp(box.x)))
+        return self.last.x.result
+
+
+class Unreadable(collections.UserDict):
+    def __getitem__(self, key):
+        raise AssertionError("a mapping that loads on demand was read")
+
+
+@on_mesh(tp=2)
+def test_what_a_module_keeps_is_not_in_the_way(mesh):
+    model, box = Unboxing(), Box(seeded(3, 6))
+    model.samples = Unreadable(first=None)
+    model(box)
+    assert len(auto_plan(model, mesh, args=(box,))) == 2
+
+
 @on_mesh(tp=2)
 def test_bad_input(mesh):
     x, rank = seeded(3, 6), mesh.get_local_rank()
@@ -265,6 +294,8 @@ def test_bad_input(mesh):
         auto_plan(mlp(), mesh, args=(seeded(3, 5),))
     with pytest.raises(PlanError, match="example tensor 0 differs between ranks 0 and 1"):
         auto_plan(mlp(), mesh, args=(x + rank,))
+    with pytest.raises(PlanError, match="example tensor 0 differs between ranks 0 and 1"):
+        auto_plan(Unboxing(), mesh, args=(Box(x + rank),))
     with pytest.raises(PlanError, match="before parallelizing"):
         auto_plan(parallelize_module(mlp(), mesh, {"0": ColwiseParallel()}), mesh, args=(x,))
     torch.manual_seed(rank)

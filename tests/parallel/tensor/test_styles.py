@@ -204,6 +204,19 @@ class Echo(nn.Module):
         return Pair(a, b if c is None else c)
 
 
+class Boxing(nn.Module):
+    def forward(self, x):
+        return Box(2 * x, 3 * x), collections.deque([4 * x])
+
+
+@on_mesh(tp=2)
+def test_outputs_are_converted_inside_containers(mesh):
+    x, style = seeded(2, 4, 6), SequenceParallel(output_layouts=Replicate(), use_local_output=True)
+    box, queue = parallelize_module(Boxing(), mesh, style)(x.chunk(2, 1)[mesh.get_local_rank()])
+    assert {type(y) for y in (box.x, box.label, *queue)} == {torch.Tensor}
+    assert_close((box.x, box.label, *queue), (2 * x, 3 * x, 4 * x))
+
+
 @on_mesh(tp=2)
 def test_inputs_are_prepared_by_position_by_keyword_and_inside_containers(mesh):
     x = seeded(4, 6)

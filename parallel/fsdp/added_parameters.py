@@ -17,7 +17,7 @@ from shardmesh.parallel.fsdp.slots import members_of, slots_of
 Place = tuple[nn.Module, str]
 
 
-class Additions:
+class AddedParameters:
     """Those of one unit. `ignored` are the places that the user asked to leave alone."""
 
     def __init__(self, modules: Sequence[nn.Module], ignored: Sequence[Place], mesh: DeviceMesh) -> None:
@@ -30,7 +30,7 @@ class Additions:
         self._ids: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Additions, (self.modules, self.ignored, self.mesh)
+        return AddedParameters, (self.modules, self.ignored, self.mesh)
 
     def refresh(self) -> None:
         """New replicas take the first's values."""
