@@ -12,7 +12,6 @@ from torch import nn
 from torch.autograd import profiler  # Its `_is_profiler_enabled` costs less to read than any call.
 
 from shardmesh.dtensor.dynamo import never_compile
-from shardmesh.dtensor.torch_private import Op
 
 __all__ = ["profiler"]
 
@@ -85,20 +84,6 @@ def table_of(module: nn.Module, name: str) -> dict[str, Any]:
     own = module.__dict__
     # Pruning, for one, puts the weight that it computes in a plain attribute.
     return own if name in own else module._parameters
-
-
-def written_argument(op: Op) -> str | None:
-    """The name of the argument that `op` changes in place, if any."""
-    written = (argument for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write)
-    return next((argument.name for argument in written), None)
-
-
-def named_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call by name, with the defaults of those left out."""
-    return {
-        argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
-        for position, argument in enumerate(op._schema.arguments)
-    }
 
 
 def replace_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> None:

@@ -37,12 +37,12 @@ class Call:
     def moves(self, targets: Sequence[Layout | None]) -> list[Move]:
         return needed_moves(self.slots, self.operands, targets)
 
-    def changed_at(self, change: Callable[[Any], Any]) -> list[Any]:
+    def mapped(self, change: Callable[[Any], Any]) -> list[Any]:
         return changed_at(self.values, list(self.tensors), change)
 
     def ask(self, function: Callable[..., Any]) -> Any:
         """What a rule's function says of this call."""
-        metas = self.changed_at(lambda tensor: meta_of(layout_of(tensor, self.mesh)))
+        metas = self.mapped(lambda tensor: meta_of(layout_of(tensor, self.mesh)))
         if self.results is None and "results" in wishes(function)[1]:
             return None
         return self.form.apply(function, metas, inputs=len(self.slots), results=self.results)
@@ -61,7 +61,7 @@ class Call:
         symbolic = [x._local_tensor for x in self.sharded.values() if isinstance(x._layout, SymbolicLayout)]
         symbolic += [x._local_tensor for x in self.sharded.values() if _has_symbols(self.values)]
         with untraced(symbolic[0] if symbolic else None):
-            values = self.changed_at(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+            values = self.mapped(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
             overrides = {"device": torch.device("meta"), "generator": None, "pin_memory": None}
             values = [overrides.get(name, value) for name, value in zip(self.form.names, values, strict=True)]
             keywords = dict(zip(self.form.keywords, values[self.form.count :], strict=True))

@@ -45,9 +45,8 @@ class Schema:
         self.names = [argument.name for argument in self.arguments]
         self.defaults = {a.name: a.default_value for a in self.arguments if a.has_default_value()}
         self.outs = [argument.name for argument in self.arguments if argument.is_out]
-        self.written = [a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write]
-        if self.name in _UNDECLARED_WRITES:
-            self.written += ["running_mean", "running_var"]
+        self.declared_writes = [a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write]
+        self.written = self.declared_writes + ["running_mean", "running_var"] * (self.name in _UNDECLARED_WRITES)
         # For each result that is one of the arguments, that argument's name.
         by_alias = {frozenset(a.alias_info.before_set): a.name for a in self.arguments if a.alias_info is not None}
         aliases = [result.alias_info for result in returns]
@@ -63,6 +62,10 @@ class Schema:
         self.is_pointwise = any(torch.Tag.pointwise in form.tags for form in (op, self.functional) if form is not None)
         # A plan for these serves every value of their numbers, such as an optimizer's ever-changing step size.
         self.ignores_numbers = self.is_pointwise or self.is_foreach or self.name in ("fill_", "fill", "full_like")
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name and in order, with the defaults of those left out."""
+        return dict.fromkeys(self.names) | self.defaults | dict(zip(self.names, args, strict=False)) | kwargs
 
     @cached_property
     def functional(self) -> Op | None:

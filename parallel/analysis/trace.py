@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardmesh.dtensor.dispatch.call import meta_kernel
 from shardmesh.dtensor.nested import entries, found, mapped
+from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, untraced
 from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.parallel import torch_private as private
@@ -158,9 +159,10 @@ class Trace(DispatchMode):
         if func is aten.detach.default:  # Autograd detaches what it saves; that is no part of the model's code.
             self._values[result := func(*args)] = self._value(args[0])
             return result
-        op = Op(func, self._described(private.named_arguments(func, args, kwargs)), self.current)
+        schema = schema_of(func)
+        op = Op(func, self._described(schema.named(args, kwargs)), self.current)
         result = _run_beside_meta(func, args, kwargs, self._real)
-        op.written = next(iter(values_in(op.arguments.get(private.written_argument(func) or ""))), None)
+        op.written = next(iter(values_in([op.arguments[name] for name in schema.declared_writes[:1]])), None)
         op.outputs = [self._value(x, op) for x in found(result)]
         if func is aten.lift_fresh.default and result.numel() == 1 and not result.is_meta:
             op.outputs[0].constant = result.item()

@@ -42,15 +42,12 @@ class Plan(dict[str, ParallelStyle]):
         self.notes: dict[str, str] = {}
 
     def __repr__(self) -> str:
-        lines = [f"{name!r}: {style!r}," + _comment(self.notes.get(name)) for name, style in self.items()]
+        comments = {name: f"  # On DTensors: {note}" for name, note in self.notes.items() if note}
+        lines = [f"{name!r}: {style!r},{comments.get(name, '')}" for name, style in self.items()]
         lines += [
             f"# {name or '(the model)'} stays whole: {why}" for name, why in self.whole.items() if name not in self
         ]
         return "\n".join(["{", *(f"    {line}" for line in lines), "}"])
-
-
-def _comment(text: str | None) -> str:
-    return f"  # On DTensors: {text}" if text else ""
 
 
 def auto_plan(

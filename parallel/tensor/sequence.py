@@ -50,18 +50,14 @@ class SequenceParallel(ParallelStyle):
         output_layouts: Placement | None = None,
     ) -> None:
         self.sequence_dim, self.use_local_output = sequence_dim, use_local_output
-        self.input_layouts = (checked_placement(input_layouts or self._split, "input_layouts"),)
-        self.output_layouts = (checked_placement(output_layouts or self._split, "output_layouts"),)
+        self.input_layouts = (checked_placement(input_layouts or Shard(sequence_dim), "input_layouts"),)
+        self.output_layouts = (checked_placement(output_layouts or Shard(sequence_dim), "output_layouts"),)
         if self.input_layouts[0].is_partial() or self.output_layouts[0].is_partial():
             raise PlanError("SequenceParallel takes and gives Shard or Replicate; pass a pending sum as a DTensor")
 
-    @cached_property
+    @cached_property  # Not set in `__init__`, since a pickled style may lack it.
     def sequence_sharding(self) -> tuple[Shard]:
         return (Shard(self.sequence_dim),)
-
-    @property
-    def _split(self) -> Shard:
-        return self.sequence_sharding[0]
 
     def _check(self, module: nn.Module, device_mesh: DeviceMesh) -> None:
         check_unstyled(module, device_mesh)
@@ -79,7 +75,7 @@ class SequenceParallel(ParallelStyle):
 
     def _forward(self, module: nn.Module, device_mesh: DeviceMesh) -> Callable[..., Any]:
         (given,), (wanted,) = self.input_layouts, self.output_layouts
-        settings = device_mesh, given, wanted, self.use_local_output, self._split
+        settings = device_mesh, given, wanted, self.use_local_output, self.sequence_sharding[0]
         enter, leave = _Enter(*settings), _Leave(*settings)
         forward = partial(forward_between, module.forward, enter, leave)
         if "forward" not in vars(module) and next(module.children(), None) is None:
@@ -97,7 +93,7 @@ class SequenceParallel(ParallelStyle):
         prepare_output = partial(self._prepare_output_fn, plain and not moves_output)
         forward = partial(forward_through, module.forward, prepare_input, prepare_output, module, device_mesh)
         enter = Place(device_mesh, given, None, False) if given != Shard(self.sequence_dim) else _unchanged
-        leave = Place(device_mesh, self._split, wanted, plain) if moves_output else _unchanged
+        leave = Place(device_mesh, self.sequence_sharding[0], wanted, plain) if moves_output else _unchanged
         return partial(forward_between, forward, enter, leave)
 
     def _replicate_module_fn(self, name: str, module: nn.Module, device_mesh: DeviceMesh) -> None:

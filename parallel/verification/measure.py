@@ -17,14 +17,10 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, tor
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """The floating-point dtype that rounds most, of those with a tolerance."""
     real = {dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
-    if torch.float32 in real and torch.cuda.is_initialized() and _uses_tf32():
+    if torch.float32 in real and torch.cuda.is_initialized() and torch.backends.cuda.matmul.fp32_precision == "tf32":
         real.add(torch.float16)  # As many mantissa bits.
     known = (dtype if dtype in TOLERANCES else torch.bfloat16 for dtype in real)
     return max(known, key=TOLERANCES.__getitem__, default=torch.float64)
-
-
-def _uses_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def whole(x: torch.Tensor) -> torch.Tensor:
