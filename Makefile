@@ -26,18 +26,16 @@ run: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
-# Ranks that compute keep two cores busy. Tests that wait for jobs or files, or use one core, fill the gaps they leave.
+# Tests of how jobs start and end mostly wait, so they run beside the others, whose ranks keep two cores busy.
 JOB_TESTS := tests/launch tests/collectives/test_watchdog.py
-FILE_TESTS := tests/checkpoint tests/harness tests/job tests/parallel/estimation
 test: setup
 	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-ranks test-jobs
 
 test-ranks: setup
-	$(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) $(FILE_TESTS))
+	$(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS))
 
 test-jobs: setup
 	$(BIN)/pytest -m 'not long' -n 2 --dist worksteal $(JOB_TESTS)
-	$(BIN)/pytest -m 'not long' $(FILE_TESTS)
 
 test-long: setup
 	$(BIN)/pytest -m long -n 2 --dist worksteal

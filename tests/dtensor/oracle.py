@@ -10,11 +10,26 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from shardmesh.dtensor import DTensor, LayoutError, Partial, Replicate, Shard, distribute_tensor
 from shardmesh.dtensor.debug import CommDebugMode
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.parameters.replacement import own_share
 from tests.harness import seeded
 
 
 def whole(value):
     return tree_map_only(DTensor, lambda x: x.full_tensor(), value)
+
+
+def assert_own_parts_close(got, want, **options):
+    """For dicts of tensors. Each rank compares its own part of a DTensor, which takes no communication."""
+    got, want = dict(got), dict(want)
+    for name, x in got.items():
+        if isinstance(x, DTensor):
+            other = want.get(name)
+            if type(other) in (torch.Tensor, torch.nn.Parameter) and not any(p.is_partial() for p in x.placements):
+                assert x.shape == other.shape, name
+                got[name], want[name] = x.to_local(), own_share(other.detach(), x._layout).to_local()
+            else:
+                got[name] = x.full_tensor()
+    assert_close(got, want, **options)
 
 
 def term(x, index):

@@ -17,6 +17,7 @@ import torch
 
 from shardmesh.launch.run.mpiexec import find_mpiexec
 from tests.harness.economy import QUICK_START
+from tests.harness.forked_launcher import ForkedLauncher
 
 SHARDMESH_RUN = [sys.executable, "-m", "shardmesh.launch", "run"]
 LIMIT_SECONDS = 240
@@ -45,19 +46,22 @@ def wait_until(condition, what, seconds=LIMIT_SECONDS):
 
 
 class Job:
-    """A command with its output in files. Leaving the `with` block kills every process that descends from it."""
+    """A command with its output in files. Leaving the `with` block kills every process that descends from it.
+
+    Our launcher is forked. With a `PYTHONPATH`, it starts afresh, and no process gets the tests' quick start.
+    """
 
     def __init__(self, folder, *command, **env):
         self.tag = uuid.uuid4().hex
         self.files = [Path(folder, f"{self.tag}.{stream}") for stream in ("out", "err")]
+        command = list(map(str, command))
+        is_forked = command[:4] == SHARDMESH_RUN and "PYTHONPATH" not in env
+        env = os.environ | QUICK_START | {"TEST_JOB": self.tag, "TMPDIR": str(folder)} | env
         with open(self.files[0], "wb") as out, open(self.files[1], "wb") as err:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                env=os.environ | QUICK_START | {"TEST_JOB": self.tag, "TMPDIR": str(folder)} | env,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
+            self.process = (
+                ForkedLauncher(command[3:], env, folder, *self.files)
+                if is_forked
+                else subprocess.Popen(command, env=env, cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
             )
 
     def __enter__(self):
@@ -88,11 +92,11 @@ class Job:
 
     def pids(self):
         """The job's live processes, known by a variable that they all inherit."""
-        found = []
+        found = {self.process.pid} if self.process.poll() is None else set()
         for environ in Path("/proc").glob("[0-9]*/environ"):
             with contextlib.suppress(OSError):
                 if f"TEST_JOB={self.tag}".encode() in environ.read_bytes():
-                    found.append(int(environ.parent.name))
+                    found.add(int(environ.parent.name))
         return found
 
     def wait(self):

@@ -13,6 +13,8 @@ import pytest
 from shardmesh.launch.run.mpiexec import mpiexec_command
 from tests.harness.jobs import BACKENDS, FLAGS, SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables, wait_until
 
+pytestmark = pytest.mark.forks
+
 FAULTY = Path(__file__).with_name("faulty.py")
 RANKS = int(os.environ.get("TEST_RANKS", 2))
 GUILTY = RANKS - 1
@@ -40,7 +42,7 @@ def check_failure(job, *words):
 )
 def test_the_guilty_rank_is_named(tmp_path, backend, fault, code, words):
     # Only a frozen rank should need the timeout, which must also cover the time that ranks take to start.
-    env = {"SHARDMESH_TIMEOUT": "10"} if fault == "freeze" else {}
+    env = {"freeze": {"SHARDMESH_TIMEOUT": "10"}, "raise": {"PYTHONPATH": ""}}.get(fault, {})
     flags = [f"--nproc-per-node={RANKS}", "--log-dir=logs", *FLAGS[backend]]
     with Job(tmp_path, *SHARDMESH_RUN, *flags, FAULTY, backend, fault, **env) as job:
         check_failure(job, *words)

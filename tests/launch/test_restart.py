@@ -12,6 +12,8 @@ from shardmesh.checkpoint import Checkpointer
 from tests.harness.jobs import SHARDMESH_RUN, Job, wait_until
 from tests.launch import elastic
 
+pytestmark = pytest.mark.forks
+
 
 def elastic_flags():
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -41,7 +43,7 @@ def test_a_job_goes_on_with_the_node_that_is_left(tmp_path, victim):
         with Job(tmp_path, *command, GLOO_SOCKET_IFNAME="lo") as second:
             killed, left = (first, second) if victim == 0 else (second, first)
             killed.wait_for_output("paused")
-            killed.process.kill()
+            killed.process.send_signal(signal.SIGKILL)
             wait_until(lambda: not killed.pids(), "the killed node's rank to end")
             (tmp_path / "go on").touch()
             assert left.wait() == 0
@@ -60,7 +62,7 @@ def test_a_job_resumes_after_losing_a_rank_and_saves_when_told_to_stop(tmp_path)
         job.wait_for_output("paused", 2)
         os.kill(int(re.search(r"rank1.: paused (.*)", job.stdout)[1]), signal.SIGKILL)
         job.wait_for_output("paused", 4)
-        job.process.terminate()
+        job.process.send_signal(signal.SIGTERM)
         for pid in re.findall(r"paused (\d+)", job.stdout)[2:]:
             job.wait_for_output(f"{pid} got SIGTERM")
         (tmp_path / "go on").touch()

@@ -11,6 +11,8 @@ import pytest
 from shardmesh.launch.run.mpiexec import find_mpiexec, mpiexec_command
 from tests.harness.jobs import SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables
 
+pytestmark = pytest.mark.forks
+
 FAULTY = Path(__file__).with_name("faulty.py")
 needs_mpi = pytest.mark.skipif(find_mpiexec() is None, reason="needs mpiexec")
 

@@ -6,11 +6,11 @@ import copy
 
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 from shardmesh.collectives.observe import observe
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel import fully_shard
+from tests.dtensor.oracle import assert_own_parts_close
 from tests.harness import seeded
 
 
@@ -43,13 +43,13 @@ def mean_square(model, x):
 
 
 def assert_same_weights(model, reference, **tolerance):
-    got = {name: whole(p) for name, p in model.named_parameters(remove_duplicate=False)}
-    assert_close(got, dict(reference.named_parameters(remove_duplicate=False)), check_device=False, **tolerance)
+    got, want = (module.named_parameters(remove_duplicate=False) for module in (model, reference))
+    assert_own_parts_close(got, want, check_device=False, **tolerance)
 
 
 def assert_same_gradients(model, reference, **tolerance):
-    got = {name: whole(p.grad) for name, p in model.named_parameters()}
-    assert_close(got, {name: p.grad for name, p in reference.named_parameters()}, check_device=False, **tolerance)
+    got, want = ({name: p.grad for name, p in module.named_parameters()} for module in (model, reference))
+    assert_own_parts_close(got, want, check_device=False, **tolerance)
 
 
 def assert_trains_alike(model, reference, mesh, loss=mean_square, steps=3, width=6):

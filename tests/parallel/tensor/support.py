@@ -16,6 +16,7 @@ from shardmesh.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from tests.dtensor.oracle import assert_own_parts_close
 from tests.harness import seeded
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -105,13 +106,13 @@ def block_plan(plain, prefix="", head=1):
 
 
 def assert_same_gradients(model, reference, **tolerances):
-    got = {name: p.grad if p.grad is None else whole(p.grad) for name, p in model.named_parameters()}
-    assert_close(got, {name: p.grad for name, p in reference.named_parameters()}, **(tolerances or CLOSE))
+    got, want = ({name: p.grad for name, p in module.named_parameters()} for module in (model, reference))
+    assert_own_parts_close(got, want, **(tolerances or CLOSE))
 
 
 def assert_same_weights(model, reference, **tolerances):
-    got = {name: whole(p) for name, p in model.named_parameters(remove_duplicate=False)}
-    assert_close(got, dict(reference.named_parameters(remove_duplicate=False)), **tolerances)
+    got, want = (module.named_parameters(remove_duplicate=False) for module in (model, reference))
+    assert_own_parts_close(got, want, **tolerances)
 
 
 def assert_matches(model, reference, x):
