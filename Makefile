@@ -35,7 +35,7 @@ test-ranks: setup
 	$(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS))
 
 test-jobs: setup
-	$(BIN)/pytest -m 'not long' -n 2 --dist worksteal $(JOB_TESTS)
+	$(BIN)/pytest -m 'not long' $(JOB_TESTS)
 
 test-long: setup
 	$(BIN)/pytest -m long -n 2 --dist worksteal

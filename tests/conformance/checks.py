@@ -14,6 +14,8 @@ from tests.dtensor.oracle import term
 
 # These have no defined value on a sharded tensor, or do not repeat themselves. They may raise, but must not hang.
 UNDEFINED = re.compile(r"(new_)?empty|resize_|as_strided|sparse\.|to_sparse|jiterator|linalg\.lstsq")
+# The database lists these forms, but one device refuses them for all its float32 samples.
+_REFUSED = {"inplace": {"float_power"}, "out": {"equal", "_batch_norm_with_update", "histogramdd"}}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ def database(options):
     from torch.testing._internal.common_methods_invocations import op_db
 
     has_form = {"inplace": lambda op: op.inplace_variant, "out": lambda op: op.supports_out}.get(options.form, bool)
-    return [op for op in op_db if op.supports_dtype(options.dtype, options.device) and has_form(op)]
+    ops = [op for op in op_db if op.supports_dtype(options.dtype, options.device) and has_form(op)]
+    return [op for op in ops if options.dtype != torch.float32 or op.name not in _REFUSED.get(options.form, ())]
 
 
 def stack(name, device):
