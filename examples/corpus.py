@@ -16,8 +16,10 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics))
-    marked = json.detect_encoding(path.read_bytes())  # Its other answers are guesses, which binary files satisfy.
-    encoding = encoding or (marked if marked in ("utf-16", "utf-32") else "utf-8")
+    if not encoding:
+        with path.open("rb") as file:
+            marked = json.detect_encoding(file.read(4))  # Its other answers are guesses, which binary files satisfy.
+        encoding = marked if marked in ("utf-16", "utf-32") else "utf-8"
     advice = "if it is text, give its encoding, as in --encoding cp1252 or --encoding utf-16-le"
     try:
         text = path.read_text(encoding)

@@ -46,7 +46,8 @@ class Schema:
         self.defaults = {a.name: a.default_value for a in self.arguments if a.has_default_value()}
         self.outs = [argument.name for argument in self.arguments if argument.is_out]
         self.declared_writes = [a.name for a in self.arguments if a.alias_info is not None and a.alias_info.is_write]
-        self.written = self.declared_writes + ["running_mean", "running_var"] * (self.name in _UNDECLARED_WRITES)
+        undeclared = ["running_mean", "running_var"] if self.name in _UNDECLARED_WRITES else []
+        self.written = self.declared_writes + undeclared
         # For each result that is one of the arguments, that argument's name.
         by_alias = {frozenset(a.alias_info.before_set): a.name for a in self.arguments if a.alias_info is not None}
         aliases = [result.alias_info for result in returns]

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.conformance.__main__ import main, summarize
-from tests.harness.jobs import wait_until
 from tests.harness.pool import fork_server
+from tests.harness.waiting import wait_until
 
 RUNS = [
     "--part 3/20 --samples 1",

@@ -17,8 +17,8 @@ from torch.testing import assert_close
 
 from shardmesh.collectives.job.store import serve
 from tests.docs.pages import ROOT, read
-from tests.harness.jobs import wait_until
 from tests.harness.pool import fork_server
+from tests.harness.waiting import wait_until
 
 PAGE = read("docs/moving-from-pytorch.md")
 SCRIPT = ROOT / "tests/docs/pytorch_script.py"

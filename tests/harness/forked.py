@@ -10,8 +10,8 @@ import time
 
 from shardmesh import collectives
 from shardmesh.collectives import startup
-from tests.harness.jobs import LIMIT_SECONDS, wait_until
 from tests.harness.pool import fork_server
+from tests.harness.waiting import LIMIT_SECONDS, wait_until
 
 
 def run_forked(folder, program, size, **env):

@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from shardmesh.launch.cli import main
 from tests.harness.pool import fork_server
+from tests.harness.waiting import wait_until
 
 
 class ForkedLauncher:
@@ -24,11 +24,7 @@ class ForkedLauncher:
         return [int(line) for line in self.notes.read_text().split("\n")[:-1]]
 
     def _await_note(self, index, seconds):
-        deadline = time.monotonic() + seconds
-        while len(notes := self._read_notes()) <= index:
-            assert time.monotonic() < deadline, f"waited {seconds} s for the launcher"
-            time.sleep(0.02)
-        return notes[index]
+        return wait_until(lambda: self._read_notes()[index:], "the launcher", seconds)[0]
 
     def poll(self):
         return self.wait() if len(self._read_notes()) > 1 else None

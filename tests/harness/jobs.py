@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 import uuid
 from pathlib import Path
 
@@ -18,9 +17,9 @@ import torch
 from shardmesh.launch.run.mpiexec import find_mpiexec
 from tests.harness.economy import QUICK_START
 from tests.harness.forked_launcher import ForkedLauncher
+from tests.harness.waiting import LIMIT_SECONDS, wait_until
 
 SHARDMESH_RUN = [sys.executable, "-m", "shardmesh.launch", "run"]
-LIMIT_SECONDS = 240
 
 _OPEN_MPI = shutil.which("mpiexec.openmpi")
 BACKENDS = [
@@ -35,14 +34,6 @@ needs_open_mpi = pytest.mark.skipif(_OPEN_MPI is None, reason="needs Debian's Op
 def open_mpi_variables():
     library = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "libmpi.so.40")
     return {"MPIEXEC": _OPEN_MPI, "MPI4PY_LIBMPI": str(library)}
-
-
-def wait_until(condition, what, seconds=LIMIT_SECONDS):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.05)
-    return found
 
 
 class Job:

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from shardmesh.launch.run.mpiexec import mpiexec_command
-from tests.harness.jobs import BACKENDS, FLAGS, SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables, wait_until
+from tests.harness.jobs import BACKENDS, FLAGS, SHARDMESH_RUN, Job, needs_open_mpi, open_mpi_variables
+from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.forks
 

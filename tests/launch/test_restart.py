@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from shardmesh.checkpoint import Checkpointer
-from tests.harness.jobs import SHARDMESH_RUN, Job, wait_until
+from tests.harness.jobs import SHARDMESH_RUN, Job
+from tests.harness.waiting import wait_until
 from tests.launch import elastic
 
 pytestmark = pytest.mark.forks

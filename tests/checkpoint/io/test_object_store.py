@@ -22,7 +22,8 @@ from shardmesh.checkpoint.tools.cli import main
 from shardmesh.dtensor import Shard, distribute_tensor
 from tests.checkpoint.common import assert_same, mlp
 from tests.harness import on_mesh, seeded
-from tests.harness.jobs import Job, wait_until
+from tests.harness.jobs import Job
+from tests.harness.waiting import wait_until
 
 s3fs = pytest.importorskip("s3fs")
 pytest.importorskip("moto")

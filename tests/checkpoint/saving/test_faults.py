@@ -23,8 +23,8 @@ from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from tests.checkpoint.common import contents, data_files
 from tests.harness import on_mesh
 from tests.harness.forked import run_forked
-from tests.harness.jobs import LIMIT_SECONDS, wait_until
 from tests.harness.pool import fork_server
+from tests.harness.waiting import LIMIT_SECONDS, wait_until
 
 
 def state_of(mesh, version):

@@ -85,17 +85,11 @@ def collectives_per_block(family, mesh, sequence_parallel):
     return dict(counts[1] - counts[0])
 
 
-@pytest.fixture
-def plan_for_four(family, sequence_parallel):
-    """The ranks plan and check each family once, with sequence parallelism. The other plan is made here for them."""
-    return None if sequence_parallel else plan_of_one_rank(family, 4, False)
-
-
 @pytest.mark.parametrize("sequence_parallel", [False, True], ids=["tp", "sp"])
 @pytest.mark.parametrize("family", NAMED)
 @on_mesh(tp=4)
-def test_training_under_tensor_parallelism(mesh, family, sequence_parallel, plan_for_four):
-    assert_trains_alike(family, *planned(family, mesh, sequence_parallel, plan=plan_for_four))
+def test_training_under_tensor_parallelism(mesh, family, sequence_parallel):
+    assert_trains_alike(family, *planned(family, mesh, sequence_parallel))
 
 
 @pytest.fixture
