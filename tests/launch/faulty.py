@@ -11,6 +11,12 @@ import torch.distributed as dist
 
 from shardmesh import collectives
 
+
+def say(line):
+    """One write: under torchrun and mpiexec, the pieces that an unbuffered `print` writes mix with other ranks'."""
+    os.write(1, f"{line}\n".encode())
+
+
 backend, fault = sys.argv[1:3]
 if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
     fault = "none"
@@ -24,7 +30,7 @@ if fault != "none" and "SHARDMESH_STORE" in os.environ:
 for step in range(6):
     x = torch.ones(3, 2, device=device)
     if step == 3 and world.rank == world.size - 1:
-        print("fault at", time.time(), flush=True)
+        say(f"fault at {time.time()}")
         if fault == "raise":
             raise ValueError("the loss is not a number")
         if fault == "kill":
@@ -40,5 +46,4 @@ for step in range(6):
     dist.all_reduce(x)
     total = x[0, 0].item()
 dist.barrier()
-# One write: under torchrun and mpiexec, the pieces that an unbuffered `print` writes mix with other ranks'.
-os.write(1, f"rank {dist.get_rank()} of {total}\n".encode())
+say(f"rank {dist.get_rank()} of {total}")
