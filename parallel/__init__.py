@@ -1,4 +1,4 @@
-"""Tensor, sequence and fully sharded parallelism for ordinary modules."""
+"""One call that parallelizes a model, and the tensor, sequence and fully sharded parallelism behind it."""
 
 from shardmesh.parallel.auto.planner import auto_plan
 from shardmesh.parallel.errors import PlanError
@@ -19,6 +19,10 @@ from shardmesh.parallel.tensor.prepare import PrepareModuleInput, PrepareModuleI
 from shardmesh.parallel.tensor.sequence import SequenceParallel
 from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, RowwiseParallel
 from shardmesh.parallel.tensor.weights import ParameterParallel
+from shardmesh.parallel.training.accumulation import forward_backward
+from shardmesh.parallel.training.gathering import gathered
+from shardmesh.parallel.training.parallelizing import parallelize
+from shardmesh.parallel.training.plan import plan_of
 from shardmesh.parallel.verification.compare import verify
 
 __all__ = [
@@ -39,9 +43,13 @@ __all__ = [
     "auto_plan",
     "capture",
     "estimate",
+    "forward_backward",
     "fully_shard",
+    "gathered",
     "loss_parallel",
+    "parallelize",
     "parallelize_module",
+    "plan_of",
     "register_fsdp_forward_method",
     "verify",
 ]

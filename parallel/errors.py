@@ -15,3 +15,7 @@ def warn(message: str) -> None:
 
 class PlanError(ValueError, RuntimeError):
     """A plan or style that does not fit the module, the mesh or the values. Raised on every rank alike."""
+
+
+class NotBuiltError(PlanError, NotImplementedError):
+    """An axis or an option that has a name, but no implementation."""

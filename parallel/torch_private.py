@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import nn
 from torch.autograd import profiler  # Its `_is_profiler_enabled` costs less to read than any call.
 
 from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.dtensor.torch_private import untraced
 
 __all__ = ["profiler"]
 
-foreach_add = torch._foreach_add_
+foreach_add, foreach_mul = torch._foreach_add_, torch._foreach_mul_
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # It costs a tenth of `torch.no_grad()`.
 set_grad_enabled = torch._C._set_grad_enabled
@@ -178,6 +181,26 @@ def ddp_has_comm_hook(ddp: Any) -> bool:
     return bool(ddp._comm_hooks)
 
 
-def announce_sharding(module: nn.Module) -> None:
+def announce_sharding(module: nn.Module, is_sharded: bool = True) -> None:
     """Set the marks by which transformers knows that all ranks must go on generating until the last one is done."""
-    vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+    vars(module).update(_is_fsdp_managed_module=is_sharded, _fsdp_use_orig_params=True)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Leave autocast, inference mode, the default device and all other modes for a while."""
+    with ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        for context in (untraced(), torch._C._DisableAutocast(), torch.inference_mode(False)):
+            stack.enter_context(context)  # type: ignore[arg-type]
+        yield
+
+
+@contextmanager
+def without_function_modes(kind: type) -> Iterator[None]:
+    """Spare the calls inside the cost of the innermost `TorchFunctionMode`s, as far as they are of this class."""
+    with ExitStack() as stack:
+        while isinstance(torch.overrides._get_current_function_mode(), kind):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield

@@ -30,13 +30,14 @@ _shared = WeakIdKeyDictionary()
 
 
 def tensors_beside(operands: list[Tensor], mark: Any) -> Iterator[Tensor]:
-    """The operands that the ranks of the data-parallel axes do not hold together."""
+    """The operands that the ranks of the data-parallel axes do not hold together, or hold on a larger mesh."""
     for x in operands:
         if not isinstance(x, DTensor):
             yield x
         elif x._data_parallel is None and x.device_mesh != mark.mesh:
             shared = set(x.device_mesh.group().ranks).intersection(mark.mesh.group().ranks)
-            if len(shared) == 1 and (mark.mesh.size() > 1 or x.device_mesh == mark.inner):
+            is_larger = mark.inner is None and x.ndim and x.device_mesh.size() > len(shared) == mark.mesh.size()
+            if is_larger or (len(shared) == 1 and (mark.mesh.size() > 1 or x.device_mesh == mark.inner)):
                 yield x
 
 

@@ -48,6 +48,12 @@ def count_nonzero(x: Meta, dim: Dims) -> Rule:
     return reduction(x, x.dims(dim), False, "sum")
 
 
+@rule(aten.histc)
+def histogram(x: Meta, bins: int, low: float, high: float) -> Answer:
+    # With no range given, the bins follow the extremes of the whole tensor.
+    return None if low == high else factors("*d -> _", summed="d")
+
+
 @rule(aten.any, aten.all, aten._is_any_true, aten._is_all_true)
 def any_or_all(x: Meta, *, op: Any, dim: Dims = None, keepdim: bool = False) -> Rule:
     return reduction(x, [] if dim == [] else x.dims(dim), keepdim, "max" if "any" in op.name() else "min")

@@ -25,6 +25,10 @@ from shardmesh.parallel.errors import PlanError
 _OF_A_MATMUL = RESHAPES | {"t", "transpose", "permute", "mm", "addmm"}
 
 
+class ExampleError(PlanError):
+    """The model does not run on its example. The text lacks its subject, the function that was called."""
+
+
 class Mode(NamedTuple):
     training: bool
     with_gradients: bool
@@ -33,21 +37,21 @@ class Mode(NamedTuple):
 class ModelAnalysis:
     """The traces of a model in train and eval mode, with and without gradients, and its layers by kind."""
 
-    def __init__(self, model: nn.Module, example: Example) -> None:
+    def __init__(self, model: nn.Module, example: Example, in_all_modes: bool = True) -> None:
         self.model, self.example = model, example
         self.modules = dict(model.named_modules())
         self.modes: list[Mode] = []
         self.traces: list[Trace] = []
-        for training in (model.training, not model.training):
+        for training in (model.training, not model.training) if in_all_modes else (model.training,):
             error = self._add(Mode(training, True))
-            if error is not None or not training:
+            if error is not None or (in_all_modes and not training):
                 without = self._add(Mode(training, False))
                 error = error and without
             if error is not None and training == model.training:
                 failure = f"could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
                 if any(parameter.is_meta for parameter in model.parameters()):
                     failure += ". If its code reads values, plan it with real weights and not on meta"
-                raise PlanError(f"auto_plan {failure}") from error
+                raise ExampleError(failure) from error
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for trace in self.traces:
             for call in trace.calls:

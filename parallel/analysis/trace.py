@@ -35,7 +35,7 @@ class Value:
     maker: Op | None = field(default=None, repr=False)
     parameter: str | None = None
     requires_grad: bool = False
-    constant: Any = None  # The number in a tensor that was made from one.
+    constant: Any = None  # The number, or the few numbers, that a tensor was made from.
 
 
 @dataclass(eq=False)
@@ -107,7 +107,7 @@ class Trace(DispatchMode):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool = False) -> Trace:
         self._real = next((x.device for x in found((args, kwargs)) if not x.is_meta), self._real)
         for name, parameter in self.module.named_parameters():
-            self._value(parameter).parameter = name
+            self.value_of(parameter).parameter = name
         with ExitStack() as stack, torch.set_grad_enabled(with_gradients):
             for name, module in self.module.named_modules():
                 # What a layer's own hooks do is no part of the layer, whose forward alone a style replaces.
@@ -125,7 +125,7 @@ class Trace(DispatchMode):
     def ops(self) -> list[Op]:
         return self.calls[0].ops
 
-    def _value(self, tensor: torch.Tensor, maker: Op | None = None) -> Value:
+    def value_of(self, tensor: torch.Tensor, maker: Op | None = None) -> Value:
         known = self._values.get(tensor)
         if known is None or known.shape != tensor.shape:
             known = self._values[tensor] = Value(tuple(tensor.shape), tensor.dtype, maker)
@@ -134,7 +134,7 @@ class Trace(DispatchMode):
 
     def _described(self, tree: Any) -> Any:
         if isinstance(tree, torch.Tensor):
-            return self._value(tree)
+            return self.value_of(tree)
         if (parts := entries(tree)) is None:
             return tree
         described = {key: self._described(part) for key, part in parts.items()}
@@ -152,20 +152,23 @@ class Trace(DispatchMode):
         self.current.result = self._described(result)
         self.current = self.current.parent
 
+    def compute(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _run_beside_meta(func, args, kwargs, self._real)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.current is None:
             return func(*args, **kwargs)
         if func is aten.detach.default:  # Autograd detaches what it saves; that is no part of the model's code.
-            self._values[result := func(*args)] = self._value(args[0])
+            self._values[result := func(*args)] = self.value_of(args[0])
             return result
         schema = schema_of(func)
         op = Op(func, self._described(schema.named(args, kwargs)), self.current)
-        result = _run_beside_meta(func, args, kwargs, self._real)
+        result = self.compute(func, args, kwargs)
         op.written = next(iter(values_in([op.arguments[name] for name in schema.declared_writes[:1]])), None)
-        op.outputs = [self._value(x, op) for x in found(result)]
-        if func is aten.lift_fresh.default and result.numel() == 1 and not result.is_meta:
-            op.outputs[0].constant = result.item()
+        op.outputs = [self.value_of(x, op) for x in found(result)]
+        if func is aten.lift_fresh.default and result.numel() <= 16 and not result.is_meta:
+            op.outputs[0].constant = result.item() if result.numel() == 1 else result.tolist()
         for call in self.current.lineage():
             call.ops.append(op)
         return result
@@ -182,7 +185,7 @@ class _Watching(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in self._READERS:
-            self.trace.watched.add(self.trace._value(args[0]))
+            self.trace.watched.add(self.trace.value_of(args[0]))
         return func(*args, **(kwargs or {}))
 
 
@@ -226,6 +229,8 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
         kwargs = {**kwargs, "device": torch.device("meta") if is_meta else real}
     if not is_meta:
         return func(*args, **kwargs)
+    if func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):  # Its meta kernel wants bfloat16.
+        return args[0].new_empty(len(args[0]), args[1].shape[-1], device="meta")
     if func is aten.nonzero.default:  # A mask selects everything, so that a router calls all its experts.
         return torch.ones_like(args[0], device=real).nonzero()
     meta_args, meta_kwargs = mapped(lambda x: x.to("meta"), (args, kwargs))

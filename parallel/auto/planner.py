@@ -9,7 +9,7 @@ from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Replicate
 from shardmesh.parallel.analysis.example import Example
-from shardmesh.parallel.analysis.model import ModelAnalysis
+from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
 from shardmesh.parallel.analysis.trace import Value, values_in
 from shardmesh.parallel.auto.check import first_difference, require_equal_ranks
 from shardmesh.parallel.auto.experts import find_experts
@@ -78,13 +78,26 @@ def auto_plan(
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise PlanError("auto_plan needs the model as it is on one device; call it before parallelizing or sharding")
     example = Example.of(args, kwargs)
-    # The dry back end has no other ranks, so its results could not pass a check.
-    is_dry = mesh.group(0).backend_name(mesh.device_type) == "dry"
-    has_weights = not is_dry and not any(parameter.is_meta for parameter in model.parameters())
-    if has_weights:
+    if _can_check(model, mesh):
         require_equal_ranks(model, example, mesh)
-    planner = _Planner(ModelAnalysis(model, example), mesh, sequence_parallel)
-    return planner.checked_plan() if has_weights else planner.plan(planner.parts, sequence_parallel)
+    try:
+        analysis = ModelAnalysis(model, example)
+    except ExampleError as error:
+        raise PlanError(f"auto_plan {error}") from error.__cause__
+    return plan_from(analysis, mesh, sequence_parallel)
+
+
+def plan_from(analysis: ModelAnalysis, mesh: DeviceMesh, sequence_parallel: bool) -> Plan:
+    planner = _Planner(analysis, mesh, sequence_parallel)
+    return (
+        planner.checked_plan() if _can_check(analysis.model, mesh) else planner.plan(planner.parts, sequence_parallel)
+    )
+
+
+def _can_check(model: nn.Module, mesh: DeviceMesh) -> bool:
+    """The dry back end has no other ranks, so its results could not pass a check."""
+    is_dry = mesh.group(0).backend_name(mesh.device_type) == "dry"
+    return not is_dry and not any(parameter.is_meta for parameter in model.parameters())
 
 
 class _Planner:

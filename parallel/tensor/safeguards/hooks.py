@@ -59,12 +59,14 @@ class Membership(NamedTuple):
 class RegionSwitch:
     """Whether one such region runs on DTensors for now."""
 
+    forced = 0  # How many running modules need it to, since the region's values enter or leave them.
+
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.tables: list[dict[int, Any]] = []
         for module in modules:
             self.tables += private.hook_tables(module).values()
             vars(module)["_parallel_switches"] = [*vars(module).get("_parallel_switches", ()), self]
-        self.is_on = _has_users_hooks(self.tables)
+        self.is_on = has_users_hooks(self.tables)
         self.called: list[Any] = []  # The layers that have run since that was decided.
         # Autograd's node numbers from which the region ran one way or the other.
         self.history: collections.deque[tuple[int, bool]] = collections.deque([(0, False)], maxlen=256)
@@ -73,7 +75,9 @@ class RegionSwitch:
         self, on_shards: Callable[..., Any], on_dtensors: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """The forward of a layer that makes the region's values. A recomputation does as its forward did."""
-        if torch.compiler.is_dynamo_compiling():
+        if self.forced:
+            is_on = True
+        elif torch.compiler.is_dynamo_compiling():
             is_on = self.is_on or _has_global_hooks()
         elif in_backward():
             is_on = self._was_on() if private.has_saved_tensor_hooks() else self.is_on
@@ -87,7 +91,7 @@ class RegionSwitch:
     def _decide(self, layer: Any) -> None:
         """Once for each pass through the region, whose layers must agree even if a hook removes itself."""
         if not self.called or layer in self.called:
-            self.is_on, self.called = _has_users_hooks(self.tables) or _has_global_hooks(), []
+            self.is_on, self.called = has_users_hooks(self.tables) or _has_global_hooks(), []
         if self.is_on:
             self.called.append(layer)
 
@@ -105,13 +109,13 @@ def _is_users(hook: Any) -> bool:
     return not (getattr(hook, "__module__", None) or "").startswith(_READ_NO_SHARDS)
 
 
-def _has_users_hooks(tables: Iterable[dict[int, Any]]) -> bool:
+def has_users_hooks(tables: Iterable[dict[int, Any]]) -> bool:
     return any(_is_users(hook) for table in tables for hook in table.values())
 
 
 @dynamo.assume_constant_result
 def _has_global_hooks() -> bool:
-    return _has_users_hooks(private.GLOBAL_HOOK_TABLES.values())
+    return has_users_hooks(private.GLOBAL_HOOK_TABLES.values())
 
 
 @dataclass(frozen=True)

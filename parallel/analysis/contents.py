@@ -1,0 +1,94 @@
+"""The tensors in a call's arguments, also inside objects such as a key-value cache, which layers share and write to."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import types
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardmesh.dtensor.nested import entries, put, rebuilt
+
+_CLOSED = (type, enum.Enum, nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if type(value) in _SCALARS or isinstance(value, _CLOSED):
+        return None
+    parts = entries(value)
+    return dict(vars(value)) if parts is None and hasattr(value, "__dict__") else parts
+
+
+class Contents:
+    """What one walk finds.
+
+    Attributes:
+        tensors: Each once, in order.
+        form: Equal for values that differ only in their tensors and in numbers other than zero.
+        holders: For each tensor, the outermost object around it that is no plain container, if there is one.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.tensors: list[Tensor] = []
+        self.holders: list[Any] = []
+        self.form: list[Any] = []
+        self._seen: dict[int, int] = {}
+        self._visit(value, None)
+
+    def _visit(self, value: Any, holder: Any) -> None:
+        kind = type(value)
+        if kind in _SCALARS:
+            self.form.append(value if kind is str or value is None else bool(value))
+        elif id(value) in self._seen:
+            self.form.append((self._seen[id(value)],))
+        elif isinstance(value, Tensor):
+            self._seen[id(value)] = len(self.form)
+            self.form.append(Tensor)
+            self.tensors.append(value)
+            self.holders.append(holder)
+        else:
+            parts = _parts(value) or {}
+            if kind is not tuple:
+                self._seen[id(value)] = len(self.form)
+            self.form.append((kind, *parts))
+            is_container = holder is not None or isinstance(value, tuple | list | Mapping)
+            for part in parts.values():
+                self._visit(part, holder if is_container else value)
+
+
+def replaced(change: Callable[[Any], Any], value: Any, *, in_place: bool, kind: type = Tensor) -> Any:
+    """`value` with `change` applied once to each instance of `kind`.
+
+    `in_place` keeps the containers and objects that can be written to. Otherwise all of them are copied.
+    """
+    # Each original is held beside its result, so that its id is not reused during the walk.
+    seen: dict[int, tuple[Any, Any]] = {}
+
+    def visit(value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) not in seen:
+            seen[id(value)] = value, value
+            seen[id(value)] = value, change(value) if isinstance(value, kind) else rebuild(value)
+        return seen[id(value)][1]
+
+    def rebuild(value: Any) -> Any:
+        if isinstance(value, Tensor) or (parts := _parts(value)) is None:
+            return value
+        changes = {key: new for key, old in parts.items() if (new := visit(old)) is not old}
+        if isinstance(value, tuple | Mapping) and not isinstance(value, MutableMapping):
+            return rebuilt(value, changes) if changes else value
+        if not in_place:
+            value = rebuilt(value, {}) if isinstance(value, list | Mapping) else copy.copy(value)
+        for key, new in changes.items():
+            put(value, key, new)
+        return value
+
+    try:
+        return visit(value)
+    finally:
+        seen.clear()  # The two functions form a cycle, which must not keep tensors alive.

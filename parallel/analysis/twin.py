@@ -1,0 +1,59 @@
+"""A copy of a module as it would be on one device, with no weights, for tracing it after it was parallelized."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.nested import found
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.layers import is_setting
+
+# Up to this many entries, a tensor that is no weight keeps its values, since code may branch on them.
+SMALL = 1 << 16
+_REPLACED = ("forward", "generate", "__getstate__")
+
+
+def bare_twin(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
+    """The twin is in float32, and has no styles, no sharding and no hooks but those that compute a weight.
+
+    References to `others`, the modules around it, are kept as they are.
+    """
+    memo: dict[int, Any] = {id(other): other for other in others}
+    for inner in module.modules():
+        memo[id(inner)] = object.__new__(getattr(inner, "_fsdp_plain_class", type(inner)))
+        for parameter in inner.parameters(recurse=False):
+            memo[id(parameter)] = nn.Parameter(blank(parameter.shape, parameter.dtype), parameter.requires_grad)
+    for inner in module.modules():
+        twin = memo[id(inner)]
+        nn.Module.__init__(twin)
+        state = {name: value for name, value in vars(inner).items() if is_setting(name) and name not in _REPLACED}
+        state |= {name: vars(inner)[name] for name in ("training", "_parameters", "_buffers", "_modules")}
+        if (forward := vars(inner).get("_parallel_own_forward", vars(inner).get("forward"))) is not None:
+            state |= {} if "_parallel_style" in vars(inner) else {"forward": forward}
+        for tensor in found(state):
+            if id(tensor) not in memo:
+                memo[id(tensor)] = tensor if isinstance(tensor, DTensor) or tensor.requires_grad else like(tensor)
+        vars(twin).update(copy.deepcopy(state, memo))
+        for key, hook in private.hook_tables(inner)["forward_pre"].items():
+            if type(hook).__module__.startswith("torch.nn.utils."):
+                private.hook_tables(twin)["forward_pre"][key] = hook
+    return memo[id(module)]
+
+
+def blank(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+    """Autocast does nothing on `meta`, so all floats get one dtype."""
+    return torch.empty(tuple(shape), dtype=torch.float32 if dtype.is_floating_point else dtype, device="meta")
+
+
+def like(tensor: Tensor) -> Tensor:
+    """A copy of a small plain tensor on the CPU, and a blank for any other."""
+    made = blank(tensor.shape, tensor.dtype)
+    if isinstance(tensor, DTensor) or tensor.is_meta or tensor.numel() > SMALL:
+        return made
+    return tensor.detach().to("cpu", made.dtype, copy=True)

@@ -1,0 +1,52 @@
+"""The scope of one step's micro-batches, in which units may stay gathered and hold their gradients back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.fsdp.unit import Unit
+
+_CHANGED = ("reshard_after_forward", "reshard_after_backward", "reduce_scatter", "all_reduce")
+
+
+class AccumulationScope:
+    """A kept unit is gathered for the first forward and the first backward, and is reduced once.
+
+    The others work as outside the scope, but for hybrid sharding's all-reduce, which waits for the last backward.
+    Afterwards every gradient is complete, and the units have their settings back.
+    """
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.units = units
+        self._before = [{name: getattr(unit.settings, name) for name in _CHANGED} for unit in units]
+
+    def __enter__(self) -> AccumulationScope:
+        self._settle()
+        return self
+
+    def hold(self, kept: Iterable[Unit]) -> None:
+        """Before a backward pass that is not the last."""
+        for unit in self.units:
+            unit.settings.all_reduce = False
+        for unit in kept:
+            vars(unit.settings).update(dict.fromkeys(_CHANGED, False))
+
+    def release(self) -> None:
+        """Before the last backward pass."""
+        for unit, before in zip(self.units, self._before, strict=True):
+            vars(unit.settings).update(before, reduce_scatter=True, all_reduce=True)
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is not None:
+            schedule.reset(*self.units)
+        else:
+            self._settle()
+        for unit, before in zip(self.units, self._before, strict=True):
+            vars(unit.settings).update(before)
+            if unit.is_pinned and before["reshard_after_backward"]:  # The last micro-batch did not use it.
+                unit.release()
+
+    def _settle(self) -> None:
+        for unit in self.units:
+            unit.settle()

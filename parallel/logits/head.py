@@ -1,0 +1,77 @@
+"""The forward of an output layer, which returns lazy logits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.dtensor import DTensor, Replicate, Shard
+from shardmesh.parallel.analysis.layers import Projection
+from shardmesh.parallel.logits.lazy import LazyLogits
+from shardmesh.parallel.logits.recipe import Recipe
+from shardmesh.parallel.logits.slices import Vocabulary
+from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.forward import RowsForward, computed
+from shardmesh.parallel.rows.scope import Program
+
+
+class HeadForward(RowsForward):
+    def __init__(self, module: nn.Module, program: Program, layer: Projection) -> None:
+        super().__init__(module, program)
+        self.layer = layer
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        logits = None if self._is_on_own_rows else self._lazy(args, kwargs, is_global=False)
+        return super().run(args, kwargs) if logits is None else logits
+
+    _is_on_own_rows = False
+
+    def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (logits := self._lazy(args, kwargs, is_global=True)) is not None:
+            return logits
+        self._is_on_own_rows = True
+        try:
+            return super().run_on_global(args, kwargs)
+        finally:
+            self._is_on_own_rows = False
+
+    def _lazy(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_global: bool) -> Tensor | None:
+        (x,) = computed(args or tuple(kwargs.values()))
+        weight = getattr(self.module, self.layer.weight)
+        bias = getattr(self.module, self.layer.bias) if self.layer.bias else None
+        return lazy_linear(x, weight.t() if self.layer.out_dim else weight, bias, self.program.axes, is_global)
+
+
+def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, is_global: bool) -> Tensor | None:
+    """`F.linear`, put off. None where that saves nothing, as in generation, or where torch has an error to raise."""
+    classes, features = weight.shape
+    is_small = x.numel() <= features * features * (axes.shares if is_global else 1)
+    if x.ndim < 2 or x.shape[-1] != features or not x.numel() or (is_small and not torch.is_grad_enabled()):
+        return None
+    dtype, device = weight.dtype, weight.device.type
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    elif x.dtype != dtype or not dtype.is_floating_point:
+        return None
+    if is_global:
+        x = axes.adopt(x)
+        along_data = [p if p.is_shard() and not p.is_shard(x.ndim - 1) else Replicate() for p in x.placements]
+        wanted = (*along_data[: axes.data.ndim], *axes.placements(Replicate())[axes.data.ndim :])
+        x = x if wanted == x.placements else x.redistribute(placements=wanted)
+    elif isinstance(x, DTensor):
+        x = x.full_tensor()
+    mesh = weight.device_mesh if isinstance(weight, DTensor) else None
+    words = Vocabulary(classes, 0, None)
+    if mesh is not None:
+        words = Vocabulary(classes, Shard(0).span(classes, mesh.size(), mesh.get_local_rank())[0], mesh.group())
+    own_bias = None if bias is None else _own_classes(bias, dtype)
+    return LazyLogits.of(Recipe(x.to(dtype), _own_classes(weight, dtype), own_bias, words, axes, mesh, dtype))
+
+
+def _own_classes(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    if isinstance(parameter, DTensor):
+        is_placed = parameter.placements == (Shard(0),)
+        parameter = (parameter if is_placed else parameter.redistribute(placements=[Shard(0)])).to_local()
+    return parameter.to(dtype, memory_format=torch.contiguous_format, copy=True)

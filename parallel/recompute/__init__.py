@@ -1,0 +1,1 @@
+"""Saves memory by running a block again in the backward pass."""

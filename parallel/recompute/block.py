@@ -1,0 +1,109 @@
+"""The forward of a repeated block: compiled and recomputed as the plan says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.nested import found
+from shardmesh.dtensor.tensor import local_of, wrap
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.recompute.fitting import Fitter
+from shardmesh.parallel.recompute.repeat import RepeatableCall
+from shardmesh.parallel.recompute.selective import selective_contexts
+from shardmesh.parallel.rows.forward import RowsForward
+from shardmesh.parallel.rows.scope import OuterMode, Program, scope
+
+
+@dataclass
+class BlockOptions:
+    """`parallelize` explains them. With "auto" there are two fitters: for ranks' own batches, and for global ones."""
+
+    recompute: str
+    keep_matmuls: int
+    offload_inputs: bool
+    compile: bool
+    fitters: tuple[Fitter, Fitter] | None = None
+
+
+class BlockForward(RowsForward):
+    is_block = True
+
+    def __init__(self, module: nn.Module, program: Program, options: BlockOptions) -> None:
+        super().__init__(module, program)
+        self.options = options
+        self.was_recomputed = options.recompute != "none"
+        self._compiled: Callable[..., Any] | None = None
+        self._global_size: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_compiled": None}
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with private.without_function_modes(OuterMode):
+            return super()._call(args, kwargs)
+
+    def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._global_size = _size((args, kwargs))
+        try:
+            return super().run_on_global(args, kwargs)
+        finally:
+            self._global_size = None
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        options, function = self.options, self._function()
+        if options.recompute == "none" or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        call = RepeatableCall(self.module, function, (args, kwargs))
+        if options.fitters is not None:
+            is_global, axes = self._global_size is not None, self.program.axes
+            mesh = axes.joint if is_global else axes.tensor
+            size = self._global_size or _size((args, kwargs))
+            self.was_recomputed = options.fitters[is_global].recomputes(self.module, size, call, mesh and mesh.group())
+            if not self.was_recomputed:
+                return function(*args, **kwargs)
+        is_selective = options.recompute == "selective"
+        contexts = partial(selective_contexts, options.keep_matmuls) if is_selective else noop_context_fn
+        with _offloading(call.inputs) if options.offload_inputs else nullcontext():
+            return checkpoint(call, *call.inputs, use_reentrant=False, context_fn=contexts)
+
+    def _function(self) -> Callable[..., Any]:
+        if not (self.options.compile and scope.is_local):
+            return self.own_forward
+        if self._compiled is None:
+            # Like blocks share the class's function, and so the code that is compiled from it.
+            own = self.module._parallel_own_forward
+            shared = partial(torch.compile(type(self.module).forward), self.module)
+            self._compiled = shared if own is None else torch.compile(own)  # type: ignore[arg-type]
+        return self._compiled
+
+
+def _size(arguments: Any) -> int:
+    return next((x.numel() for x in found(arguments)), 0)
+
+
+def _offloading(inputs: list[Tensor]) -> AbstractContextManager[None]:
+    """Activations wait in host memory. Masks and tables stay, since all blocks share them."""
+    moved = {id(x) for x in inputs if x.requires_grad}
+
+    def pack(x: Tensor) -> Callable[[], Tensor]:
+        if id(x) not in moved:
+            return x.detach
+        local, layout = local_of(x), x._layout if isinstance(x, DTensor) else None
+        host = torch.empty_like(local, device="cpu", pin_memory=local.is_cuda).copy_(local, non_blocking=True)
+        return partial(_restored, host, local.device, layout)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())
+
+
+def _restored(host: Tensor, device: torch.device, layout: Any) -> Tensor:
+    local = host.to(device, non_blocking=True)
+    return local if layout is None else wrap(local, layout)

@@ -1,0 +1,81 @@
+"""`recompute="auto"`: blocks keep their activations while there is room, and the rest are recomputed.
+
+Sizes are measured once and agreed, and scaled from then on, so ranks that communicate in a block decide alike.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.collectives import Group
+from shardmesh.dtensor.nested import found
+from shardmesh.dtensor.tensor import local_of
+from shardmesh.parallel.analysis.example import seeded_generators
+from shardmesh.parallel.engine import Request, watch_backward
+from shardmesh.parallel.recompute.repeat import RepeatableCall
+
+_fitters: weakref.WeakSet[Fitter] = weakref.WeakSet()
+
+
+class _Measure(NamedTuple):
+    size: int  # The entries of the call's first argument.
+    saved: int  # The bytes that it saved for the backward pass.
+    inputs: int  # The bytes that it keeps even if it is recomputed.
+
+
+class Fitter:
+    """For one model. `free_bytes` says how much memory its activations may take."""
+
+    def __init__(self, free_bytes: Callable[[], int]) -> None:
+        self.free_bytes = free_bytes
+        self._measures: dict[nn.Module, _Measure] = {}
+        self._room = 0
+        self.kept = 0.0  # Since the last backward pass.
+
+    def recomputes(self, block: nn.Module, size: int, call: RepeatableCall, group: Group | None) -> bool:
+        """A call that is larger than any before is run once more to be measured, and is recomputed."""
+        if self not in _fitters:
+            _fitters.add(self)
+            watch_backward(_forget_kept)
+        if block not in self._measures or size > self._measures[block].size:
+            inputs = sum(local_of(x).nbytes for x in call.inputs if x.requires_grad)
+            own = [_saved_bytes(block, call), inputs, -self.free_bytes()]
+            saved, inputs, lack = map(max, zip(*([own] if group is None else group.exchange(own)), strict=True))
+            self._measures[block], self._room = _Measure(size, saved, inputs), -lack
+            return True
+        measures, mine = self._measures.values(), self._measures[block]
+        scale = size / max(mine.size, 1)
+        # A recomputed block needs its own activations, and as much again for their gradients.
+        reserve = scale * (2 * max(each.saved for each in measures) + sum(each.inputs for each in measures))
+        if self.kept + scale * mine.saved + reserve > self._room:
+            return True
+        self.kept += scale * mine.saved
+        return False
+
+
+def _forget_kept(request: Request) -> None:
+    for fitter in _fitters:
+        fitter.kept = 0.0
+
+
+def _saved_bytes(block: nn.Module, call: RepeatableCall) -> int:
+    saved: list[Tensor] = []
+    with seeded_generators(block), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), _never):
+        call.again(*call.inputs)
+    weights = {_address(x) for x in found(list(block.parameters()))}
+    sizes = {_address(x): local_of(x).untyped_storage().nbytes() for x in saved if x.layout == torch.strided}
+    saved.clear()
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def _address(x: Tensor) -> int:
+    return local_of(x).untyped_storage().data_ptr()
+
+
+def _never(_: Any) -> Tensor:
+    raise RuntimeError("this forward was run only to measure its memory, and has no backward")

@@ -1,0 +1,112 @@
+"""The parts that the axes of a user's mesh play."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
+from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.mesh import resolve_mesh
+from shardmesh.parallel.errors import NotBuiltError, PlanError
+
+NAMES = ("pp", "dp_replicate", "dp", "cp", "tp")
+_NOT_BUILT = {"pp": "pipeline", "cp": "context"}
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Slices of one mesh.
+
+    Attributes:
+        data: The axes that split a batch's rows: `dp`, after `dp_replicate` if that has several ranks.
+        tensor: The axis `tp`, if it has several ranks.
+        joint: Both. Activations live on it between modules, as split weights do.
+    """
+
+    data: DeviceMesh
+    tensor: DeviceMesh | None
+    joint: DeviceMesh
+
+    @staticmethod
+    def of(mesh: DeviceMesh) -> Axes:
+        mesh = resolve_mesh(mesh)
+        if mesh.mesh_dim_names is None and mesh.ndim > 1:
+            raise PlanError(f"{mesh} needs mesh_dim_names, chosen from {', '.join(NAMES)}")
+        steps = dict(zip(mesh.mesh_dim_names or ("dp",), mesh._axes, strict=True))
+        for name, axis in steps.items():
+            _check_axis(name, len(axis), mesh)
+        if mesh.get_coordinate() is None:
+            raise PlanError(f"rank {mesh.get_rank()} is not in {mesh}")
+
+        def sliced(*wanted: str) -> DeviceMesh:
+            names = [name for name in wanted if name == "dp" or len(steps.get(name, ())) > 1]
+            return mesh._derive([steps.get(name, (0,)) for name in names], names)
+
+        tensor = sliced("tp") if len(steps.get("tp", ())) > 1 else None
+        return Axes(sliced("dp_replicate", "dp"), tensor, sliced("dp_replicate", "dp", "tp"))
+
+    @cached_property
+    def shares(self) -> int:
+        """Into how many shares a batch is cut."""
+        return self.data.size()
+
+    @cached_property
+    def share(self) -> int:
+        """Which of those is this rank's."""
+        return self.data.group().rank
+
+    def placements(self, along_data: Placement, along_tensor: Placement | None = None) -> tuple[Placement, ...]:
+        """For the joint mesh."""
+        return (along_data,) * self.data.ndim + ((along_tensor or Replicate(),) if self.tensor else ())
+
+    def rows_of_all(self, count: int) -> list[range]:
+        """The rows that each share has of a batch of `count`. Later shares have no more than earlier ones."""
+        runs = [range(count)]
+        for parts in self.data.shape:
+            spans = [(run, *Shard(0).span(len(run), parts, at)) for run in runs for at in range(parts)]
+            runs = [run[first : first + size] for run, first, size in spans]
+        return runs
+
+    def from_own_rows(self, local: Tensor, count: int) -> DTensor:
+        """The tensor of `count` rows of which `local` is this rank's share."""
+        return DTensor.from_local(local, self.joint, self.placements(Shard(0)), shape=(count, *local.shape[1:]))
+
+    def split(self, whole: Tensor) -> DTensor:
+        """A plain tensor that all ranks hold, by rows and on the mesh's device. Nothing is sent."""
+        if whole.requires_grad:
+            return self.adopt(whole).redistribute(placements=self.placements(Shard(0)))
+        layout = Layout.of(self.joint, self.placements(Shard(0)), whole.shape, whole.dtype)
+        mine = next(iter(layout.ranges()[0]), range(0))
+        return self.from_own_rows(whole[mine.start : mine.stop].contiguous(), len(whole))
+
+    def adopt(self, x: Tensor) -> DTensor:
+        """The same values on the joint mesh, from a plain tensor or from a DTensor on some of its axes."""
+        if not isinstance(x, DTensor):
+            return DTensor.from_local(x, self.joint)
+        if (mesh := x.device_mesh) == self.joint:
+            return x
+        own = {mesh.group(at).ranks: p for at, p in enumerate(x.placements) if mesh.shape[at] > 1}
+        groups = [self.joint.group(at).ranks for at in range(self.joint.ndim)]
+        if [ranks for ranks in groups if ranks in own] != list(own):
+            return self.adopt(x.full_tensor())
+        placements = [own.get(ranks, Replicate()) for ranks in groups]
+        return DTensor.from_local(x.to_local(), self.joint, placements, shape=x.shape, stride=x.stride())
+
+    def on_data_axes(self, x: Tensor) -> Tensor:
+        """A tensor of the joint mesh that is plain on each rank, with no claim about the ranks along `tp`."""
+        if self.tensor is None or not isinstance(x, DTensor):
+            return x
+        return DTensor.from_local(x.to_local(), self.data, x.placements[:-1], shape=x.shape, stride=x.stride())
+
+
+def _check_axis(name: str, size: int, mesh: DeviceMesh) -> None:
+    if name not in NAMES:
+        close = difflib.get_close_matches(name, NAMES, n=1)
+        advice = f"did you mean {close[0]!r}?" if close else f"the axes are {', '.join(NAMES)}"
+        raise PlanError(f"{mesh} has an unknown axis {name!r}; {advice}")
+    if name in _NOT_BUILT and size > 1:
+        raise NotBuiltError(f"{_NOT_BUILT[name]} parallelism, the axis {name!r}, is not built yet; use dp and tp")

@@ -1,0 +1,101 @@
+"""A batch on its way into a model, and the results on their way out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.autograd.plain_operands import alike, has_values, summary
+from shardmesh.dtensor.nested import found, mapped, named_tensors
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.scope import Program, scope
+
+# Of a larger tensor of floats, such as images, about this many entries are compared.
+_SAMPLED = 1 << 16
+
+
+def rows_in(tensors: Sequence[Tensor]) -> int | None:
+    """A batch has as many rows as its first tensor."""
+    return next((len(x) for x in tensors if x.ndim), None)
+
+
+def is_own_batch(program: Program, batch: Any) -> bool:
+    """Whether the ranks of the data axes each compute by themselves."""
+    if program.axes.shares == 1:
+        return True
+    return (program.local_batches or program.is_gathered) and not found(batch, DTensor)
+
+
+def require_same_batch(program: Program, batch: Any, name: str) -> None:
+    """Raise on all ranks unless those that must hold the same plain tensors do. It takes one exchange on the host."""
+    mesh = program.axes.tensor if is_own_batch(program, batch) else program.axes.joint
+    tensors = {path: x for path, x in named_tensors(batch, name) if id(x) not in scope.checked}
+    plain = {path: x for path, x in tensors.items() if not isinstance(x, DTensor)}
+    if mesh is None or mesh.size() == 1 or not plain or not all(map(has_values, plain.values())):
+        return
+    first, *others = mesh.group().exchange({path: _summary(x) for path, x in plain.items()})
+    for rank, theirs in zip(mesh.group().ranks[1:], others, strict=True):
+        for path in first | theirs:
+            if path not in first or path not in theirs or not alike(first[path], theirs[path]):
+                advice = (
+                    "The ranks along tp share one batch, also with local_batches=True"
+                    if mesh is program.axes.tensor
+                    else "Pass the whole batch on every rank, or give parallelize local_batches=True"
+                )
+                raise PlanError(f"{path} differs between ranks {mesh.group().ranks[0]} and {rank}. {advice}")
+
+
+def _summary(x: Tensor) -> dict[str, Any]:
+    sample = x.reshape(-1)[:: x.numel() // _SAMPLED | 1] if x.is_floating_point() else x
+    return summary(sample) | {"shape": list(x.shape)}
+
+
+def count_call(program: Program, batch: Any, is_own: bool) -> None:
+    rows, length = size_of(batch)
+    key = length, torch.is_grad_enabled()
+    if program.rows_seen is not None:
+        program.rows_seen[key] = program.rows_seen.get(key, 0) + rows * (program.axes.shares if is_own else 1)
+
+
+def size_of(batch: Any) -> tuple[int, int]:
+    """The rows, and the tokens in a row: the length of the first matrix of integers, or else 1."""
+    tensors = found(batch)
+    lengths = (x.shape[1] for x in tensors if x.ndim == 2 and x.dtype in (torch.int32, torch.int64))
+    return rows_in(tensors) or 0, next(lengths, 1)
+
+
+def on_device(batch: Any, axes: Axes) -> Any:
+    device = axes.data.device
+    return mapped(lambda x: x if x.device == device or not x.ndim else x.to(device), batch)
+
+
+def split_by_rows(batch: Any, axes: Axes) -> Any:
+    """The tensors that have the batch's rows become DTensors. The others stay plain, and so count as replicated."""
+    count, made = rows_in(found(batch)), {}
+
+    def split(x: Tensor) -> Tensor:
+        if id(x) not in made:
+            is_split = x.ndim and len(x) == count and count > 1 and x.layout == torch.strided
+            made[id(x)] = axes.adopt(x) if isinstance(x, DTensor) else axes.split(x) if is_split else x
+        return made[id(x)]
+
+    return on_device(mapped(split, batch), axes)
+
+
+def finished(result: Any, program: Program) -> Any:
+    """A scalar such as the loss becomes a plain tensor, so that one rank alone can print it."""
+    made: dict[int, Tensor] = {}
+
+    def whole(x: DTensor) -> Tensor:
+        if x.ndim and not program.is_generating:
+            return x
+        if id(x) not in made:
+            made[id(x)] = x.full_tensor()
+        return made[id(x)]
+
+    return mapped(whole, result, DTensor)

@@ -1,0 +1,295 @@
+"""The forward of a module in a parallelized model: it runs on this rank's rows where that is proven right.
+
+Otherwise the module's own code runs on DTensors, and each of its children gets the same choice.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmesh.dtensor import DTensor, dynamo
+from shardmesh.dtensor.nested import found, mapped
+from shardmesh.dtensor.torch_private import in_backward
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.contents import Contents, replaced
+from shardmesh.parallel.analysis.row_proof import Output, Proof, Question, prove
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.rows import batches
+from shardmesh.parallel.rows.border import Border, WithoutGradient
+from shardmesh.parallel.rows.generators import own_generators
+from shardmesh.parallel.rows.guesses import Guess, guesses
+from shardmesh.parallel.rows.scope import Program, running, scope
+from shardmesh.parallel.tensor.forward import is_styled
+from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_MOST_PROOFS = 64
+HOOKED = "a module inside it has a hook, which must see global shapes"
+NO_ROWS = "its arguments have no rows to split"
+
+
+class RowsForward:
+    """Stands in a module's `forward`. An object, unlike a closure, follows its module into a deep copy.
+
+    Attributes:
+        is_outer: Whether the module holds blocks or output layers, so that its own code always gets global tensors.
+        why_not_local: What kept its last call from running on each rank's rows, if anything did.
+    """
+
+    is_block = False
+
+    def __init__(self, module: nn.Module, program: Program, is_outer: bool = False) -> None:
+        own = vars(module).get("forward")
+        self.module, self.program, self.is_outer = module, program, is_outer
+        self.why_not_local: str | None = None
+        self.was_asked = False
+        self._proofs: dict[Any, Proof | str] = {}
+        # What a recomputation needs to do as the last forward did.
+        self._was_local: bool | None = None
+        self._was_hooked = False
+        own = partial(own.__func__, own.__self__) if isinstance(own, MethodType) else own
+        vars(module).update(forward=self, _parallel_own_forward=own)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Libraries read the forward's signature."""
+        own = vars(self.module)["_parallel_own_forward"]
+        return MethodType(type(self.module).forward, self.module) if own is None or is_styled(self.module) else own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_proofs": {}}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return self._call(args, kwargs)
+        return (
+            self.own_forward(*args, **kwargs) if scope.is_local and not self.is_block else _untraced(self, args, kwargs)
+        )
+
+    def own_forward(self, *args: Any, **kwargs: Any) -> Any:
+        own = self.module._parallel_own_forward
+        return type(self.module).forward(self.module, *args, **kwargs) if own is None else own(*args, **kwargs)  # type: ignore[operator]
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The module's work, on whichever kind of tensors `scope` says."""
+        return self.own_forward(*args, **kwargs)
+
+    @dynamo.never_compile
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_inside = scope.program is self.program
+        if not in_backward():
+            self._was_local = scope.is_local if is_inside else None
+        elif not is_inside and self._was_local is not None:
+            with running(self.program, self._was_local and not self._has_global((args, kwargs))):
+                return self._call(args, kwargs)
+        if not is_inside:
+            return self._enter_model(args, kwargs)
+        return self.run(args, kwargs) if scope.is_local else self.run_on_global(args, kwargs)
+
+    def _has_global(self, arguments: Arguments) -> bool:
+        return any(x.device_mesh == self.program.axes.joint for x in found(arguments, DTensor))
+
+    def _enter_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call from outside the model, of the model itself or of a part such as its encoder."""
+        program, model = self.program, self.program.model
+        if not (model._fsdp_unit.users or "_fsdp_unit" in vars(self.module)):  # type: ignore[union-attr]
+            return model._fsdp_run(lambda *args, **kwargs: self._enter_model(args, kwargs), args, kwargs)  # type: ignore[operator]
+        is_own = batches.is_own_batch(program, (args, kwargs))
+        if not in_backward():
+            batches.require_same_batch(program, dict(enumerate(args)) | kwargs, "the argument ")
+            batches.count_call(program, (args, kwargs), is_own)
+        with running(program, is_own), ExitStack() as stack:
+            if not is_own:
+                result = self.run_on_global(*batches.split_by_rows((args, kwargs), program.axes))
+                return batches.finished(computed(result) if program.is_generating else result, program)
+            if program.axes.shares > 1 and self.module.training:
+                stack.enter_context(own_generators(program.axes, is_sure_to_draw=False))
+            return self.run(*batches.on_device((args, kwargs), program.axes))
+
+    def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_outer:
+            args, kwargs = computed((args, kwargs))
+            contents = Contents((args, kwargs))
+            guess, proof = self.ask(contents, (args, kwargs))
+            if guess is not None and isinstance(proof, Proof):
+                return self._run_on_rows((args, kwargs), contents, guess, proof)
+            if is_styled(self.module):
+                return self._run_on_rows((args, kwargs), contents, None, None)
+        adopt_children(self.module, self.program)
+        return self.run(args, kwargs)
+
+    def ask(self, contents: Contents, arguments: Arguments) -> tuple[Guess | None, Proof | str]:
+        """A proven guess, or the reason why the likeliest fails. Each kind of call is traced once."""
+        modules, reasons = list(self.module.modules()), []
+        if not in_backward():
+            tables = (table for inner in modules[1:] for table in private.hook_tables(inner).values() if table)
+            hooked_everywhere = len(modules) > 1 and has_users_hooks(private.GLOBAL_HOOK_TABLES.values())
+            self._was_hooked = hooked_everywhere or has_users_hooks(tables)
+        facts = _facts(modules, contents)
+        for guess in () if self._was_hooked else guesses(contents.tensors, self.program.axes, self.is_block):
+            may_get_one_row = Border.of(self.program.axes, guess.count).fewest_rows < 2
+            key = facts, guess.rows, _sizes(contents.tensors, guess), may_get_one_row
+            if key not in self._proofs:
+                if len(self._proofs) >= _MOST_PROOFS:
+                    del self._proofs[next(iter(self._proofs))]
+                others = self.program.model.modules()
+                with running(self.program, is_local=True):
+                    question = Question(self.module, others, arguments, guess.rows, guess.count, may_get_one_row)
+                    self._proofs[key] = prove(question)
+            if isinstance(proof := self._proofs[key], Proof):
+                self.was_asked, self.why_not_local = True, None
+                return guess, proof
+            reasons.append(proof)
+        self.was_asked, self.why_not_local = True, HOOKED if self._was_hooked else next(iter(reasons), NO_ROWS)
+        return None, self.why_not_local
+
+    def _run_on_rows(self, arguments: Arguments, contents: Contents, guess: Guess | None, proof: Proof | None) -> Any:
+        """With no proof, on all the rows: a styled layer cannot take the joint mesh's DTensors."""
+        border, given = Border.of(self.program.axes, guess and guess.count), contents.tensors
+        rows = guess.rows if guess else [None] * len(given)
+        written = proof.written if proof else ()
+        trains = self.module.training and torch.is_grad_enabled()
+        reads_cache = not trains and any(map(_is_cache, (*arguments[0], *arguments[1].values())))
+        own = [border.enter(x, its_rows) for x, its_rows in zip(given, rows, strict=True)]
+        own = [x.clone() if at in written and x is not given[at] else x for at, x in enumerate(own)]
+        inward = {id(old): new for old, new in zip(given, own, strict=True)}
+        outward = {id(new): old for old, new in zip(given, own, strict=True)}
+        arguments = replaced(lambda x: inward[id(x)], arguments, in_place=True)
+        try:
+            with self._on_own_rows(border, proof is not None and proof.draws, reads_cache):
+                result = self.run(*arguments)
+        except BaseException:
+            replaced(lambda x: outward.get(id(x), x), arguments, in_place=True)
+            raise
+        for at in (at for at in written if own[at] is not given[at]):
+            given[at].copy_(border.leave(own[at], rows[at]))
+        after = Contents((*arguments, result))
+        new = [pair for pair in zip(after.tensors, after.holders, strict=True) if id(pair[0]) not in outward]
+        outputs = proof.outputs if proof else [Output(None, list(range(x.ndim))) for x, _ in new]
+        if [len(output.dim_order) for output in outputs] != [x.ndim for x, _ in new]:
+            raise PlanError(
+                f"{type(self.module).__name__} gave other tensors than when it was traced on such arguments; "
+                "pass what changes its outputs as an argument, or keep it in a bool attribute"
+            )
+        for (x, holder), output in zip(new, outputs, strict=True):
+            outward[id(x)] = border.leave(x, *output)
+            if _is_cache(holder) and not (reads_cache or isinstance(x, DTensor)):
+                outward[id(x)] = border.axes.on_data_axes(outward[id(x)])
+        return replaced(lambda x: outward[id(x)], (*arguments, result), in_place=True)[-1]
+
+    @contextmanager
+    def _on_own_rows(self, border: Border, draws: bool, reads_cache: bool) -> Iterator[None]:
+        """A region of tensor parallelism runs on DTensors if its values cross the border, as a cache's heads do."""
+        inside = self.module.modules() if reads_cache else [self.module]
+        switches = [switch for inner in inside for switch in vars(inner).get("_parallel_switches", ())]
+        weights = _trained_weights(self.module) if border.is_idle and torch.is_grad_enabled() else []
+        try:
+            for switch in switches:
+                switch.forced += 1
+            for table, name, weight in weights:
+                table[name] = WithoutGradient.apply(weight)
+            with running(self.program, is_local=True), ExitStack() as stack:
+                if draws:
+                    stack.enter_context(own_generators(border.axes, is_sure_to_draw=True))
+                yield
+        finally:
+            for switch in switches:
+                switch.forced -= 1
+            for table, name, weight in weights:
+                table[name] = weight
+
+
+_untraced = dynamo.disable(RowsForward._call)
+
+
+def adopt_model(program: Program) -> None:
+    """After the blocks and the output layers have their forwards: give one to each other module outside those."""
+    model = program.model
+    if not _is_fixed(model):
+        RowsForward(model, program, is_outer=any(map(_is_fixed, model.modules())))
+    for module in _outside_blocks(model):
+        adopt_children(module, program)
+        if callable(getattr(type(module), "generate", None)):
+            vars(module)["generate"] = _Generate(module, program)
+    # With one global batch, all ranks stop generating together anyway.
+    private.announce_sharding(model, program.local_batches)
+
+
+def _outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    if not _is_fixed(module):
+        yield module
+        for child in module.children():
+            yield from _outside_blocks(child)
+
+
+class _Generate:
+    """Stands in a model's `generate`. Its code then picks tokens from whole logits, as on one device."""
+
+    def __init__(self, module: nn.Module, program: Program) -> None:
+        self.module, self.program = module, program
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return MethodType(type(self.module).generate, self.module)  # type: ignore[attr-defined]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = batches.on_device(mapped(DTensor.full_tensor, (args, kwargs), DTensor), self.program.axes)
+        before, self.program.is_generating = self.program.is_generating, True
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self.program.is_generating = before
+
+
+def adopt_children(module: nn.Module, program: Program) -> None:
+    """Give each child with weights the choice, also one that was added later. Those without run on DTensors."""
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            adopt_children(child, program)
+        elif "_parallel_own_forward" in vars(child) or isinstance(child, torch.jit.ScriptModule):
+            continue
+        elif next(child.parameters(), None) is not None:
+            RowsForward(child, program, is_outer=any(map(_is_fixed, child.modules())))
+
+
+def _is_fixed(module: nn.Module) -> bool:
+    """Whether it is a block or an output layer."""
+    return type(vars(module).get("forward")) is not RowsForward and isinstance(vars(module).get("forward"), RowsForward)
+
+
+def computed(value: Any) -> Any:
+    """With any lazy tensors, such as logits, replaced by their values."""
+    return replaced(lambda x: x.computed() if hasattr(type(x), "computed") else x, value, in_place=True)
+
+
+def _facts(modules: list[nn.Module], contents: Contents) -> tuple[Any, ...]:
+    """What the path through a module's code may depend on, apart from sizes."""
+    flags = [bool(value) for inner in modules for value in vars(inner).values() if type(value) in (bool, float)]
+    kinds = [(x.dtype.is_floating_point, x.requires_grad) for x in contents.tensors]
+    return len(modules), tuple(flags), tuple(contents.form), tuple(kinds), torch.is_grad_enabled()
+
+
+def _sizes(tensors: list[Tensor], guess: Guess) -> tuple[tuple[int, ...], ...]:
+    """For each dim of each tensor, whether a row has none of it, one entry or more."""
+    return tuple(
+        tuple([min(size // guess.count if rows and dim == rows.dim else size, 2) for dim, size in enumerate(x.shape)])
+        for x, rows in zip(tensors, guess.rows, strict=True)
+    )
+
+
+def _trained_weights(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    tables = (inner._parameters for inner in module.modules())
+    return [(table, name, x) for table in tables for name, x in table.items() if x is not None and x.requires_grad]
+
+
+def _is_cache(holder: Any) -> bool:
+    """In training, transformers' cache gets each rank's own heads as plain tensors, which are no replicas."""
+    return isinstance(holder, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))

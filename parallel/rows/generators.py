@@ -1,0 +1,45 @@
+"""Random numbers that differ between shares of a batch, from generators that stay equal on all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import xxhash
+
+from shardmesh.dtensor.random.generators import default_generator, fingerprint_of
+from shardmesh.dtensor.torch_private import untraced
+from shardmesh.parallel.rows.axes import Axes
+
+
+def generators_of(device: torch.device) -> list[torch.Generator]:
+    return [torch.default_generator, *([default_generator(device)] if device.type == "cuda" else [])]
+
+
+def seed_from(*facts: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 1
+
+
+@contextmanager
+def own_generators(axes: Axes, is_sure_to_draw: bool) -> Iterator[None]:
+    """Inside, each share draws its own numbers. They depend only on the generators' state, so they can be replayed.
+
+    Afterwards all ranks' generators have moved on alike, however much each drew. If nothing was drawn, they have not.
+    """
+    generators = generators_of(axes.data.device)
+    with untraced():
+        states = [generator.get_state() for generator in generators]
+    start = list(map(fingerprint_of, generators))
+    for generator in generators:
+        generator.manual_seed(seed_from(start, axes.share))
+    seeded = None if is_sure_to_draw else list(map(fingerprint_of, generators))
+    try:
+        yield
+    finally:
+        has_drawn = is_sure_to_draw or seeded != list(map(fingerprint_of, generators))
+        with untraced():
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            if has_drawn:
+                torch.rand((), device="cpu")

@@ -1,0 +1,111 @@
+"""Refuses bad arguments of `parallelize`, on every rank and before the model is changed."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from shardmesh.dtensor import DTensor
+from shardmesh.parallel.errors import NotBuiltError, PlanError
+from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+from shardmesh.parallel.recompute.block import BlockOptions
+from shardmesh.parallel.rows.axes import Axes
+
+_SCHEDULES = ("1f1b", "interleaved", "zero_bubble")
+_RECOMPUTE = ("none", "selective", "full", "auto")
+
+
+def is_count(value: Any, least: int = 1) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def require_unparallelized(model: nn.Module, axes: Axes) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"parallelize takes an nn.Module, not a {type(model).__name__}")
+    tensors = [(name, x) for name, x in model.named_parameters() if not nn.parameter.is_lazy(x)]
+    form = repr([(name, x.shape, x.dtype, x.is_meta) for name, x in (*tensors, *model.named_buffers())])
+    told = axes.joint.group().exchange([_fault(model), xxhash.xxh3_64_hexdigest(form.encode())])
+    for fault, _ in told:
+        if fault is not None:
+            raise PlanError(fault)
+    if any(form != told[0][1] for _, form in told):
+        raise PlanError("the ranks' models differ in their tensors' names, shapes or dtypes, or in being on meta")
+
+
+def _fault(model: nn.Module) -> str | None:
+    kind = getattr(model, "_fsdp_plain_class", type(model)).__name__
+    if any("_parallel_plan" in vars(module) for module in model.modules()):
+        return f"parallelize was already called on this {kind}, or on a part of it; call it once, on the whole model"
+    if any(isinstance(x, DTensor) for x in model.parameters()) or any(
+        isinstance(m, FSDPModule) for m in model.modules()
+    ):
+        return f"this {kind} is already sharded; parallelize takes the model as it is on one device"
+    if hasattr(model, "_orig_mod"):
+        return "parallelize takes the model before torch.compile; give it compile=True to have the blocks compiled"
+    if next(model.parameters(), None) is None or type(model).forward is nn.Module.forward:
+        return f"this {kind} has no parameters or no forward"
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        return f"this {kind} has parameters with no shape yet; run one forward before parallelize"
+    # An optimizer that only a cycle of garbage keeps alive is no fault.
+    if _has_optimizer(model) and (gc.collect(), _has_optimizer(model))[1]:
+        return f"an optimizer holds this {kind}'s parameters, which parallelize replaces; make the optimizer afterwards"
+    return None
+
+
+def _has_optimizer(model: nn.Module) -> bool:
+    own = set(map(id, model.parameters()))
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
+    groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
+    return any(id(parameter) in own for group in groups for parameter in group["params"])
+
+
+def require_built(ep: int | None, schedule: str | None, fp8: bool) -> None:
+    if schedule is not None and schedule not in _SCHEDULES:
+        raise PlanError(f"schedule is one of {_SCHEDULES}; got {schedule!r}")
+    if ep is not None and not is_count(ep):
+        raise PlanError(f"ep is a number of ranks; got {ep!r}")
+    if ep not in (None, 1):
+        raise NotBuiltError("expert parallelism, ep=, is not built yet; dp and tp shard the experts too")
+    if fp8:
+        raise NotBuiltError("fp8=True is not built yet; use mp_policy=MixedPrecisionPolicy(torch.bfloat16)")
+
+
+def checked_policies(precision: Any, offload: Any) -> tuple[MixedPrecisionPolicy, OffloadPolicy]:
+    for name, policy, kind in (("mp", precision, MixedPrecisionPolicy), ("offload", offload, OffloadPolicy)):
+        if policy is not None and not isinstance(policy, kind):
+            raise TypeError(f"{name}_policy is a {kind.__name__} of shardmesh.parallel; got {policy!r}")
+    return precision or MixedPrecisionPolicy(), offload or OffloadPolicy()
+
+
+def require_valid(options: BlockOptions, memory_limit: Any) -> None:
+    if options.recompute not in _RECOMPUTE:
+        raise PlanError(f"recompute is one of {_RECOMPUTE}; got {options.recompute!r}")
+    if not is_count(options.keep_matmuls, 0) or (options.keep_matmuls and options.recompute != "selective"):
+        raise PlanError(f'keep_matmuls is a count, for recompute="selective"; got {options.keep_matmuls!r}')
+    if options.offload_inputs and options.recompute == "none":
+        raise PlanError('offload_inputs is for recomputed blocks; give recompute too, such as "full"')
+    if memory_limit is not None and (not isinstance(memory_limit, int | float) or not memory_limit >= 1):
+        raise PlanError(f"memory_limit is a number of bytes, such as 70 * 2**30; got {memory_limit!r}")
+
+
+def checked_blocks(model: nn.Module, blocks: Sequence[str | nn.Module]) -> list[str]:
+    names = {module: name for name, module in model.named_modules() if name}
+    by_name = dict(model.named_modules(remove_duplicate=False))
+    chosen = []
+    for block in [blocks] if isinstance(blocks, str) else blocks:
+        module = by_name.get(block) if isinstance(block, str) else block
+        shown = repr(block) if isinstance(block, str) else f"a {type(block).__name__}"
+        if not isinstance(module, nn.Module) or module not in names:
+            raise PlanError(f"blocks has {shown}, which is no submodule of this {type(model).__name__}")
+        if type(module).forward is nn.Module.forward:
+            raise PlanError(f"blocks has {shown}, which has no forward; give the modules in it")
+        chosen.append(names[module])
+    for name in chosen:
+        if outer := next((other for other in chosen if name.startswith(f"{other}.")), None):
+            raise PlanError(f"blocks has {name!r} and {outer!r}, which holds it; give one of them")
+    return list(dict.fromkeys(chosen))

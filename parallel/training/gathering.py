@@ -1,0 +1,56 @@
+"""`gathered`: evaluation and generation with no collective along the data-parallel axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from torch import nn
+
+from shardmesh.dtensor import DeviceMesh
+from shardmesh.dtensor.random.generators import fingerprint_of
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.rows.generators import generators_of, seed_from
+from shardmesh.parallel.training.memory import units_of
+from shardmesh.parallel.training.plan import plan_of
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@contextmanager
+def gathered(model: M) -> Iterator[M]:
+    """Keep a parallelized model's weights whole along the data-parallel axes. Every rank enters and leaves.
+
+    Inside, a plain batch is each rank's own, and the model returns plain tensors. So ranks may pass different prompts,
+    make different numbers of calls and stop at different lengths. Ranks along `tp` still work as one.
+    """
+    program = plan_of(model)._program
+    if program.is_gathered:
+        yield model
+        return
+    units, mesh = units_of(program.model), program.axes.joint
+    settings = [unit.settings.reshard_after_forward for unit in units]
+    were_alike = len(set(map(tuple, _generator_states(mesh)))) == 1
+    try:
+        for unit in units:
+            unit.settings.reshard_after_forward = False
+            schedule.unshard(unit)
+        program.is_gathered = True
+        private.announce_sharding(program.model, False)
+        yield model
+    finally:
+        program.is_gathered = False
+        private.announce_sharding(program.model, program.local_batches)
+        for unit, setting in zip(units, settings, strict=True):
+            unit.settings.reshard_after_forward = setting
+            unit.release()
+    # Sampling for different lengths parts the generators, which dropout on a global batch needs equal.
+    if were_alike and len(set(map(tuple, states := _generator_states(mesh)))) > 1:
+        for generator in generators_of(mesh.device):
+            generator.manual_seed(seed_from(states))
+
+
+def _generator_states(mesh: DeviceMesh) -> list[list[int]]:
+    return mesh.group().exchange([fingerprint_of(generator) for generator in generators_of(mesh.device)])

@@ -1,0 +1,56 @@
+"""A model of how much memory is free for activations and for weights that stay gathered."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+from torch import nn
+
+from shardmesh.dtensor.tensor import local_of
+from shardmesh.parallel.fsdp import CPUOffloadPolicy, FSDPModule
+from shardmesh.parallel.fsdp.unit import Unit
+from shardmesh.parallel.rows.axes import Axes
+
+# The rest is left to the allocator's gaps, to NCCL and to the code around the blocks.
+_USABLE = 0.85
+# A gradient, and the two moments of an optimizer such as AdamW.
+_COPIES_IN_TRAINING = 3
+
+
+def units_of(model: nn.Module) -> list[Unit]:
+    return list(dict.fromkeys(inner._fsdp_unit for inner in model.modules() if isinstance(inner, FSDPModule)))
+
+
+def gathered_bytes(unit: Unit) -> int:
+    """Of a unit's gathered weights and their gradients. It is the same on all ranks."""
+    precision, total = unit.settings.precision, 0
+    for sharding in dict.fromkeys(slot.sharding for slot in unit.slots.values()):
+        layout, inner = sharding.layout, sharding.gathered
+        entries = (inner.local_shape_at((0,)) if inner else layout.shape).numel()
+        used = precision.param_dtype or layout.dtype
+        trains = sharding.slots[0].sharded().requires_grad
+        total += entries * (used.itemsize + trains * (precision.reduce_dtype or used).itemsize)
+    return total
+
+
+def free_bytes(model: nn.Module, axes: Axes, limit: int | None) -> int:
+    """What is left of `limit` after the shards, their training state, and the units that are gathered at one time."""
+    device, units = axes.data.device, units_of(model)
+    root, *blocks = map(gathered_bytes, units)
+    shards = {id(x): x for unit in units for slot in unit.slots.values() if (x := slot.sharded()) is not None}.values()
+    held = sum(local_of(x).nbytes for x in shards)
+    training = sum(local_of(x).nbytes for x in shards if x.requires_grad) * _COPIES_IN_TRAINING
+    if isinstance(units[0].settings.offload, CPUOffloadPolicy) and device.type == "cuda":
+        held = training = 0
+    # Lazy logits hold one more copy of the output layer.
+    needed = held + training + 2 * root + 2 * max(blocks, default=0)
+    if device.type == "cuda":
+        needed = max(needed, torch.cuda.memory_allocated(device))
+    return (limit or int(_USABLE * _capacity(device))) - needed
+
+
+def _capacity(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

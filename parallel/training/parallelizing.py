@@ -1,0 +1,125 @@
+"""`parallelize`: checks what it is given, makes a plan, and applies each kind of parallelism in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shardmesh import collectives
+from shardmesh.dtensor import DeviceMesh, init_device_mesh
+from shardmesh.parallel.analysis.example import Example, checksum
+from shardmesh.parallel.analysis.layers import projection
+from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from shardmesh.parallel.logits.head import HeadForward
+from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
+from shardmesh.parallel.recompute.fitting import Fitter
+from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.forward import adopt_model
+from shardmesh.parallel.rows.scope import Program
+from shardmesh.parallel.tensor.plan import parallelize_module
+from shardmesh.parallel.training import checks
+from shardmesh.parallel.training.memory import free_bytes
+from shardmesh.parallel.training.plan import ModelPlan
+from shardmesh.parallel.training.planning import study
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def parallelize(
+    model: M,
+    mesh: DeviceMesh | None = None,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    ep: int | None = None,
+    schedule: str | None = None,
+    recompute: str | None = None,
+    local_batches: bool = False,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    compile: bool = False,
+    fp8: bool = False,
+    blocks: Sequence[str | nn.Module] | None = None,
+    sequence_parallel: bool = True,
+    lazy_logits: bool = True,
+    keep_matmuls: int = 0,
+    offload_inputs: bool = False,
+    memory_limit: int | None = None,
+) -> M:
+    """Make an unedited model train on a mesh with the numbers of one device. It is changed in place, and returned.
+
+    Every rank calls it, before making the optimizer. The model may be on `meta`. `plan_of` shows what was decided.
+
+    Args:
+        model: The model as it is on one device. Where the ranks' weights differ, the first rank's are taken.
+        mesh: Its axes are any of `dp_replicate`, `dp` and `tp`. None is `dp` over all ranks.
+        args: Positional arguments of an example call. Later calls may have other sizes.
+        kwargs: Its keyword arguments.
+        ep: For expert parallelism, which is not built yet: None or 1.
+        schedule: "1f1b", "interleaved" or "zero_bubble". It has no effect without a pipeline.
+        recompute: What the blocks compute again in the backward pass: "none"; "full"; "selective", which keeps the
+            outputs of attention and collectives; or "auto", as few blocks as let the rest fit in memory.
+        local_batches: Whether each data-parallel rank passes its own batch, and not the whole one.
+        mp_policy: As for `fully_shard`.
+        offload_policy: As for `fully_shard`.
+        compile: Compile the blocks.
+        fp8: Not built yet.
+        blocks: The modules, or their names, that are sharded, recomputed and compiled one by one. By default those
+            that repeat.
+        sequence_parallel: Whether `tp` also splits the positions between its layers.
+        lazy_logits: Whether output layers put off their logits, so that a loss never makes them whole.
+        keep_matmuls: With "selective", how many of each block's first matmuls also keep their outputs.
+        offload_inputs: Whether a recomputed block's inputs wait in host memory.
+        memory_limit: The bytes that a rank may use, for "auto" and for accumulation. By default 85% of its device's.
+
+    Raises:
+        PlanError: On every rank, and with the model unchanged.
+    """
+    axes = Axes.of(_all_ranks() if mesh is None else mesh)
+    checks.require_unparallelized(model, axes)
+    checks.require_built(ep, schedule, fp8)
+    policies = checks.checked_policies(mp_policy, offload_policy)
+    options = BlockOptions(recompute or "none", keep_matmuls, offload_inputs, compile)
+    checks.require_valid(options, memory_limit)
+    chosen = None if blocks is None else checks.checked_blocks(model, blocks)
+    _take_first_weights(model, axes)
+    found = study(model, axes, Example.of(args, kwargs), chosen, sequence_parallel)
+    heads = {name: projection(model.get_submodule(name)) for name in found.heads if lazy_logits}
+    if recompute == "auto":
+        room = partial(free_bytes, model, axes, memory_limit)
+        options.fitters = Fitter(room), Fitter(room)
+    program = Program(model, axes, local_batches)
+
+    if axes.tensor is not None:
+        parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
+    for name in [*found.blocks, ""]:
+        fully_shard(model.get_submodule(name), mesh=axes.data, mp_policy=policies[0], offload_policy=policies[1])
+    for name in found.blocks:
+        BlockForward(model.get_submodule(name), program, options)
+    for name, layer in heads.items():
+        HeadForward(model.get_submodule(name), program, layer)  # type: ignore[arg-type]
+    adopt_model(program)
+    plan = ModelPlan(found.blocks, list(heads), found.tensor, program, options, policies, memory_limit, found.flops)
+    vars(model)["_parallel_plan"] = plan
+    return model
+
+
+def _all_ranks() -> DeviceMesh:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return init_device_mesh(device, (collectives.world().size,), mesh_dim_names=("dp",))
+
+
+@torch.no_grad()
+def _take_first_weights(model: nn.Module, axes: Axes) -> None:
+    """Ranks that were not seeded alike still train one model."""
+    group = axes.joint.group()
+    tensors = [x for x in (*model.parameters(), *model.buffers()) if not x.is_meta and x.layout == torch.strided]
+    first, *others = group.exchange([checksum(x) for x in tensors] if group.size > 1 else [])
+    for at, tensor in enumerate(tensors):
+        if any(other[at] != first[at] for other in others):
+            group.broadcast(values := tensor.to(axes.joint.device, memory_format=torch.contiguous_format, copy=True))
+            tensor.copy_(values)

@@ -1,0 +1,119 @@
+"""What `parallelize` decided for a model, and how it is printed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardmesh.parallel.analysis.flops import Flops
+from shardmesh.parallel.auto.planner import Plan
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
+from shardmesh.parallel.rows.forward import NO_ROWS, RowsForward
+from shardmesh.parallel.rows.scope import Program
+from shardmesh.parallel.tensor.forward import is_styled
+
+
+@dataclass
+class ModelPlan:
+    """What `parallelize` decided. `print` it.
+
+    Attributes:
+        blocks: The names of the repeated blocks.
+        heads: The names of the layers whose logits are lazy.
+        tensor: The tensor-parallel plan, as `auto_plan` gives it; empty without the axis `tp`.
+    """
+
+    blocks: list[str]
+    heads: list[str]
+    tensor: Plan
+    _program: Program
+    _options: BlockOptions
+    _policies: tuple[MixedPrecisionPolicy, OffloadPolicy]
+    _memory_limit: int | None
+    _flops: Flops | None
+
+    @property
+    def slow(self) -> dict[str, str]:
+        """Why a module's last call did not run on each rank's own rows, by the module's name."""
+        reasons = {name: forward.why_not_local for name, forward in self._forwards().items()}
+        return {name: why for name, why in reasons.items() if why and (why != NO_ROWS or name in self.blocks)}
+
+    def _forwards(self) -> dict[str, RowsForward]:
+        modules = self._program.model.named_modules()
+        return {
+            name: forward for name, module in modules if isinstance(forward := vars(module).get("forward"), RowsForward)
+        }
+
+    def __repr__(self) -> str:
+        axes, (precision, offload) = self._program.axes, self._policies
+        shards = axes.data.size(-1)
+        weights = [f"sharded over {shards} rank{'s' * (shards > 1)}"]
+        weights += [f"in {axes.data.size(0)} replicas"] * (axes.data.ndim > 1)
+        weights += [f"computed in {precision.param_dtype}"] * bool(precision.param_dtype)
+        weights += ["kept on the host"] * (type(offload) is not OffloadPolicy)
+        sections = {
+            "Blocks": [*_folded((name, "") for name in self.blocks), *self._block_options()] or ["none found"],
+            "Weights": [", ".join(weights)],
+            "Rows": self._rows(),
+            "Tensor parallelism": self._styles(),
+            "Lazy logits": [name or "(the model)" for name in self.heads],
+        }
+        lines = [f"{self._program.model._fsdp_plain_class.__name__} on {axes.joint}"]  # type: ignore[union-attr]
+        for title, entries in sections.items():
+            lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
+        return "\n".join(lines)
+
+    def _block_options(self) -> list[str]:
+        options, lines = self._options, ["compiled"] * self._options.compile
+        if options.recompute != "none":
+            blocks = [each for each in self._forwards().values() if isinstance(each, BlockForward)]
+            line = f"recomputed: {options.recompute}, {sum(each.was_recomputed for each in blocks)} of {len(blocks)}"
+            if options.recompute == "selective":
+                line += f", keeping attention, collectives and {options.keep_matmuls} matmuls"
+            lines.append(line + ", with their inputs on the host" * options.offload_inputs)
+        return lines
+
+    def _rows(self) -> list[str]:
+        program, forwards = self._program, self._forwards()
+        if program.axes.shares == 1:
+            return []
+        if program.local_batches:
+            return [f"each of {program.axes.shares} shares passes its own batch"]
+        lines, slow = [f"cut into {program.axes.shares} shares"], self.slow
+        asked = [name for name in self.blocks if forwards[name].was_asked]
+        lines += _folded((name, "runs on each rank's own rows") for name in asked if name not in slow)
+        lines += _folded((name, "is traced at its first call") for name in self.blocks if name not in asked)
+        how = {name: "gets all the rows" if is_styled(forwards[name].module) else "runs on DTensors" for name in slow}
+        return lines + _folded((name, f"{how[name]}, which is slow: {why}") for name, why in slow.items())
+
+    def _styles(self) -> list[str]:
+        plan = self.tensor
+        notes = {name: f", on DTensors, which is slow: {note}" for name, note in plan.notes.items() if note}
+        styles = _folded((name, f"{style!r}{notes.get(name, '')}") for name, style in plan.items())
+        return styles + _folded((name, f"stays whole: {why}") for name, why in plan.whole.items() if name not in plan)
+
+
+def _folded(entries: Iterable[tuple[str, str]]) -> list[str]:
+    """One line for the modules whose names differ only in their numbers."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, text in entries:
+        groups.setdefault((_numbers_hidden(name), _numbers_hidden(text)), []).append(f"{name or '(the model)'} {text}")
+    lines = [f"{name} ({len(found)}) {text}" if found[1:] else found[0] for (name, text), found in groups.items()]
+    return [line.rstrip() for line in lines]
+
+
+def _numbers_hidden(text: str) -> str:
+    return re.sub(r"(?<=\.)\d+\b|^\d+\b", "*", text)
+
+
+def plan_of(model: nn.Module) -> ModelPlan:
+    """The plan that `parallelize` made for a model. One rank alone may ask for it and print it."""
+    plan = vars(getattr(model, "_orig_mod", model)).get("_parallel_plan") if isinstance(model, nn.Module) else None
+    if plan is None:
+        raise PlanError(f"this {type(model).__name__} has not been given to parallelize")
+    return plan

@@ -1,0 +1,88 @@
+"""Studies a model on its example, before anything about it is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import nn
+
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.nested import found, mapped
+from shardmesh.parallel.analysis.blocks import find_blocks, find_heads
+from shardmesh.parallel.analysis.example import Example
+from shardmesh.parallel.analysis.flops import Flops, count_flops
+from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
+from shardmesh.parallel.analysis.trace import on_meta, stand_in
+from shardmesh.parallel.auto.planner import Plan, plan_from
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.batches import rows_in, size_of
+from shardmesh.parallel.training.microbatches import rows_between
+
+# Up to this many weights times tokens, the example runs on the real weights, and a tensor-parallel plan is checked
+# against them. That takes seconds on a CPU. Above it, the example runs on `meta`.
+_CHECKED_WORK = 1 << 32
+
+
+class Findings(NamedTuple):
+    blocks: list[str]
+    heads: list[str]
+    tensor: Plan
+    flops: Flops | None
+
+
+def study(
+    model: nn.Module, axes: Axes, example: Example, blocks: Sequence[str] | None, sequence_parallel: bool
+) -> Findings:
+    """It communicates only to agree: an error on one rank is raised on all."""
+    example = Example(*mapped(DTensor.full_tensor, (example.args, example.kwargs), DTensor))
+    analysis, failure = None, None
+    if example.args or example.kwargs:
+        try:
+            analysis = _analysis(model, example, in_all_modes=axes.tensor is not None)
+        except ExampleError as error:
+            failure = error
+    elif axes.tensor is not None:
+        raise PlanError("parallelize needs an example call to plan the axis tp: give it args= or kwargs=")
+    for rank, told in zip(axes.joint.group().ranks, axes.joint.group().exchange(failure and str(failure)), strict=True):
+        if told is not None:
+            raise PlanError(f"parallelize {told}{'' if failure else f' (on rank {rank})'}") from failure
+    traced = model if analysis is None else analysis.model
+    trace = None if analysis is None else analysis.traces[0]
+    blocks = find_blocks(traced, trace) if blocks is None else list(blocks)
+    tensor = Plan() if analysis is None or axes.tensor is None else plan_from(analysis, axes.tensor, sequence_parallel)
+    flops = analysis and count_flops(analysis.traces[0], *size_of((analysis.example.args, analysis.example.kwargs)))
+    findings = Findings(blocks, find_heads(traced, blocks, trace), tensor, flops)
+    first, *others = axes.joint.group().exchange([findings.blocks, findings.heads, repr(dict(tensor))])
+    if any(other != first for other in others):
+        raise PlanError("the ranks' examples take different paths through the model; give parallelize one example")
+    return findings
+
+
+def _analysis(model: nn.Module, example: Example, in_all_modes: bool) -> ModelAnalysis:
+    """On as little as will run: two rows rather than all, and no weights rather than large ones."""
+    examples, arguments = [example], (example.args, example.kwargs)
+    if (rows_in(found(arguments)) or 0) > 2:
+        with suppress(PlanError):
+            examples.insert(0, Example(*rows_between(arguments, 0, 2, None)))
+    rows, length = size_of((examples[0].args, examples[0].kwargs))
+    tokens = max(rows * length, *(x.numel() // 1024 for x in found((examples[0].args, examples[0].kwargs))), 0)
+    weights = list(model.parameters())
+    is_large = tokens * sum(x.numel() for x in weights) > _CHECKED_WORK
+    on_real = not any(x.is_meta for x in weights)
+    models = [stand_in(model, on_meta), model] if is_large and on_real else [model]
+    *attempts, last = [(each, given) for each in models for given in examples]
+    for each, given in attempts:
+        with suppress(ExampleError):
+            return ModelAnalysis(each, _beside(each, given), in_all_modes)
+    return ModelAnalysis(last[0], _beside(*last), in_all_modes)
+
+
+def _beside(model: nn.Module, example: Example) -> Example:
+    """A model may wait on the CPU while its batch is on the GPU, or the reverse."""
+    device = next(model.parameters()).device
+    if device.type == "meta":
+        return example
+    return Example(*mapped(lambda x: x if x.is_meta else x.to(device), (example.args, example.kwargs)))
