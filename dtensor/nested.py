@@ -81,6 +81,15 @@ def found(value: Any, kind: Any = Tensor, within: tuple[int, ...] = ()) -> list[
     return [leaf for item in items.values() for leaf in found(item, kind, within)]
 
 
+def is_per_row(value: Any, count: int | None) -> bool:
+    """Whether a part of a batch of `count` rows has an item for each, as a list of texts or of images' targets has."""
+    if type(value) not in (list, tuple) or len(value) != count:
+        return False
+    if tensors := found(value):
+        return any(x.shape[:1] != (count,) for x in tensors)
+    return type(value) is list or all(isinstance(item, str) for item in value)
+
+
 def named_tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     """Each tensor, with the expression that reaches it from `path`."""
     if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model from Hugging Face on a text file, with an automatic plan under FSDP.
+"""Fine-tune a causal language model from Hugging Face on a text file, on any mesh.
 
     shardmesh run --standalone --nproc-per-node 4 examples/finetune.py --tp 2 --text notes.txt --out tuned
 
@@ -10,7 +10,6 @@ import argparse
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from corpus import batch_at, read_text
 from huggingface_hub import snapshot_download
@@ -20,8 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from shardmesh import collectives
 from shardmesh.checkpoint import export_pretrained, load_pretrained
-from shardmesh.dtensor import DeviceMesh, init_device_mesh, manual_seed
-from shardmesh.parallel import auto_plan, fully_shard, parallelize_module
+from shardmesh.dtensor import DeviceMesh, init_device_mesh
+from shardmesh.parallel import Meter, forward_backward, parallelize, plan_of
 
 
 def say(text: object) -> None:
@@ -32,30 +31,26 @@ def say(text: object) -> None:
 def load_model(folder: str, mesh: DeviceMesh, example: Tensor, show_plan: bool) -> nn.Module:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
-    if mesh["tp"].size() > 1:
-        plan = auto_plan(model, mesh["tp"], args=(example,), kwargs={"use_cache": False}, sequence_parallel=True)
-        say(plan if show_plan else f"the plan has styles for {len(plan)} modules, and leaves {len(plan.whole)} whole")
-        parallelize_module(model, mesh["tp"], plan)
-    for block in [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]:
-        fully_shard(block, mesh=mesh["dp"])
-    fully_shard(model, mesh=mesh["dp"])
+    parallelize(model, mesh, args=(example,), kwargs={"use_cache": False})
+    if show_plan:
+        say(plan_of(model))
     load_pretrained(model, folder)
     return model.train()
 
 
-def train(model: nn.Module, tokens: Tensor, dp: DeviceMesh, args: argparse.Namespace) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+def next_token_loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    inputs, targets = batch
+    return F.cross_entropy(model(inputs, use_cache=False).logits.flatten(0, 1), targets.flatten())
+
+
+def train(model: nn.Module, tokens: Tensor, args: argparse.Namespace) -> None:
+    optimizer, meter = torch.optim.AdamW(model.parameters(), lr=args.lr), Meter(model)
     for step in range(1, args.steps + 1):
-        batch = batch_at(tokens, step, args.batch, args.length)
-        inputs, targets = (part.chunk(dp.size())[dp.get_local_rank()].to(dp.device) for part in batch)
-        loss = F.cross_entropy(model(inputs, use_cache=False).logits.flatten(0, 1), targets.flatten())
-        loss.backward()
+        loss = forward_backward(model, batch_at(tokens, step, args.batch, args.length), loss_fn=next_token_loss)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        total = loss.detach()
-        dist.all_reduce(total, group=dp.get_group())
-        say(f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {total.item() / dp.size():.4f}")
+        say(f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {loss.item():.4f}  {meter.read()}")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -64,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--encoding", help="of that file (default: UTF-8, or what its byte-order mark says)")
     parser.add_argument("--out", type=Path, help="the folder to write the tuned model to")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--show-plan", action="store_true", help="print the tensor-parallel plan")
+    parser.add_argument("--show-plan", action="store_true", help="print what is split how")
     for name, kind, default, meaning in (
         ("model", str, "distilbert/distilgpt2", "a name on the Hugging Face hub, or a folder"),
         ("tp", positive, 1, "ranks that split each layer; FSDP takes the rest"),
@@ -82,10 +77,8 @@ def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
     ranks = collectives.world().size
-    if ranks % args.tp or args.batch % (ranks // args.tp):
-        parser.error(
-            f"--tp ({args.tp}) must divide the {ranks} ranks, and what is left must divide --batch ({args.batch})"
-        )
+    if ranks % args.tp:
+        parser.error(f"--tp ({args.tp}) must divide the {ranks} ranks")
     try:
         text, folder = read_text(args.text, args.encoding), args.model
         if not Path(folder).is_dir():
@@ -102,8 +95,8 @@ def main() -> None:
     mesh = init_device_mesh(args.device, (ranks // args.tp, args.tp), mesh_dim_names=("dp", "tp"))
     model = load_model(folder, mesh, batch_at(tokens, 0, 2, args.length)[0], args.show_plan)
     say(f"{args.model}, {len(tokens):,} tokens of text, FSDP {ranks // args.tp} x TP {args.tp} on {args.device}")
-    manual_seed(args.seed, mesh)
-    train(model, tokens, mesh["dp"], args)
+    torch.manual_seed(args.seed)
+    train(model, tokens, args)
     if args.out:
         export_pretrained(model, args.out)
         if mesh.get_rank() == 0:

@@ -9,11 +9,9 @@ The second command resumes the first on another mesh. Without dropout, the losse
 import argparse
 import contextlib
 import json
-import time
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from corpus import batch_at, byte_tokens, read_text
 from llama import Llama
@@ -21,72 +19,34 @@ from torch import Tensor
 
 from shardmesh import collectives
 from shardmesh.checkpoint import Checkpointer
-from shardmesh.dtensor import DeviceMesh, Replicate, Shard, init_device_mesh, manual_seed
-from shardmesh.parallel import (
-    ColwiseParallel,
-    MixedPrecisionPolicy,
-    ParallelStyle,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
-    fully_shard,
-    parallelize_module,
-)
+from shardmesh.dtensor import DeviceMesh, init_device_mesh
+from shardmesh.parallel import Meter, MixedPrecisionPolicy, forward_backward, parallelize
 
 
-def tensor_parallel_plan() -> dict[str, ParallelStyle]:
-    """Between the layers each rank holds a part of the sequence; inside them, a part of the heads or hidden units."""
-    sequence, whole = Shard(1), Replicate()
-    gather = PrepareModuleInput(input_layouts=sequence, desired_input_layouts=whole, use_local_output=True)
-    local = SequenceParallel(use_local_output=True)
-    return {
-        "embedding": RowwiseParallel(input_layouts=whole, output_layouts=sequence),
-        "blocks.*.attention_norm": local,
-        "blocks.*.attention": gather,
-        "blocks.*.attention.query": ColwiseParallel(),
-        "blocks.*.attention.key": ColwiseParallel(),
-        "blocks.*.attention.value": ColwiseParallel(),
-        "blocks.*.attention.out": RowwiseParallel(output_layouts=sequence),
-        "blocks.*.feed_forward_norm": local,
-        "blocks.*.feed_forward": gather,
-        "blocks.*.feed_forward.gate": ColwiseParallel(),
-        "blocks.*.feed_forward.up": ColwiseParallel(),
-        "blocks.*.feed_forward.down": RowwiseParallel(output_layouts=sequence),
-        "blocks.*.dropout": local,
-        "norm": local,
-        "head": ColwiseParallel(input_layouts=sequence, output_layouts=whole),
-    }
-
-
-def build_model(args: argparse.Namespace, mesh: DeviceMesh) -> Llama:
+def build_model(args: argparse.Namespace, mesh: DeviceMesh, example: Tensor) -> Llama:
     """Shard the model before it has any memory, so that no rank ever holds all of it."""
     with torch.device("meta"):
         model = Llama(256, args.width, args.layers, args.heads, args.dropout)
-    if args.tp > 1:
-        parallelize_module(model, mesh["tp"], tensor_parallel_plan())
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if args.bf16 else MixedPrecisionPolicy()
-    for block in model.blocks:
-        if args.compile:
-            block.compile(fullgraph=True)
-        fully_shard(block, mesh=mesh["dp"], mp_policy=policy)
-    fully_shard(model, mesh=mesh["dp"], mp_policy=policy)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if args.bf16 else None
+    parallelize(model, mesh, args=(example,), mp_policy=policy, compile=args.compile)
     model.to_empty(device=mesh.device)
-    manual_seed(args.seed, mesh)
+    torch.manual_seed(args.seed)
     model.initialize()
     return model
 
 
-def train_step(model: Llama, optimizer: torch.optim.Optimizer, batch: tuple[Tensor, Tensor], dp: DeviceMesh) -> float:
-    """Learn from this rank's share of the batch, and return the loss on all of it."""
-    inputs, targets = (part.chunk(dp.size())[dp.get_local_rank()].to(dp.device) for part in batch)
-    loss = F.cross_entropy(model(inputs).float().flatten(0, 1), targets.flatten())
-    loss.backward()
+def next_token_loss(model: Llama, batch: tuple[Tensor, Tensor]) -> Tensor:
+    inputs, targets = batch
+    return F.cross_entropy(model(inputs).float().flatten(0, 1), targets.flatten())
+
+
+def train_step(model: Llama, optimizer: torch.optim.Optimizer, batch: tuple[Tensor, Tensor]) -> float:
+    """Every rank passes the whole batch, and gets the loss on all of it."""
+    loss = forward_backward(model, batch, loss_fn=next_token_loss)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    total = loss.detach()
-    dist.all_reduce(total, group=dp.get_group())
-    return total.item() / dp.size()
+    return loss.item()
 
 
 def train(args: argparse.Namespace, tokens: Tensor, mesh: DeviceMesh) -> None:
@@ -94,7 +54,7 @@ def train(args: argparse.Namespace, tokens: Tensor, mesh: DeviceMesh) -> None:
         if mesh.get_rank() == 0:
             print(line, flush=True)
 
-    model = build_model(args, mesh)
+    model = build_model(args, mesh, batch_at(tokens, 0, 2, args.length)[0])
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     weights = sum(parameter.numel() for parameter in model.parameters())
     say(f"{weights:,} weights, {len(tokens):,} bytes of text, FSDP {mesh['dp'].size()} x TP {args.tp} on {args.device}")
@@ -110,12 +70,11 @@ def train(args: argparse.Namespace, tokens: Tensor, mesh: DeviceMesh) -> None:
         if done >= args.steps:
             say(f"nothing to do: give more than --steps {done} to go on")
             return
+        meter = Meter(model)
         for step in range(done + 1, args.steps + 1):
-            start = time.perf_counter()
-            loss = train_step(model, optimizer, batch_at(tokens, step, args.batch, args.length), mesh["dp"])
-            speed = args.batch * args.length / (time.perf_counter() - start)
+            loss = train_step(model, optimizer, batch_at(tokens, step, args.batch, args.length))
             if step % args.print_every == 0 or step in (done + 1, args.steps):
-                say(f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {loss:.4f}  {speed:,.0f} tokens/s")
+                say(f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {loss:.4f}  {meter.read()}")
             if args.log and mesh.get_rank() == 0:
                 with args.log.open("a") as log:
                     print(json.dumps({"step": step, "loss": loss}), file=log)
@@ -170,10 +129,7 @@ def main() -> None:
     ranks = collectives.world().size
     for whole, size, part, count in (
         ("the number of ranks", ranks, "--tp", args.tp),
-        ("--heads", args.heads, "--tp", args.tp),
-        ("--length", args.length, "--tp", args.tp),
         ("--width", args.width, "twice --heads", 2 * args.heads),
-        ("--batch", args.batch, "the number of data-parallel ranks", ranks // args.tp),
     ):
         if size % count:
             parser.error(f"{whole} ({size}) must be a multiple of {part} ({count})")

@@ -12,6 +12,7 @@ from shardmesh.parallel.fsdp import (
     register_fsdp_forward_method,
 )
 from shardmesh.parallel.graphs import capture
+from shardmesh.parallel.loading.loader import DataLoader
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
 from shardmesh.parallel.tensor.loss import loss_parallel
 from shardmesh.parallel.tensor.plan import parallelize_module
@@ -21,6 +22,7 @@ from shardmesh.parallel.tensor.styles import ColwiseParallel, ParallelStyle, Row
 from shardmesh.parallel.tensor.weights import ParameterParallel
 from shardmesh.parallel.training.accumulation import forward_backward
 from shardmesh.parallel.training.gathering import gathered
+from shardmesh.parallel.training.meter import Meter
 from shardmesh.parallel.training.parallelizing import parallelize
 from shardmesh.parallel.training.plan import plan_of
 from shardmesh.parallel.verification.compare import verify
@@ -28,7 +30,9 @@ from shardmesh.parallel.verification.compare import verify
 __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
+    "DataLoader",
     "FSDPModule",
+    "Meter",
     "MixedPrecisionPolicy",
     "MultiheadAttentionParallel",
     "OffloadPolicy",

@@ -13,6 +13,10 @@ def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, *call_site(), registry=_shown)
 
 
+def is_count(value: Any, least: int = 1) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
 class PlanError(ValueError, RuntimeError):
     """A plan or style that does not fit the module, the mesh or the values. Raised on every rank alike."""
 

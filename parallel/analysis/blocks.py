@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks and its output layers, from its tree of modules and what an example did."""
+"""Finds a model's repeated blocks, from its tree of modules and what an example did."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import pairwise
 from torch import nn
 
 from shardmesh.parallel.analysis.layers import projection
-from shardmesh.parallel.analysis.trace import Call, Trace, Value, values_in
+from shardmesh.parallel.analysis.trace import Call, Trace, values_in
 
 
 def find_blocks(model: nn.Module, trace: Trace | None) -> list[str]:
@@ -81,27 +81,3 @@ def _feeds(earlier: Call, later: Call) -> bool:
         seen |= inputs
         waiting += inputs
     return False
-
-
-def find_heads(model: nn.Module, blocks: list[str], trace: Trace | None) -> list[str]:
-    """The linear layers outside the blocks that widen their input, and whose output no other weight meets."""
-    inside = {module for name in blocks for module in model.get_submodule(name).modules()}
-    followed = set() if trace is None else _followed(trace)
-    heads = []
-    for name, module in model.named_modules():
-        if module not in inside and name not in followed and (layer := projection(module)) is not None:
-            shape = getattr(module, layer.weight).shape
-            if shape[layer.out_dim] > shape[1 - layer.out_dim]:
-                heads.append(name)
-    return heads
-
-
-def _followed(trace: Trace) -> set[str]:
-    needed: set[Value] = set()
-    for call in trace.calls[1:]:
-        if any(parameter.ndim > 1 for parameter in call.module.parameters(recurse=False)):
-            needed.update(values_in(call.arguments))
-    for op in reversed(trace.ops):
-        if not needed.isdisjoint(op.outputs):
-            needed.update(op.inputs)
-    return {call.name for call in trace.calls if not needed.isdisjoint(values_in(call.result))}

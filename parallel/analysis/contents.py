@@ -29,18 +29,20 @@ class Contents:
     Attributes:
         tensors: Each once, in order.
         form: Equal for values that differ only in their tensors and in numbers other than zero.
-        holders: For each tensor, the outermost object around it that is no plain container, if there is one.
+        places: Each tensor as often as it is held, with the outermost object around it that is no plain container.
     """
 
     def __init__(self, value: Any) -> None:
         self.tensors: list[Tensor] = []
-        self.holders: list[Any] = []
+        self.places: list[tuple[Tensor, Any]] = []
         self.form: list[Any] = []
         self._seen: dict[int, int] = {}
         self._visit(value, None)
 
     def _visit(self, value: Any, holder: Any) -> None:
         kind = type(value)
+        if isinstance(value, Tensor):
+            self.places.append((value, holder))
         if kind in _SCALARS:
             self.form.append(value if kind is str or value is None else bool(value))
         elif id(value) in self._seen:
@@ -49,7 +51,6 @@ class Contents:
             self._seen[id(value)] = len(self.form)
             self.form.append(Tensor)
             self.tensors.append(value)
-            self.holders.append(holder)
         else:
             parts = _parts(value) or {}
             if kind is not tuple:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from shardmesh.parallel.analysis.rows import bases_of
-from shardmesh.parallel.analysis.trace import Op, Trace, Value
+from shardmesh.parallel.analysis.trace import Op, Trace, weight_behind
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def count_flops(trace: Trace, rows: int, length: int) -> Flops:
     causal = {op.call for op in trace.ops if op.name == "tril" or getattr(op.call.module, "is_causal", None) is True}
     for op in trace.ops:
         if flops := _flops(op):
-            weights = [weight for x in op.inputs if len(x.shape) > 1 and (weight := _weight_behind(x))]
+            weights = [weight for x in op.inputs if len(x.shape) > 1 and (weight := weight_behind(x))]
             if not weights:
                 attention += flops / 2 if op.call in causal or op.arguments.get("is_causal") else flops
             elif any(weight.requires_grad for weight in weights):
@@ -57,12 +56,3 @@ def _flops(op: Op) -> int:
         query, key, value = (x.shape for x in op.inputs[:3])
         return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     return 0
-
-
-def _weight_behind(value: Value) -> Value | None:
-    """The parameter of which this is a view, a copy or a selection."""
-    while (value := [value, *bases_of(value)][-1]).parameter is None:
-        if value.maker is None or value.maker.name not in ("_to_copy", "clone", "index", "_unsafe_view"):
-            return None
-        value = value.maker.inputs[0]
-    return value

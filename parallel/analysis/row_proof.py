@@ -18,8 +18,8 @@ from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
-from shardmesh.parallel.analysis.rows import COUNTS, NotRowWise, RowPropagator, Rows, bases_of
-from shardmesh.parallel.analysis.trace import Op, Trace, Value, aten
+from shardmesh.parallel.analysis.rows import COUNTS, NotRowWise, RowPropagator, Rows
+from shardmesh.parallel.analysis.trace import Op, Trace, Value, aten, bases_of
 from shardmesh.parallel.analysis.twin import SMALL, bare_twin, blank, like
 
 _CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "max", "min"})
@@ -29,7 +29,7 @@ _SAME_WORK = {"clone": [], "_unsafe_view": [], "bmm": ["mm"], "mv": ["mm"], "add
 
 
 class Output(NamedTuple):
-    """A tensor that a call returns, or leaves in one of its arguments."""
+    """A tensor that a call returns, or that its arguments hold afterwards."""
 
     rows: Rows | None
     dim_order: list[int]
@@ -40,7 +40,7 @@ class Proof:
     """What is known of a call that treats each row by itself.
 
     Attributes:
-        outputs: The new tensors in the call's arguments and result afterwards, in the order of `Contents`.
+        outputs: One for each of the `Contents.places` in the call's arguments and result afterwards.
         written: The places of the arguments that it changes in place.
         draws: Whether it draws random numbers.
     """
@@ -80,7 +80,7 @@ def prove(question: Question) -> Proof | str:
 
 def _proof(question: Question, two: _Run, three: _Run) -> Proof:
     propagator = RowPropagator({x: rows for x, rows in zip(two.inputs, question.rows, strict=True) if rows})
-    propagator.follow_all(two.trace.ops, three.trace.ops)
+    propagator.follow_all(two.trace.ops, three.trace.ops, _needed(two))
     rows, ops = propagator.rows, two.trace.ops
     if not two.trace.kept.isdisjoint(rows):
         raise NotRowWise("keeps a value that it computed from its rows")
@@ -94,6 +94,16 @@ def _proof(question: Question, two: _Run, three: _Run) -> Proof:
     written = {base for op in ops if op.written for base in (op.written, *bases_of(op.written))}
     places = frozenset(at for at, value in enumerate(two.inputs) if value in written)
     return Proof(outputs, places, any(op.is_random for op in ops))
+
+
+def _needed(run: _Run) -> set[Op]:
+    """The others' results are at most asked for their shapes."""
+    values, ops = {value for value, _ in run.outputs} | run.trace.kept | run.trace.watched, set()
+    for op in reversed(run.trace.ops):
+        if op.written or op.is_random or not op.outputs or not values.isdisjoint(op.outputs) or op.name == "nonzero":
+            values.update(op.inputs)
+            ops.add(op)
+    return ops
 
 
 def _returned(rows: Rows | None) -> Rows | None:
@@ -130,9 +140,8 @@ class _Run(nn.Module):
         self.inputs = [self.trace.value_of(x) for x in made.values()]
         args, kwargs = replaced(lambda x: made[id(x)], self._question.arguments, in_place=False)
         result = vars(self)["_twin"].forward(*args, **kwargs)
-        old = set(map(id, made.values()))
-        new = [x for x in Contents((args, kwargs, result)).tensors if id(x) not in old]
-        self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x in new]
+        after = [x for x, _ in Contents((args, kwargs, result)).places]
+        self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x in after]
         made.clear()
 
     def _stand_in(self, x: Tensor, rows: Rows | None) -> Tensor:

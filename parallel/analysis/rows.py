@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from shardmesh.parallel.analysis.layers import NORMS, RESHAPES, is_pointwise
-from shardmesh.parallel.analysis.trace import Op, Value, values_in
+from shardmesh.parallel.analysis.trace import Op, Value, bases_of, values_in
 
 
 def _names(text: str) -> frozenset[str]:
@@ -78,12 +78,13 @@ class RowPropagator:
         self.routes = self.reads_counts = False
         self._grown: dict[Value, int | None] = {}
 
-    def follow_all(self, ops: Sequence[Op], others: Sequence[Op]) -> None:
+    def follow_all(self, ops: Sequence[Op], others: Sequence[Op], needed: set[Op]) -> None:
         if [op.func for op in ops] != [op.func for op in others]:
             raise NotRowWise("runs other ops for another number of rows")
         for op, other in zip(ops, others, strict=True):
             try:
-                self._follow(op, other)
+                if op in needed:
+                    self._follow(op, other)
             except NotRowWise as error:
                 place = f" in {op.call.name}" if op.call.name else ""
                 raise NotRowWise(f"{error} ({op.name}{place})") from None
@@ -381,14 +382,6 @@ class RowPropagator:
 
     def _op_index_put(self, op: Op) -> Rows:
         return self._write(op, self._indices(op), [op.arguments["values"]])
-
-
-def bases_of(value: Value) -> list[Value]:
-    """The tensors of which this is a view."""
-    bases = []
-    while value.maker is not None and value.maker.func.is_view:
-        bases.append(value := value.maker.inputs[0])
-    return bases
 
 
 def _dims(dims: Any, ndim: int) -> list[int]:

@@ -86,6 +86,23 @@ def values_in(tree: Any) -> list[Value]:
     return found(tree, Value)
 
 
+def bases_of(value: Value) -> list[Value]:
+    """The tensors of which this is a view."""
+    bases = []
+    while value.maker is not None and value.maker.func.is_view:
+        bases.append(value := value.maker.inputs[0])
+    return bases
+
+
+def weight_behind(value: Value) -> Value | None:
+    """The parameter of which this is a view, a copy or a selection."""
+    while (value := [value, *bases_of(value)][-1]).parameter is None:
+        if value.maker is None or value.maker.name not in ("_to_copy", "clone", "index", "_unsafe_view"):
+            return None
+        value = value.maker.inputs[0]
+    return value
+
+
 class Trace(DispatchMode):
     """Records the module's forward pass. `calls[0]` is the module's own call.
 

@@ -5,19 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor, Replicate, Shard
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.layers import Projection
 from shardmesh.parallel.logits.lazy import LazyLogits
 from shardmesh.parallel.logits.recipe import Recipe
 from shardmesh.parallel.logits.slices import Vocabulary
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.forward import RowsForward, computed
-from shardmesh.parallel.rows.scope import Program
+from shardmesh.parallel.rows.scope import OuterMode, Program, scope
 
 
-class HeadForward(RowsForward):
+def make_lazy(module: nn.Module, program: Program, layer: Projection | None, weights: list[str]) -> None:
+    """For a linear layer, or for a module whose own code multiplies by these weights of the model."""
+    if layer is not None:
+        _LayerForward(module, program, layer)
+    else:
+        _ProductForward(module, program, weights)
+
+
+class _LayerForward(RowsForward):
+    _is_on_own_rows = False
+
     def __init__(self, module: nn.Module, program: Program, layer: Projection) -> None:
         super().__init__(module, program)
         self.layer = layer
@@ -25,8 +37,6 @@ class HeadForward(RowsForward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         logits = None if self._is_on_own_rows else self._lazy(args, kwargs, is_global=False)
         return super().run(args, kwargs) if logits is None else logits
-
-    _is_on_own_rows = False
 
     def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (logits := self._lazy(args, kwargs, is_global=True)) is not None:
@@ -42,6 +52,42 @@ class HeadForward(RowsForward):
         weight = getattr(self.module, self.layer.weight)
         bias = getattr(self.module, self.layer.bias) if self.layer.bias else None
         return lazy_linear(x, weight.t() if self.layer.out_dim else weight, bias, self.program.axes, is_global)
+
+
+class _ProductForward(RowsForward):
+    def __init__(self, module: nn.Module, program: Program, weights: list[str]) -> None:
+        super().__init__(module, program, is_outer=True)
+        self.weights = weights
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        places = [name.rpartition(".") for name in self.weights]
+        weights = [getattr(self.program.model.get_submodule(owner), name, None) for owner, _, name in places]
+        with _LazyProducts(weights, self.program.axes, scope.is_local):
+            return super().run(args, kwargs)
+
+
+class _LazyProducts(OuterMode):
+    """Catches `F.linear(x, weight)` and `x @ weight.T`, as a head that is tied by hand is written."""
+
+    def __init__(self, weights: list[Any], axes: Axes, is_local: bool) -> None:
+        super().__init__()
+        self.weights, self.axes, self.is_local = weights, axes, is_local
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _PRODUCTS and len(args) > 1 and kwargs.keys() <= {"bias"} and scope.is_local == self.is_local:
+            x, matrix, bias = (*args, kwargs.get("bias"))[:3]
+            is_plain = (
+                not isinstance(matrix, DTensor) and not isinstance(bias, DTensor) and not isinstance(x, LazyLogits)
+            )
+            if is_plain and matrix.ndim == 2 and any(matrix is w or private.base_of(matrix) is w for w in self.weights):
+                logits = lazy_linear(x, matrix if func is F.linear else matrix.t(), bias, self.axes, not self.is_local)
+                if logits is not None:
+                    return logits
+        return func(*args, **kwargs)
+
+
+_PRODUCTS = {F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__}
 
 
 def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, is_global: bool) -> Tensor | None:

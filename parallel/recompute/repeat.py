@@ -27,8 +27,7 @@ class RepeatableCall:
     """
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments) -> None:
-        contents = Contents(arguments)
-        self.inputs = [x for x, holder in zip(contents.tensors, contents.holders, strict=True) if holder is None]
+        self.inputs = list({id(x): x for x, holder in Contents(arguments).places if holder is None}.values())
         places = {id(x): _Input(at) for at, x in enumerate(self.inputs)}
         self._template = replaced(lambda x: places.get(id(x), x), arguments, in_place=False)
         self._function, self._scope = function, (scope.program, scope.is_local)

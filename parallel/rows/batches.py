@@ -58,8 +58,7 @@ def _summary(x: Tensor) -> dict[str, Any]:
 def count_call(program: Program, batch: Any, is_own: bool) -> None:
     rows, length = size_of(batch)
     key = length, torch.is_grad_enabled()
-    if program.rows_seen is not None:
-        program.rows_seen[key] = program.rows_seen.get(key, 0) + rows * (program.axes.shares if is_own else 1)
+    program.rows_seen[key] = program.rows_seen.get(key, 0) + rows * (program.axes.shares if is_own else 1)
 
 
 def size_of(batch: Any) -> tuple[int, int]:

@@ -105,7 +105,8 @@ class RowsForward:
         is_own = batches.is_own_batch(program, (args, kwargs))
         if not in_backward():
             batches.require_same_batch(program, dict(enumerate(args)) | kwargs, "the argument ")
-            batches.count_call(program, (args, kwargs), is_own)
+            if self.module is model:
+                batches.count_call(program, (args, kwargs), is_own)
         with running(program, is_own), ExitStack() as stack:
             if not is_own:
                 result = self.run_on_global(*batches.split_by_rows((args, kwargs), program.axes))
@@ -171,8 +172,7 @@ class RowsForward:
             raise
         for at in (at for at in written if own[at] is not given[at]):
             given[at].copy_(border.leave(own[at], rows[at]))
-        after = Contents((*arguments, result))
-        new = [pair for pair in zip(after.tensors, after.holders, strict=True) if id(pair[0]) not in outward]
+        new = Contents((*arguments, result)).places
         outputs = proof.outputs if proof else [Output(None, list(range(x.ndim))) for x, _ in new]
         if [len(output.dim_order) for output in outputs] != [x.ndim for x, _ in new]:
             raise PlanError(
@@ -180,6 +180,8 @@ class RowsForward:
                 "pass what changes its outputs as an argument, or keep it in a bool attribute"
             )
         for (x, holder), output in zip(new, outputs, strict=True):
+            if id(x) in outward:
+                continue
             outward[id(x)] = border.leave(x, *output)
             if _is_cache(holder) and not (reads_cache or isinstance(x, DTensor)):
                 outward[id(x)] = border.axes.on_data_axes(outward[id(x)])
@@ -224,7 +226,7 @@ def adopt_model(program: Program) -> None:
 
 
 def _outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    if not _is_fixed(module):
+    if not getattr(vars(module).get("forward"), "is_block", False):
         yield module
         for child in module.children():
             yield from _outside_blocks(child)

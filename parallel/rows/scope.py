@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -22,7 +22,7 @@ class Program:
         local_batches: Whether a plain argument is each rank's own batch, and not the whole one.
         is_gathered: Whether `gathered` holds the weights whole.
         is_generating: Whether `generate` is running, which gets whole outputs.
-        rows_seen: Once a `Meter` asks: how many rows the model has taken, by their length and the grad mode.
+        rows_seen: For `Meter`: how many rows the model has taken, by their length and the grad mode.
     """
 
     model: nn.Module
@@ -30,7 +30,7 @@ class Program:
     local_batches: bool
     is_gathered: bool = False
     is_generating: bool = False
-    rows_seen: dict[tuple[int, bool], int] | None = None
+    rows_seen: dict[tuple[int, bool], int] = field(default_factory=dict)
 
 
 class OuterMode(TorchFunctionMode):

@@ -17,12 +17,11 @@ from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import entries, found
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.errors import PlanError, is_count
 from shardmesh.parallel.fsdp.accumulating import AccumulationScope
 from shardmesh.parallel.fsdp.unit import Unit, sort_leaves
 from shardmesh.parallel.rows import batches as batching
 from shardmesh.parallel.rows.scope import Program, known_alike
-from shardmesh.parallel.training.checks import is_count
 from shardmesh.parallel.training.memory import free_bytes, gathered_bytes, units_of
 from shardmesh.parallel.training.microbatches import cut
 from shardmesh.parallel.training.plan import ModelPlan, plan_of

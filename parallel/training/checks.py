@@ -11,17 +11,13 @@ import xxhash
 from torch import nn
 
 from shardmesh.dtensor import DTensor
-from shardmesh.parallel.errors import NotBuiltError, PlanError
+from shardmesh.parallel.errors import NotBuiltError, PlanError, is_count
 from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from shardmesh.parallel.recompute.block import BlockOptions
 from shardmesh.parallel.rows.axes import Axes
 
 _SCHEDULES = ("1f1b", "interleaved", "zero_bubble")
 _RECOMPUTE = ("none", "selective", "full", "auto")
-
-
-def is_count(value: Any, least: int = 1) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
 def require_unparallelized(model: nn.Module, axes: Axes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from shardmesh.collectives import functional
 from shardmesh.dtensor import DTensor, Shard
-from shardmesh.dtensor.nested import entries, found, rebuilt
+from shardmesh.dtensor.nested import entries, found, is_per_row, rebuilt
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.batches import rows_in
@@ -46,15 +45,6 @@ def rows_between(batch: Any, start: int, stop: int, axes: Axes | None) -> Any:
         return rebuilt(value, {key: visit(part, f"{path}[{key!r}]") for key, part in parts.items()}) if parts else value
 
     return visit(batch, "batch")
-
-
-def is_per_row(value: Any, count: int | None) -> bool:
-    """A list of texts, say, or of each image's targets. A list of tensors that all have the rows is none."""
-    if type(value) not in (list, tuple) or len(value) != count:
-        return False
-    if all(isinstance(item, str | Mapping) for item in value):
-        return not (tensors := found(value)) or any(x.shape[:1] != (count,) for x in tensors) or count == 1
-    return type(value) is list and not (found(value) and all(x.shape[:1] == (count,) for x in found(value)))
 
 
 def _sent_rows(x: DTensor, start: int, stop: int, axes: Axes) -> Tensor:

@@ -14,7 +14,7 @@ from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from shardmesh.parallel.logits.head import HeadForward
+from shardmesh.parallel.logits.head import make_lazy
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.rows.axes import Axes
@@ -88,7 +88,8 @@ def parallelize(
     chosen = None if blocks is None else checks.checked_blocks(model, blocks)
     _take_first_weights(model, axes)
     found = study(model, axes, Example.of(args, kwargs), chosen, sequence_parallel)
-    heads = {name: projection(model.get_submodule(name)) for name in found.heads if lazy_logits}
+    heads = found.heads if lazy_logits else {}
+    layers = {name: projection(model.get_submodule(name)) for name in heads}
     if recompute == "auto":
         room = partial(free_bytes, model, axes, memory_limit)
         options.fitters = Fitter(room), Fitter(room)
@@ -100,8 +101,8 @@ def parallelize(
         fully_shard(model.get_submodule(name), mesh=axes.data, mp_policy=policies[0], offload_policy=policies[1])
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
-    for name, layer in heads.items():
-        HeadForward(model.get_submodule(name), program, layer)  # type: ignore[arg-type]
+    for name, weights in heads.items():
+        make_lazy(model.get_submodule(name), program, layers[name], weights)
     adopt_model(program)
     plan = ModelPlan(found.blocks, list(heads), found.tensor, program, options, policies, memory_limit, found.flops)
     vars(model)["_parallel_plan"] = plan

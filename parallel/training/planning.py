@@ -10,9 +10,10 @@ from torch import nn
 
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found, mapped
-from shardmesh.parallel.analysis.blocks import find_blocks, find_heads
+from shardmesh.parallel.analysis.blocks import find_blocks
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.flops import Flops, count_flops
+from shardmesh.parallel.analysis.heads import find_heads
 from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
 from shardmesh.parallel.analysis.trace import on_meta, stand_in
 from shardmesh.parallel.auto.planner import Plan, plan_from
@@ -28,7 +29,7 @@ _CHECKED_WORK = 1 << 32
 
 class Findings(NamedTuple):
     blocks: list[str]
-    heads: list[str]
+    heads: dict[str, list[str]]
     tensor: Plan
     flops: Flops | None
 

@@ -44,9 +44,8 @@ def outcome(case, options, report):
     except pytest.fail.Exception as failure:
         text = str(failure)
         errors = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", text.partition("--- output")[0], re.MULTILINE)
-        verdict = (
-            "wrong" if compare.WRONG in text else "hangs" if "had not finished" in text or not errors else "raises"
-        )
+        is_stuck = "had not finished" in text or not errors
+        verdict = "wrong" if compare.WRONG in text else "hangs" if is_stuck else "raises"
         return verdict, text if options.verbose else "".join(errors[-1:])[:200]
     plan = json.loads(report.read_text()) if report.exists() else {"blocks": [], "slow": {}}
     if any(block in plan["slow"] for block in plan["blocks"]):

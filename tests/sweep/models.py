@@ -38,6 +38,7 @@ SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What some types need besides, since their sizes depend on each other.
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 1, "mamba_d_ssm": 64, "mamba_expand": 2}
 VARIANTS = ({}, {"head_dim": 16}, _MAMBA, {"num_heads": 8, "n_groups": 1}, {"num_hidden_layers": 4})
+_NEVER_NONE = ("num_key_value_heads", "pad_token_id", "decoder_start_token_id")
 _STAGES = {"depths": 1, "hidden_sizes": 16, "num_heads": 2, "num_attention_heads": 2}
 
 
@@ -61,9 +62,7 @@ def _shrunk(config, sizes):
         inner = getattr(config, name, None)
         if isinstance(inner, transformers.PreTrainedConfig):
             options[name] = _shrunk(inner, sizes)
-        elif (name in sizes and type(value) is int) or (
-            name in ("num_key_value_heads", "pad_token_id", "decoder_start_token_id") and value is None
-        ):
+        elif name in sizes and (type(value) is int or (value is None and name in _NEVER_NONE)):
             options[name] = sizes[name]
         elif name in _STAGES and isinstance(value, list | tuple):
             options[name] = [_STAGES[name] * (2**at if name == "hidden_sizes" else 1) for at in range(len(value))]

@@ -182,6 +182,9 @@ class Convert(Step):
     plain: bool
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(x, DTensor) and x.device_mesh.ndim > 1 and x.device_mesh.group(-1) is self.mesh.group(0):
+            # Its other axes split a batch's rows, as between the modules of `parallelize`, so it stays a DTensor.
+            return x.redistribute(placements=[*x.placements[:-1], self.wanted or x.placements[-1]])
         way = move_of(x, self.mesh, self.given, self.wanted)
         if way.has_other_reduction:
             x = x if isinstance(x, DTensor) else DTensor.from_local(x, self.mesh, [way.held])
