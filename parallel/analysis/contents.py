@@ -66,30 +66,33 @@ def replaced(change: Callable[[Any], Any], value: Any, *, in_place: bool, kind: 
 
     `in_place` keeps the containers and objects that can be written to. Otherwise all of them are copied.
     """
-    # Each original is held beside its result, so that its id is not reused during the walk.
-    seen: dict[int, tuple[Any, Any]] = {}
+    return _Replacer(change, in_place, kind).visit(value)
 
-    def visit(value: Any) -> Any:
+
+class _Replacer:
+    """A class, since functions that call each other would form a cycle that keeps tensors alive."""
+
+    def __init__(self, change: Callable[[Any], Any], in_place: bool, kind: type) -> None:
+        self.change, self.in_place, self.kind = change, in_place, kind
+        # Each original is held beside its result, so that its id is not reused during the walk.
+        self.seen: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, value: Any) -> Any:
         if type(value) in _SCALARS:
             return value
-        if id(value) not in seen:
-            seen[id(value)] = value, value
-            seen[id(value)] = value, change(value) if isinstance(value, kind) else rebuild(value)
-        return seen[id(value)][1]
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value, value
+            self.seen[id(value)] = value, self.change(value) if isinstance(value, self.kind) else self.rebuild(value)
+        return self.seen[id(value)][1]
 
-    def rebuild(value: Any) -> Any:
+    def rebuild(self, value: Any) -> Any:
         if isinstance(value, Tensor) or (parts := _parts(value)) is None:
             return value
-        changes = {key: new for key, old in parts.items() if (new := visit(old)) is not old}
+        changes = {key: new for key, old in parts.items() if (new := self.visit(old)) is not old}
         if isinstance(value, tuple | Mapping) and not isinstance(value, MutableMapping):
             return rebuilt(value, changes) if changes else value
-        if not in_place:
+        if not self.in_place:
             value = rebuilt(value, {}) if isinstance(value, list | Mapping) else copy.copy(value)
         for key, new in changes.items():
             put(value, key, new)
         return value
-
-    try:
-        return visit(value)
-    finally:
-        seen.clear()  # The two functions form a cycle, which must not keep tensors alive.

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.layout import memory_order
@@ -139,7 +141,8 @@ class _Run(nn.Module):
             made = {id(x): self._stand_in(x, rows) for x, rows in zip(given, self._question.rows, strict=True)}
         self.inputs = [self.trace.value_of(x) for x in made.values()]
         args, kwargs = replaced(lambda x: made[id(x)], self._question.arguments, in_place=False)
-        result = vars(self)["_twin"].forward(*args, **kwargs)
+        with _WithoutRangeChecks():
+            result = vars(self)["_twin"].forward(*args, **kwargs)
         after = [x for x, _ in Contents((args, kwargs, result)).places]
         self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x in after]
         made.clear()
@@ -153,6 +156,16 @@ class _Run(nn.Module):
             made = torch.zeros_like(made, device="cpu")
         # A leaf could not be written to.
         return made.requires_grad_().clone() if x.requires_grad else made
+
+
+class _WithoutRangeChecks(TorchFunctionMode):
+    """On the CPU, `one_hot` reads the extremes of all its indices, only to raise an error."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = (*args, *(kwargs or {}).values())
+        if func is F.one_hot and args and len(given) == 2 and given[1] > 0:
+            return (args[0][..., None] == torch.arange(given[1], device=args[0].device)).long()
+        return func(*args, **(kwargs or {}))
 
 
 class _RowTrace(Trace):

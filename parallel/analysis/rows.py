@@ -280,6 +280,11 @@ class RowPropagator:
 
     _op_view_as_complex = _op__conj = _op_stack = _op_embedding = _op_bucketize = _op_view_as_real
 
+    def _op_searchsorted(self, op: Op) -> Rows:
+        if (rows := self.rows.get(op.inputs[0])) and rows.dim == len(op.inputs[0].shape) - 1:
+            raise NotRowWise("works along the rows")
+        return self._joined(op.inputs)
+
     def _op_mm(self, op: Op) -> Rows:
         *_, a, b = op.inputs
         for x, inner in ((a, len(a.shape) - 1), (b, max(len(b.shape) - 2, 0))):

@@ -161,6 +161,8 @@ class RowsForward:
         reads_cache = not trains and any(map(_is_cache, (*arguments[0], *arguments[1].values())))
         own = [border.enter(x, its_rows) for x, its_rows in zip(given, rows, strict=True)]
         own = [x.clone() if at in written and x is not given[at] else x for at, x in enumerate(own)]
+        if (sides := vars(self.module).get("_parallel_sides")) and sides.inputs and not isinstance(own[0], DTensor):
+            own[0] = DTensor.from_local(own[0], border.axes.tensor)  # The layer would take it for a shard.
         inward = {id(old): new for old, new in zip(given, own, strict=True)}
         outward = {id(new): old for old, new in zip(given, own, strict=True)}
         arguments = replaced(lambda x: inward[id(x)], arguments, in_place=True)

@@ -46,6 +46,9 @@ def _completions(tensors: Sequence[Tensor], count: int, known: list[Rows | None]
     def likely(x: Tensor) -> Rows | None:
         return Rows(0) if x.ndim > 1 and x.shape[0] == count else None
 
+    def like_first(x: Tensor) -> Rows | None:
+        return likely(x) if x.ndim >= tensors[0].ndim else None
+
     def second(x: Tensor) -> Rows | None:
         return Rows(1) if x.ndim > 2 and x.shape[1] == count else likely(x)
 
@@ -53,7 +56,7 @@ def _completions(tensors: Sequence[Tensor], count: int, known: list[Rows | None]
         return Rows(0) if x.ndim and x.shape[0] and x.shape[0] % count == 0 else None
 
     seen = set()
-    for choose in (likely, lambda x: None, second, multiple) if count > 1 else ():
+    for choose in (likely, like_first, lambda x: None, second, multiple) if count > 1 else ():
         rows = tuple([given or choose(x) for x, given in zip(tensors, known, strict=True)])
         if rows not in seen:
             seen.add(rows)

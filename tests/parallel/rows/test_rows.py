@@ -1,0 +1,157 @@
+"""Blocks that mix rows, leak tensors or draw numbers, under `parallelize`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from shardmesh.parallel import plan_of
+from tests.harness import on_mesh, seeded
+from tests.parallel.tensor.support import CLOSE, whole
+from tests.parallel.training.support import WIDTH, Block, Gpt, assert_same_backward, pair, text
+
+
+class Normed(Block):
+    def __init__(self):
+        super().__init__()
+        self.batch_norm = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        return self.batch_norm(super().forward(x).mT).mT / len(x)
+
+
+class Keeping(Block):
+    def forward(self, x):
+        self.kept = self.mlp[:3](x)
+        return super().forward(x)
+
+
+class Writing(Block):
+    def forward(self, x):
+        return super().forward(x.mul_(0.5))
+
+
+class Dividing(Block):
+    """A row of zeros gives NaN."""
+
+    def forward(self, x):
+        return super().forward(x / x.norm(dim=-1, keepdim=True))
+
+
+class Checkpointing(Block):
+    def forward(self, x):
+        return x + checkpoint(self.mlp, super().forward(x), use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"),
+    [
+        (Normed, "statistics over the rows"),
+        (Keeping, "keeps a value"),
+        (Writing, ""),
+        (Dividing, ""),
+        (Checkpointing, ""),
+    ],
+)
+@on_mesh(dp=3)
+def test_odd_blocks_match_one_device(mesh, block, reason):
+    """With two rows, a rank has none."""
+    model, reference = pair(mesh, Gpt(block))
+    for rows in (5, 2):
+
+        def loss(each, given=text(rows)):  # noqa: B008
+            return each(**given) + (each.blocks[0].kept[-1].mean() if block is Keeping else 0)
+
+        assert_same_backward(model, reference, loss)
+    assert_close(list(model.buffers()), list(reference.buffers()), **CLOSE)
+    assert reason in plan_of(model).slow.get("blocks.1", "") and bool(reason) == bool(plan_of(model).slow)
+
+
+@on_mesh(dp=2, tp=2)
+def test_hooks_see_and_change_global_tensors_for_as_long_as_they_are_there(mesh):
+    model, reference = pair(mesh)
+
+    def loss(each):
+        seen = []
+        with (
+            each.blocks[0].mlp[2].register_forward_hook(lambda module, args, y: y - y.mean((0, 2), keepdim=True)),
+            each.blocks[1].qkv.register_forward_hook(lambda module, args, y: seen.append(y)),
+        ):
+            return each(**text(3)) + (seen[0][0] * seen[0][2]).mean()
+
+    assert_same_backward(model, reference, loss)
+    assert "has a hook" in plan_of(model).slow["blocks.0"]
+    assert_same_backward(model, reference, lambda each: each(**text(3)))
+    assert "blocks.0" not in plan_of(model).slow
+
+
+class Talking(nn.Module):
+    """It takes a mask and a table that all ranks hold, and answers through a shared list."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.table = nn.Linear(4, 4), nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, x, mask, table, notes):
+        notes.append(x := self.linear(x + table).tanh() * mask + sum(notes))
+        return x, table * self.table
+
+
+class PositionsFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start, self.blocks = nn.Parameter(torch.randn(5, 4)), nn.ModuleList([Talking(), Talking()])
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0), 2, enable_nested_tensor=False)
+
+    def forward(self, x):
+        notes, table, mask = [], self.start, torch.arange(len(x)).view(-1, 1, 1) % 2 + 1
+        for block in self.blocks:
+            x, table = block(x, mask, table, notes)
+        return self.encoder(x.transpose(0, 1))[-1].prod(0).sum() + notes[0][-1].sum() + table.sum()
+
+
+@on_mesh(dp=3)
+def test_shared_arguments_lists_and_rows_in_another_dim(mesh):
+    model, reference = pair(mesh, PositionsFirst(), (seeded(2, 5, 4),))
+    assert len(plan_of(model).blocks) == 4
+    for rows in (5, 2):
+        given = [seeded(rows, 5, 4).requires_grad_() for _ in range(2)]
+        assert_same_backward(model, reference, lambda each, given=given: each(given[each is model]))
+        assert_close(given[0].grad, given[1].grad, **CLOSE)
+        assert plan_of(model).slow == {}
+
+
+@on_mesh(dp=2)
+def test_a_gradient_penalty(mesh):
+    stack = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+
+    def penalty(each):
+        x = seeded(3, 4).requires_grad_()
+        (slope,) = torch.autograd.grad(each(x).sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    assert_same_backward(*pair(mesh, stack, (seeded(3, 4),)), penalty)
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return F.dropout(self.linear(x), 0.5, self.training)
+
+
+@pytest.mark.parametrize("local_batches", [False, True])
+@on_mesh(dp=2, tp=2)
+def test_dropout_differs_between_shares_and_calls_and_leaves_the_generators_alike(mesh, local_batches):
+    x = torch.ones(3 - mesh.get_local_rank("dp") * local_batches, 2, 64)
+    model, _ = pair(mesh, nn.Sequential(Dropping(), Dropping()), (x,), local_batches=local_batches)
+    first, second = ((y if local_batches else y.to_local())[0].eq(0).tolist() for y in (model(x), model(x)))
+    masks = mesh.group().exchange(first)
+    assert masks[0] == masks[1] != masks[2] == masks[3] and first != second
+    assert len(set(mesh.group().exchange(torch.rand(1).item()))) == 1
+    before = torch.get_rng_state()
+    assert whole(model.eval()(x)).ne(0).all() and torch.get_rng_state().equal(before)
