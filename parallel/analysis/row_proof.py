@@ -52,7 +52,8 @@ class Proof:
     draws: bool
 
 
-class Question(NamedTuple):
+@dataclass(frozen=True)
+class Question:
     """A call, with where each of its tensors has the batch's `count` rows. `others` are the model's other modules."""
 
     module: nn.Module
@@ -133,7 +134,10 @@ class _Run(nn.Module):
         self.inputs: list[Value] = []
         self.outputs: list[tuple[Value, list[int]]] = []
         self.trace = _RowTrace(self)
-        self.trace.run((), {}, with_gradients)
+        try:
+            self.trace.run((), {}, with_gradients)
+        finally:
+            del self._question  # The run and its trace form a cycle, which must not hold the real arguments.
 
     def forward(self) -> None:
         given = Contents(self._question.arguments).tensors

@@ -89,17 +89,18 @@ def values_in(tree: Any) -> list[Value]:
 def bases_of(value: Value) -> list[Value]:
     """The tensors of which this is a view."""
     bases = []
-    while value.maker is not None and value.maker.func.is_view:
-        bases.append(value := value.maker.inputs[0])
+    while (op := value.maker) is not None and op.func.is_view and op.inputs[0] is not value:
+        bases.append(value := op.inputs[0])
     return bases
 
 
 def weight_behind(value: Value) -> Value | None:
     """The parameter of which this is a view, a copy or a selection."""
-    while (value := [value, *bases_of(value)][-1]).parameter is None:
-        if value.maker is None or value.maker.name not in ("_to_copy", "clone", "index", "_unsafe_view"):
+    while value.parameter is None:
+        op = value.maker
+        if op is None or not (op.func.is_view or op.name in ("_to_copy", "clone", "index", "_unsafe_view")):
             return None
-        value = value.maker.inputs[0]
+        value = op.inputs[0]
     return value
 
 

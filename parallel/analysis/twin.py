@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,12 @@ from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found
+from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.contents import replaced
+from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.layers import is_setting
+from shardmesh.parallel.analysis.trace import Trace
 
 # Up to this many entries, a tensor that is no weight keeps its values, since code may branch on them.
 SMALL = 1 << 16
@@ -44,6 +50,23 @@ def bare_twin(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
             if type(hook).__module__.startswith("torch.nn.utils."):
                 private.hook_tables(twin)["forward_pre"][key] = hook
     return memo[id(module)]
+
+
+def first_calls(model: nn.Module, example: Example, names: Iterable[str]) -> dict[str, Any]:
+    """The arguments with which the example first calls these modules, as far as it runs with no weights."""
+    calls: dict[str, Any] = {}
+
+    def note(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        with untraced():
+            calls.setdefault(name, replaced(like, (args, kwargs), in_place=False))
+
+    # The model is the user's, and may refuse `meta` in any way.
+    with private.without_modes(), torch.random.fork_rng([]), suppress(Exception):
+        twin = bare_twin(model, [])
+        for name in names:
+            twin.get_submodule(name).register_forward_pre_hook(partial(note, name), with_kwargs=True)
+        Trace(twin).run(*example.fresh())
+    return calls
 
 
 def blank(shape: Iterable[int], dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils import data
@@ -153,7 +153,8 @@ class DataLoader:
         self.epoch, self.position, self._start = state["epoch"], state["position"], state["position"]
 
 
-class _Share(NamedTuple):
+@dataclass(frozen=True)
+class _Share:
     """This rank's part of a batch of `count`: indices, or a stream's samples, from `position` on."""
 
     keys: list[Any]

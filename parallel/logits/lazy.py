@@ -32,7 +32,7 @@ class LazyLogits(Tensor):
     _recipe: Recipe
     # For a view: what it is a view of, and how to make it from that one's values.
     _viewed: tuple[LazyLogits, Callable[[Tensor], Tensor]] | None = None
-    _values: Tensor | None = None
+    _result: Tensor | None = None
     _shares_values = False
 
     @staticmethod
@@ -40,7 +40,7 @@ class LazyLogits(Tensor):
         return _Make.apply(recipe, recipe.hidden, recipe.weight, recipe.bias)
 
     def _is_lazy(self) -> bool:
-        return self._values is None and (self._viewed is None or self._viewed[0]._is_lazy())
+        return self._result is None and (self._viewed is None or self._viewed[0]._is_lazy())
 
     def computed(self, to_write: bool = False) -> Tensor:
         """The values. A view computes only its own, unless its base has some already or must see a write."""
@@ -48,10 +48,10 @@ class LazyLogits(Tensor):
             if self._viewed is not None and not self._shares_values:
                 base, view = self._viewed
                 if to_write or not base._is_lazy():
-                    self._values, self._shares_values = view(base.computed(to_write)), True
-            if self._values is None:
-                self._values = self._recipe.computed()
-        return self._values
+                    self._result, self._shares_values = view(base.computed(to_write)), True
+            if self._result is None:
+                self._result = self._recipe.computed()
+        return self._result
 
     def __getattr__(self, name: str) -> Any:
         if name in ("full_tensor", "to_local", "redistribute", "placements", "device_mesh"):

@@ -89,7 +89,8 @@ class OwnRows:
         if isinstance(hidden, DTensor):
             usable = (g for g in guesses([hidden], recipe.axes, False) if g.rows[0].dim < hidden.ndim - 1)  # type: ignore[union-attr]
             guess = next(usable, None)
-            self.border, self.rows = Border.of(recipe.axes, guess and guess.count), guess and guess.rows[0]
+            self.border = Border.of(recipe.axes, guess.count if guess else None)
+            self.rows = guess.rows[0] if guess else None
         self.hidden = self.enter(hidden)
         if recipe.tensor is not None:
             self.hidden = move_of(self.hidden, recipe.tensor, WHOLE, WHOLE)(self.hidden, True, pending=True)

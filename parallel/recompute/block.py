@@ -67,7 +67,8 @@ class BlockForward(RowsForward):
             is_global, axes = self._global_size is not None, self.program.axes
             mesh = axes.joint if is_global else axes.tensor
             size = self._global_size or _size((args, kwargs))
-            self.was_recomputed = options.fitters[is_global].recomputes(self.module, size, call, mesh and mesh.group())
+            group = None if mesh is None else mesh.group()
+            self.was_recomputed = options.fitters[is_global].recomputes(self.module, size, call, group)
             if not self.was_recomputed:
                 return function(*args, **kwargs)
         is_selective = options.recompute == "selective"

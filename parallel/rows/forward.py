@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor, dynamo
-from shardmesh.dtensor.nested import found, mapped
+from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
@@ -152,9 +152,17 @@ class RowsForward:
         self.was_asked, self.why_not_local = True, HOOKED if self._was_hooked else next(iter(reasons), NO_ROWS)
         return None, self.why_not_local
 
+    def preview(self, arguments: Arguments) -> None:
+        """`ask`, for the printed plan. One rank alone may do it, so what it proves is not kept."""
+        proofs, self._proofs, was_hooked = self._proofs, {}, self._was_hooked
+        try:
+            self.ask(Contents(arguments), arguments)
+        finally:
+            self._proofs, self._was_hooked = proofs, was_hooked
+
     def _run_on_rows(self, arguments: Arguments, contents: Contents, guess: Guess | None, proof: Proof | None) -> Any:
         """With no proof, on all the rows: a styled layer cannot take the joint mesh's DTensors."""
-        border, given = Border.of(self.program.axes, guess and guess.count), contents.tensors
+        border, given = Border.of(self.program.axes, guess.count if guess else None), contents.tensors
         rows = guess.rows if guess else [None] * len(given)
         written = proof.written if proof else ()
         trains = self.module.training and torch.is_grad_enabled()
@@ -214,45 +222,6 @@ class RowsForward:
 _untraced = dynamo.disable(RowsForward._call)
 
 
-def adopt_model(program: Program) -> None:
-    """After the blocks and the output layers have their forwards: give one to each other module outside those."""
-    model = program.model
-    if not _is_fixed(model):
-        RowsForward(model, program, is_outer=any(map(_is_fixed, model.modules())))
-    for module in _outside_blocks(model):
-        adopt_children(module, program)
-        if callable(getattr(type(module), "generate", None)):
-            vars(module)["generate"] = _Generate(module, program)
-    # With one global batch, all ranks stop generating together anyway.
-    private.announce_sharding(model, program.local_batches)
-
-
-def _outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    if not getattr(vars(module).get("forward"), "is_block", False):
-        yield module
-        for child in module.children():
-            yield from _outside_blocks(child)
-
-
-class _Generate:
-    """Stands in a model's `generate`. Its code then picks tokens from whole logits, as on one device."""
-
-    def __init__(self, module: nn.Module, program: Program) -> None:
-        self.module, self.program = module, program
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return MethodType(type(self.module).generate, self.module)  # type: ignore[attr-defined]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = batches.on_device(mapped(DTensor.full_tensor, (args, kwargs), DTensor), self.program.axes)
-        before, self.program.is_generating = self.program.is_generating, True
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            self.program.is_generating = before
-
-
 def adopt_children(module: nn.Module, program: Program) -> None:
     """Give each child with weights the choice, also one that was added later. Those without run on DTensors."""
     for child in module.children():
@@ -261,12 +230,13 @@ def adopt_children(module: nn.Module, program: Program) -> None:
         elif "_parallel_own_forward" in vars(child) or isinstance(child, torch.jit.ScriptModule):
             continue
         elif next(child.parameters(), None) is not None:
-            RowsForward(child, program, is_outer=any(map(_is_fixed, child.modules())))
+            RowsForward(child, program, is_outer=any(map(is_fixed, child.modules())))
 
 
-def _is_fixed(module: nn.Module) -> bool:
+def is_fixed(module: nn.Module) -> bool:
     """Whether it is a block or an output layer."""
-    return type(vars(module).get("forward")) is not RowsForward and isinstance(vars(module).get("forward"), RowsForward)
+    forward = vars(module).get("forward")
+    return isinstance(forward, RowsForward) and type(forward) is not RowsForward
 
 
 def computed(value: Any) -> Any:

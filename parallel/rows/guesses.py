@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -13,7 +13,8 @@ from shardmesh.parallel.analysis.rows import Rows
 from shardmesh.parallel.rows.axes import Axes
 
 
-class Guess(NamedTuple):
+@dataclass(frozen=True)
+class Guess:
     count: int
     rows: tuple[Rows | None, ...]
 
@@ -26,7 +27,7 @@ def guesses(tensors: Sequence[Tensor], axes: Axes, is_block: bool) -> Iterator[G
     cuts = [_cut_of(x, axes) for x in tensors]
     if any(cuts):
         count = math.gcd(*(x.shape[cut.dim] // cut.unit for x, cut in zip(tensors, cuts, strict=True) if cut))
-        yield from _completions(tensors, count, [cut and Rows(cut.dim, cut.groups) for cut in cuts])
+        yield from _completions(tensors, count, [Rows(cut.dim, cut.groups) if cut else None for cut in cuts])
     if tensors and (is_block or isinstance(tensors[0], DTensor)):
         for dim in range(min(tensors[0].ndim - 1, 2 if is_block else 1)):
             if cuts[0] is None or cuts[0].dim != dim:

@@ -84,7 +84,7 @@ def _microbatches(program: Program, batches: Any, count: int, is_own: bool) -> t
         parts = [part for batch in batches for part in cut(batch, count, program.axes)]
     except PlanError as error:
         fault = str(error)
-    told = program.axes.data.group().exchange([len(parts), fault]) if is_own else [[len(parts), fault]]
+    told: list[Any] = program.axes.data.group().exchange([len(parts), fault]) if is_own else [[len(parts), fault]]
     if fault := next((fault for _, fault in told if fault), None):
         raise PlanError(fault)
     return parts, max(length for length, _ in told)

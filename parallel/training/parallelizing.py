@@ -18,7 +18,7 @@ from shardmesh.parallel.logits.head import make_lazy
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.rows.axes import Axes
-from shardmesh.parallel.rows.forward import adopt_model
+from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.training import checks
@@ -104,8 +104,7 @@ def parallelize(
     for name, weights in heads.items():
         make_lazy(model.get_submodule(name), program, layers[name], weights)
     adopt_model(program)
-    plan = ModelPlan(found.blocks, list(heads), found.tensor, program, options, policies, memory_limit, found.flops)
-    vars(model)["_parallel_plan"] = plan
+    vars(model)["_parallel_plan"] = ModelPlan(program, found._replace(heads=heads), options, policies, memory_limit)
     return model
 
 

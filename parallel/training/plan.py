@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from torch import nn
 
-from shardmesh.parallel.analysis.flops import Flops
-from shardmesh.parallel.auto.planner import Plan
+from shardmesh.parallel.analysis.twin import first_calls
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
+from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.rows.forward import NO_ROWS, RowsForward
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.forward import is_styled
+from shardmesh.parallel.training.planning import Findings
 
 
-@dataclass
 class ModelPlan:
     """What `parallelize` decided. `print` it.
 
@@ -28,20 +27,33 @@ class ModelPlan:
         tensor: The tensor-parallel plan, as `auto_plan` gives it; empty without the axis `tp`.
     """
 
-    blocks: list[str]
-    heads: list[str]
-    tensor: Plan
-    _program: Program
-    _options: BlockOptions
-    _policies: tuple[MixedPrecisionPolicy, OffloadPolicy]
-    _memory_limit: int | None
-    _flops: Flops | None
+    def __init__(
+        self,
+        program: Program,
+        found: Findings,
+        options: BlockOptions,
+        policies: tuple[MixedPrecisionPolicy, OffloadPolicy],
+        memory_limit: int | None,
+    ) -> None:
+        self.blocks, self.heads, self.tensor = found.blocks, list(found.heads), found.tensor
+        self._program, self._options, self._policies = program, options, policies
+        self._flops, self._example, self._memory_limit = found.flops, found.example, memory_limit
 
     @property
     def slow(self) -> dict[str, str]:
-        """Why a module's last call did not run on each rank's own rows, by the module's name."""
-        reasons = {name: forward.why_not_local for name, forward in self._forwards().items()}
+        """Why a module's last call did not run on each rank's own rows, by its name. Until then, the example's call."""
+        forwards = self._forwards()
+        if not any(forward.was_asked for forward in forwards.values()):
+            self._preview(forwards)
+        reasons = {name: forward.why_not_local for name, forward in forwards.items()}
         return {name: why for name, why in reasons.items() if why and (why != NO_ROWS or name in self.blocks)}
+
+    def _preview(self, forwards: dict[str, RowsForward]) -> None:
+        program, example = self._program, self._example
+        if example is None or size_of(example)[0] < 2 or program.axes.shares == 1 or program.local_batches:
+            return
+        for name, arguments in first_calls(program.model, example, self.blocks).items():
+            forwards[name].preview(arguments)
 
     def _forwards(self) -> dict[str, RowsForward]:
         modules = self._program.model.named_modules()

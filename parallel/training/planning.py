@@ -11,11 +11,13 @@ from torch import nn
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found, mapped
 from shardmesh.parallel.analysis.blocks import find_blocks
+from shardmesh.parallel.analysis.contents import replaced
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.flops import Flops, count_flops
 from shardmesh.parallel.analysis.heads import find_heads
 from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
 from shardmesh.parallel.analysis.trace import on_meta, stand_in
+from shardmesh.parallel.analysis.twin import like
 from shardmesh.parallel.auto.planner import Plan, plan_from
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
@@ -32,6 +34,7 @@ class Findings(NamedTuple):
     heads: dict[str, list[str]]
     tensor: Plan
     flops: Flops | None
+    example: Example | None  # As far as it was cut down, and without its large tensors' values.
 
 
 def study(
@@ -54,8 +57,9 @@ def study(
     trace = None if analysis is None else analysis.traces[0]
     blocks = find_blocks(traced, trace) if blocks is None else list(blocks)
     tensor = Plan() if analysis is None or axes.tensor is None else plan_from(analysis, axes.tensor, sequence_parallel)
-    flops = analysis and count_flops(analysis.traces[0], *size_of((analysis.example.args, analysis.example.kwargs)))
-    findings = Findings(blocks, find_heads(traced, blocks, trace), tensor, flops)
+    flops = None if analysis is None else count_flops(analysis.traces[0], *size_of(analysis.example))
+    small = None if analysis is None else replaced(like, analysis.example, in_place=False)
+    findings = Findings(blocks, find_heads(traced, blocks, trace), tensor, flops, small)
     first, *others = axes.joint.group().exchange([findings.blocks, findings.heads, repr(dict(tensor))])
     if any(other != first for other in others):
         raise PlanError("the ranks' examples take different paths through the model; give parallelize one example")
@@ -68,8 +72,8 @@ def _analysis(model: nn.Module, example: Example, in_all_modes: bool) -> ModelAn
     if (rows_in(found(arguments)) or 0) > 2:
         with suppress(PlanError):
             examples.insert(0, Example(*rows_between(arguments, 0, 2, None)))
-    rows, length = size_of((examples[0].args, examples[0].kwargs))
-    tokens = max(rows * length, *(x.numel() // 1024 for x in found((examples[0].args, examples[0].kwargs))), 0)
+    rows, length = size_of(examples[0])
+    tokens = max([rows * length, *(x.numel() // 1024 for x in found(examples[0]))])  # An image is many tokens.
     weights = list(model.parameters())
     is_large = tokens * sum(x.numel() for x in weights) > _CHECKED_WORK
     on_real = not any(x.is_meta for x in weights)

@@ -59,6 +59,8 @@ class Checkpointing(Block):
 def test_odd_blocks_match_one_device(mesh, block, reason):
     """With two rows, a rank has none."""
     model, reference = pair(mesh, Gpt(block))
+    if mesh.get_rank() == 1:
+        assert (reason or "blocks.* (2) runs on each rank's own rows") in str(plan_of(model))
     for rows in (5, 2):
 
         def loss(each, given=text(rows)):  # noqa: B008
