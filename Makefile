@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: conformance reference setup run bench test test-ranks test-jobs test-long lint
+.PHONY: conformance reference setup run bench sweep test test-ranks test-jobs test-long lint
 
 setup: $(VENV)/.installed
 
@@ -47,6 +47,11 @@ conformance: setup
 	$(BIN)/python -m tests.conformance --form out
 	$(BIN)/python -m tests.conformance --form sharing
 	$(BIN)/python -m tests.conformance --form rules --samples 4
+
+# Every model type of transformers through `parallelize`, beside one device.
+MESH ?= dp=2 tp=2
+sweep: setup
+	$(BIN)/python -m tests.sweep $(MESH)
 
 reference: setup
 	$(BIN)/python docs/reference.py
