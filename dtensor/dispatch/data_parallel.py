@@ -96,7 +96,7 @@ def _run(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], i
     # Autograd's own formulas follow a forward that stayed sharded.
     if not weights or (private.in_backward() and is_called_by_engine()):
         return _marked(call(*args, **kwargs), weights)
-    data = list(tensors_beside(operands, weights[0]._data_parallel))
+    data = list(tensors_beside(op, operands, weights[0]._data_parallel))
     if not (are_own_tensors(op, weights, data, is_own) if data else are_own_numbers(op, weights[0], args)):
         return _marked(call(*args, **kwargs), weights)
     marks = {weight.device_mesh: weight._data_parallel for weight in weights}

@@ -29,14 +29,16 @@ _verdicts: dict[tuple[Any, ...], bool] = {}
 _shared = WeakIdKeyDictionary()
 
 
-def tensors_beside(operands: list[Tensor], mark: Any) -> Iterator[Tensor]:
+def tensors_beside(op: Any, operands: list[Tensor], mark: Any) -> Iterator[Tensor]:
     """The operands that the ranks of the data-parallel axes do not hold together, or hold on a larger mesh."""
+    # In an optimizer's lists, a tensor on a larger mesh belongs to another weight.
+    joins_larger = mark.inner is None and not (isinstance(op, private.Op) and schema_of(op).is_foreach)
     for x in operands:
         if not isinstance(x, DTensor):
             yield x
         elif x._data_parallel is None and x.device_mesh != mark.mesh:
             shared = set(x.device_mesh.group().ranks).intersection(mark.mesh.group().ranks)
-            is_larger = mark.inner is None and x.ndim and x.device_mesh.size() > len(shared) == mark.mesh.size()
+            is_larger = joins_larger and x.ndim and x.device_mesh.size() > len(shared) == mark.mesh.size()
             if is_larger or (len(shared) == 1 and (mark.mesh.size() > 1 or x.device_mesh == mark.inner)):
                 yield x
 

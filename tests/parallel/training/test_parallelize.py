@@ -45,7 +45,8 @@ MESHES = [{"dp": 4}, {"tp": 4}, {"dp": 2, "tp": 2}, {"dp_replicate": 2, "dp": 2}
 @on_mesh(dp=4)
 def test_training_matches_one_device_with_any_number_of_rows(mesh, axes):
     model, reference = pair(regrouped(mesh, **axes))
-    optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in (model, reference)]
+    settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1, "foreach": True}
+    optimizers = [torch.optim.SGD(each.parameters(), **settings) for each in (model, reference)]
     for seed, (rows, length) in enumerate([(4, 8), (5, 7), (1, 9), (2, 3)]):
         given = text(rows, length, seed)
         assert_close(forward_backward(model, given), accumulate(reference, [given]), **CLOSE)
