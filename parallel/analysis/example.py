@@ -13,6 +13,7 @@ import xxhash
 from torch import nn
 
 from shardmesh.dtensor.torch_private import pytree
+from shardmesh.parallel.analysis.host_generators import host_generators_kept, seed_host
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class Example:
 
 @contextmanager
 def seeded_generators(*models: nn.Module) -> Iterator[None]:
-    """Draw the same numbers on every rank, and put the default generators of the models' devices back afterwards."""
+    """Draw the same numbers on every rank, and put the generators of the host and the models' devices back."""
     devices = {x.device.index for model in models for x in model.parameters() if x.is_cuda}
     if torch.cuda.is_initialized():  # Weights may be offloaded to the CPU.
         devices.add(torch.cuda.current_device())
-    with torch.random.fork_rng(devices=sorted(devices)):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in devices)):
-            generator.manual_seed(0)
+    with torch.random.fork_rng(devices=sorted(devices)), host_generators_kept():
+        seed_host(0)
+        for index in devices:
+            torch.cuda.default_generators[index].manual_seed(0)
         yield
 
 

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from shardmesh.dtensor import DTensor
-from shardmesh.dtensor.layout import memory_order
-from shardmesh.dtensor.nested import found, mapped
-from shardmesh.dtensor.torch_private import Op as OpOverload
-from shardmesh.dtensor.torch_private import untraced
+from shardmesh.dtensor.nested import found
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.analysis.contents import Contents, replaced
-from shardmesh.parallel.analysis.rows import COUNTS, NotRowWise, RowPropagator, Rows
-from shardmesh.parallel.analysis.trace import Op, Trace, Value, aten, bases_of
-from shardmesh.parallel.analysis.twin import SMALL, bare_twin, blank, like
+from shardmesh.parallel.analysis.contents import Contents
+from shardmesh.parallel.analysis.example import seeded_generators
+from shardmesh.parallel.analysis.row_runs import Question, Run
+from shardmesh.parallel.analysis.rows import NotRowWise, RowPropagator, Rows
+from shardmesh.parallel.analysis.trace import Op, Value, bases_of
 
-_CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "max", "min"})
-_MOST_INDICES = 1 << 24
+_PUTS_BACK = frozenset({"index_put", "index_add", "index_copy", "scatter_add"})
+_OPERANDS = (Value, int, float)
+_MANY_TOKENS, _MOST_ROWS = 1 << 14, 1 << 12
 # Torch chooses among these by the strides, which differ where a dim has size 1.
 _SAME_WORK = {"clone": [], "_unsafe_view": [], "bmm": ["mm"], "mv": ["mm"], "addmm": ["mm", "add"]}
 
@@ -52,27 +48,20 @@ class Proof:
     draws: bool
 
 
-@dataclass(frozen=True)
-class Question:
-    """A call, with where each of its tensors has the batch's `count` rows. `others` are the model's other modules."""
-
-    module: nn.Module
-    others: Iterable[nn.Module]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    rows: Sequence[Rows | None]
-    count: int
-    may_get_one_row: bool
-
-
 def prove(question: Question) -> Proof | str:
     """The proof, or what the module does instead. All ranks get the same answer."""
-    with_gradients = torch.is_grad_enabled()
+    run = partial(Run, question, with_gradients=torch.is_grad_enabled())
     try:
-        with private.without_modes(), torch.random.fork_rng([]), warnings.catch_warnings():
+        with private.without_modes(), seeded_generators(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            two, three = (_Run(question, count, with_gradients) for count in (2, 3))
-            proof = _proof(question, two, three)
-            if question.may_get_one_row and not _is_alike(_Run(question, 1, with_gradients), two):
+            two, proof, reads_counts = _path(question, run, None)
+            # A rank's own rows may send it down either side of a router's branch.
+            for any_picked in (False, True) if reads_counts else ():
+                other, its_proof, _ = _path(question, run, any_picked)
+                if (_dense_work(other), other.numbers) != (_dense_work(two), two.numbers):
+                    raise NotRowWise("branches on a value that depends on all the rows")
+                proof = Proof(proof.outputs, proof.written | its_proof.written, proof.draws or its_proof.draws)
+            if question.may_get_one_row and not _is_alike(run(1), two):
                 raise NotRowWise("runs other ops for one row than for several")
             return proof
     except NotRowWise as error:
@@ -81,16 +70,31 @@ def prove(question: Question) -> Proof | str:
         return f"it could not be traced on a few rows ({type(error).__name__}: {error})".splitlines()[0]
 
 
-def _proof(question: Question, two: _Run, three: _Run) -> Proof:
-    propagator = RowPropagator({x: rows for x, rows in zip(two.inputs, question.rows, strict=True) if rows})
-    propagator.follow_all(two.trace.ops, three.trace.ops, _needed(two))
-    rows, ops = propagator.rows, two.trace.ops
+def _path(question: Question, run: Callable[..., Run], any_picked: bool | None) -> tuple[Run, Proof, bool]:
+    """For one path through the module: its run on two rows, its proof, and whether it asks which experts got tokens."""
+    two = run(2, any_picked=any_picked)
+    many = run(_many_rows(question), any_picked=any_picked, most_ops=len(two.trace.ops))
+    propagator = RowPropagator({x: rows for x, rows in zip(two.inputs, question.rows, strict=True) if rows}, many.count)
+    propagator.follow_all(two.trace.ops, many.trace.ops, _needed(two))
+    proof = _proof(propagator.rows, two)
+    if two.numbers != many.numbers:
+        raise NotRowWise("keeps a number that depends on the rows")
+    return two, proof, propagator.reads_counts
+
+
+def _many_rows(question: Question) -> int:
+    """An odd number that passes the thresholds in a module's code, such as a fixed capacity, and still traces fast."""
+    tensors = zip(Contents(question.arguments).tensors, question.rows, strict=True)
+    tokens = next((x.shape[: max(x.ndim - 1, 2 - x.is_floating_point())].numel() for x, rows in tensors if rows), 0)
+    return min(max(_MANY_TOKENS * question.count // max(tokens, 1), 2), _MOST_ROWS) | 1
+
+
+def _proof(rows: dict[Value, Rows], two: Run) -> Proof:
+    ops = two.trace.ops
     if not two.trace.kept.isdisjoint(rows):
         raise NotRowWise("keeps a value that it computed from its rows")
-    if any(rows.get(x, COUNTS) is not COUNTS or x.requires_grad for x in two.trace.watched):
+    if any(x in rows or x.requires_grad for x in two.trace.watched):
         raise NotRowWise("reads the values of a tensor, or hooks its gradient")
-    if not (propagator.routes or two.trace.watched.isdisjoint(rows)):
-        raise NotRowWise("reads a value that depends on all the rows")
     if any(x.requires_grad and not (x.maker or x.parameter or x in two.inputs) for op in ops for x in op.inputs):
         raise NotRowWise("uses a tensor with a gradient that is no argument and no parameter")
     outputs = tuple(Output(_returned(rows.get(value)), order) for value, order in two.outputs)
@@ -99,7 +103,7 @@ def _proof(question: Question, two: _Run, three: _Run) -> Proof:
     return Proof(outputs, places, any(op.is_random for op in ops))
 
 
-def _needed(run: _Run) -> set[Op]:
+def _needed(run: Run) -> set[Op]:
     """The others' results are at most asked for their shapes."""
     values, ops = {value for value, _ in run.outputs} | run.trace.kept | run.trace.watched, set()
     for op in reversed(run.trace.ops):
@@ -109,94 +113,29 @@ def _needed(run: _Run) -> set[Op]:
     return ops
 
 
+def _dense_work(run: Run) -> list[Any]:
+    """The ops behind the results, apart from work on picked tokens, which is all that a rank with none may skip."""
+    values, work = {value for value, _ in run.outputs}, []
+    for op in reversed(run.trace.ops):
+        if values.isdisjoint((*op.outputs, *(bases_of(op.written) if op.written else ()))):
+            continue
+        if op.name in _PUTS_BACK:
+            values.add(op.inputs[0])
+        else:
+            values.update(op.inputs)
+            work.append((op.func, [x.parameter if isinstance(x, Value) else x for x in found(op.arguments, _OPERANDS)]))
+    return work
+
+
 def _returned(rows: Rows | None) -> Rows | None:
     if rows is not None and (rows.target is not None or not isinstance(rows.order, int | None)):
         raise NotRowWise("returns a value that depends on all the rows")
     return rows and Rows(rows.dim, rows.order or 1)
 
 
-def _is_alike(one: _Run, two: _Run) -> bool:
+def _is_alike(one: Run, two: Run) -> bool:
     def work(ops: list[Op]) -> Counter[str]:
         return Counter(name for op in ops if not op.func.is_view for name in _SAME_WORK.get(op.name, [op.name]))
 
     dims = [[len(value.shape) for value, _ in run.outputs] for run in (one, two)]
     return dims[0] == dims[1] and work(one.trace.ops) == work(two.trace.ops)
-
-
-class _Run(nn.Module):
-    """One traced call. It lets go of the arguments and the result, so that the trace sees what else keeps a tensor."""
-
-    def __init__(self, question: Question, count: int, with_gradients: bool) -> None:
-        super().__init__()
-        twin = bare_twin(question.module, question.others)
-        vars(self).update(_twin=twin, _modules=twin._modules, _parameters=twin._parameters)
-        self._question, self._count = question, count
-        self.inputs: list[Value] = []
-        self.outputs: list[tuple[Value, list[int]]] = []
-        self.trace = _RowTrace(self)
-        try:
-            self.trace.run((), {}, with_gradients)
-        finally:
-            del self._question  # The run and its trace form a cycle, which must not hold the real arguments.
-
-    def forward(self) -> None:
-        given = Contents(self._question.arguments).tensors
-        with untraced():
-            made = {id(x): self._stand_in(x, rows) for x, rows in zip(given, self._question.rows, strict=True)}
-        self.inputs = [self.trace.value_of(x) for x in made.values()]
-        args, kwargs = replaced(lambda x: made[id(x)], self._question.arguments, in_place=False)
-        with _WithoutRangeChecks():
-            result = vars(self)["_twin"].forward(*args, **kwargs)
-        after = [x for x, _ in Contents((args, kwargs, result)).places]
-        self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x in after]
-        made.clear()
-
-    def _stand_in(self, x: Tensor, rows: Rows | None) -> Tensor:
-        shape = list(x.shape)
-        if rows is not None:
-            shape[rows.dim] = shape[rows.dim] // self._question.count * self._count
-        made = like(x) if rows is None else blank(shape, x.dtype)
-        if made.is_meta and x.dtype in (torch.int32, torch.int64) and made.numel() <= _MOST_INDICES:
-            made = torch.zeros_like(made, device="cpu")
-        # A leaf could not be written to.
-        return made.requires_grad_().clone() if x.requires_grad else made
-
-
-class _WithoutRangeChecks(TorchFunctionMode):
-    """On the CPU, `one_hot` reads the extremes of all its indices, only to raise an error."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = (*args, *(kwargs or {}).values())
-        if func is F.one_hot and args and len(given) == 2 and given[1] > 0:
-            return (args[0][..., None] == torch.arange(given[1], device=args[0].device)).long()
-        return func(*args, **(kwargs or {}))
-
-
-class _RowTrace(Trace):
-    """Floats are on `meta`. Every token chooses the first experts, so that code which routes tokens has indices."""
-
-    def compute(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = found((args, kwargs))
-        if any(isinstance(x, DTensor) for x in tensors):
-            raise NotRowWise("uses a DTensor that is no argument")
-        if kwargs.get("device") is not None and not tensors:
-            on_meta = func(*args, **kwargs | {"device": "meta"})
-            is_large = on_meta.numel() > (SMALL if on_meta.is_floating_point() else _MOST_INDICES)
-            return on_meta if is_large else func(*args, **kwargs | {"device": "cpu"})
-        if func in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
-            args = (args[0], mapped(_selecting_all, args[1]), *args[2:])
-        if func is aten.histc.default:  # Only CUDA's takes integers.
-            return super().compute(func, (args[0].float(), *args[1:]), kwargs).to(args[0].dtype)
-        result = super().compute(func, args, kwargs)
-        if func.overloadpacket.__name__ in _CHOICES and args[0].is_meta:
-            return mapped(_first_choices, result)
-        return result
-
-
-def _selecting_all(index: Tensor) -> Tensor:
-    return torch.ones_like(index, device="cpu") if index.is_meta and index.dtype == torch.bool else index
-
-
-def _first_choices(x: Tensor) -> Tensor:
-    is_index = x.dtype == torch.int64 and x.numel() <= _MOST_INDICES
-    return torch.zeros_like(x, device="cpu") if is_index else x

@@ -1,6 +1,6 @@
 """Whether a module treats each row of a batch by itself, so that ranks can run it on their own rows.
 
-The module is traced on two rows and on three. The dim that differs in size between the two runs is where a tensor has
+The module is traced on two rows and on many. The dim that differs in size between the two runs is where a tensor has
 its rows, and an argument that differs is a use of their number. What is left to check is that no op works along that
 dim, and that tensors which meet have their rows in one order. An op that is not known here proves nothing.
 """
@@ -71,11 +71,11 @@ Result = Rows | list[Rows] | None
 
 
 class RowPropagator:
-    """Follows the rows through the ops of the run on two rows, beside those of the run on three."""
+    """Follows the rows through the ops of the run on two rows, beside those of the run on `many`."""
 
-    def __init__(self, rows: dict[Value, Rows]) -> None:
-        self.rows = rows
-        self.routes = self.reads_counts = False
+    def __init__(self, rows: dict[Value, Rows], many: int) -> None:
+        self.rows, self.many = rows, many
+        self.reads_counts = False
         self._grown: dict[Value, int | None] = {}
 
     def follow_all(self, ops: Sequence[Op], others: Sequence[Op], needed: set[Op]) -> None:
@@ -88,14 +88,12 @@ class RowPropagator:
             except NotRowWise as error:
                 place = f" in {op.call.name}" if op.call.name else ""
                 raise NotRowWise(f"{error} ({op.name}{place})") from None
-        if self.reads_counts and not self.routes:
-            raise NotRowWise("reads a value that depends on all the rows")
 
     def _follow(self, op: Op, other: Op) -> None:
         if len(op.outputs) != len(other.outputs):
             raise NotRowWise("takes the rows apart")
         for value, larger in zip(op.outputs, other.outputs, strict=True):
-            self._grown[value] = _grown_dim(value.shape, larger.shape)
+            self._grown[value] = _grown_dim(value.shape, larger.shape, self.many)
         _check_numbers(op, other)
         given = [self.rows[x] for x in op.inputs if x in self.rows]
         grows = any(self._grown[value] is not None for value in op.outputs)
@@ -105,6 +103,8 @@ class RowPropagator:
             result: Result = Rows(0, None) if grows else None
         elif not (given or grows):
             return
+        elif not given and op.name not in ("expand", "repeat", "arange"):
+            raise NotRowWise("computes with the number of rows")
         elif _EMPTY in given:
             result = self._of_empty(op)
         elif COUNTS in given and op.name != "_grouped_mm":
@@ -182,6 +182,8 @@ class RowPropagator:
         if set(given) != {COUNTS} or any(x.requires_grad for x in op.inputs):
             raise NotRowWise("combines rows")
         if op.name in ("nonzero", "_local_scalar_dense"):
+            if not _asks_for_any(op.inputs[0], is_read=op.name != "nonzero"):
+                raise NotRowWise("reads a value that depends on all the rows")
             self.reads_counts = True
             return None
         return COUNTS
@@ -241,7 +243,7 @@ class RowPropagator:
             if isinstance(order, int) and len({part.shape for part in parts}) == 1:
                 return Rows(0, order * len(parts))
         if op.name == "sort" and len(x.shape) == 1 and not x.dtype.is_floating_point:
-            self.routes, rows = True, self.rows[x]
+            rows = self.rows[x]
             # Sorting a permutation undoes it.
             order = rows.target[0] if rows.target and rows.target[1] == x.shape[0] else op
             return [Rows(0, order, rows.target), Rows(0, order, (rows.order, x.shape[0]))]
@@ -331,7 +333,6 @@ class RowPropagator:
 
     def _op_nonzero(self, op: Op) -> Rows:
         """One column holds indices into the rows, so only `_columns` may read the result."""
-        self.routes = True
         return Rows(0, op, (op, 0))
 
     def _columns(self, found: Rows) -> list[Rows]:
@@ -347,7 +348,6 @@ class RowPropagator:
         for index in op.arguments["indices"]:
             is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
             if is_mask and (rows := self.rows.get(index)) is not None:
-                self.routes = True
                 picked = indices[dim + rows.dim] = Value((1,), torch.long)
                 self.rows[picked] = Rows(0, index, (rows.order, index.shape[rows.dim]))
             elif index is not None:
@@ -389,18 +389,29 @@ class RowPropagator:
         return self._write(op, self._indices(op), [op.arguments["values"]])
 
 
+def _asks_for_any(counts: Value, is_read: bool) -> bool:
+    """Whether all that is learnt of counts is which are zero."""
+    op = counts.maker
+    if op is None or counts.dtype != torch.bool:
+        return not is_read
+    if op.name in ("eq", "ne", "gt"):
+        return op.arguments["other"] == 0
+    is_passed_on = op.func.is_view or op.name in ("logical_not", "bitwise_not")
+    return op.name == "any" or (is_passed_on and _asks_for_any(op.inputs[0], is_read))
+
+
 def _dims(dims: Any, ndim: int) -> list[int]:
     dims = [dims] if isinstance(dims, int) else dims or range(ndim)
     return [dim % ndim for dim in dims]
 
 
-def _grown_dim(two: tuple[int, ...], three: tuple[int, ...]) -> int | None:
-    if two == three:
+def _grown_dim(two: tuple[int, ...], more: tuple[int, ...], many: int) -> int | None:
+    if two == more:
         return None
-    dims = [dim for dim, (a, b) in enumerate(zip(two, three, strict=False)) if a != b]
-    if len(two) != len(three) or len(dims) != 1:
+    dims = [dim for dim, (a, b) in enumerate(zip(two, more, strict=False)) if a != b]
+    if len(two) != len(more) or len(dims) != 1:
         raise NotRowWise("pairs different rows")
-    if 3 * two[dims[0]] != 2 * three[dims[0]]:
+    if many * two[dims[0]] != 2 * more[dims[0]]:
         raise NotRowWise("adds or drops rows")
     return dims[0]
 

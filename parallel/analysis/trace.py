@@ -119,6 +119,7 @@ class Trace(DispatchMode):
         self.current: Call | None = None
         self.kept: set[Value] = set()  # Those that outlive the run, other than in a key-value cache.
         self.watched: set[Value] = set()  # Those whose numbers or gradient the model's code asked to see.
+        self.logs: list[list[Any]] = []  # The lists in which the run left tensors. Those are taken out again.
         self._real = torch.device(real)
         self._values = WeakIdKeyDictionary()
 
@@ -127,6 +128,8 @@ class Trace(DispatchMode):
         for name, parameter in self.module.named_parameters():
             self.value_of(parameter).parameter = name
         with ExitStack() as stack, torch.set_grad_enabled(with_gradients):
+            cached: set[int] = set()
+            stack.callback(self._take_from_lists, cached)
             for name, module in self.module.named_modules():
                 # What a layer's own hooks do is no part of the layer, whose forward alone a style replaces.
                 is_layer = module is not self.module and next(module.parameters(recurse=False), None) is not None
@@ -134,10 +137,20 @@ class Trace(DispatchMode):
                 stack.enter_context(module.register_forward_hook(self._close, prepend=is_layer))
             with _leaving_no_garbage(), _Watching(self), self:
                 result = self.module(*args, **kwargs)
-            cached = set(map(id, _in_caches([result, *((call.arguments, call.result) for call in self.calls)])))
+            cached |= set(map(id, _in_caches([result, *((call.arguments, call.result) for call in self.calls)])))
             cached |= {id(private.base_of(x)) for x in self._values if id(x) in cached}
             self.kept = {value for x, value in self._values.items() if id(x) not in cached}
+            del result
         return self
+
+    def _take_from_lists(self, cached: set[int]) -> None:
+        """Code that collects auxiliary losses in a global list must not find a trace's among them."""
+        if tensors := tuple(x for x, value in self._values.items() if value.maker and id(x) not in cached):
+            items = (*tensors, *(holder for holder in gc.get_referrers(*tensors) if type(holder) is tuple))
+            self.logs = [holder for holder in gc.get_referrers(*items) if type(holder) is list]
+            ids = set(map(id, items))
+            for log in self.logs:
+                log[:] = [item for item in log if id(item) not in ids]
 
     @property
     def ops(self) -> list[Op]:

@@ -16,7 +16,7 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import replaced
-from shardmesh.parallel.analysis.example import Example
+from shardmesh.parallel.analysis.example import Example, seeded_generators
 from shardmesh.parallel.analysis.layers import is_setting
 from shardmesh.parallel.analysis.trace import Trace
 
@@ -61,7 +61,7 @@ def first_calls(model: nn.Module, example: Example, names: Iterable[str]) -> dic
             calls.setdefault(name, replaced(like, (args, kwargs), in_place=False))
 
     # The model is the user's, and may refuse `meta` in any way.
-    with private.without_modes(), torch.random.fork_rng([]), suppress(Exception):
+    with private.without_modes(), seeded_generators(), suppress(Exception):
         twin = bare_twin(model, [])
         for name in names:
             twin.get_submodule(name).register_forward_pre_hook(partial(note, name), with_kwargs=True)

@@ -57,6 +57,7 @@ def first_difference(analysis: ModelAnalysis, mesh: DeviceMesh, plan: Mapping[st
     parallelize_module(
         model, DeviceMesh(next(model.parameters()).device.type, mesh.group(0).ranks), plan, src_data_rank=None
     )
+    logs = [(log, len(log)) for trace in analysis.traces for log in trace.logs]
     for training in dict.fromkeys(mode.training for mode in analysis.modes):
         with _WithoutFusedDropout(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real run will give them, from the user's own line.
@@ -65,6 +66,8 @@ def first_difference(analysis: ModelAnalysis, mesh: DeviceMesh, plan: Mapping[st
                 difference = None if report.ok else str(report)
             except Exception as error:  # The model's own code may refuse a DTensor in any way.
                 difference = f"{type(error).__name__}: {error}".splitlines()[0]
+        for log, length in logs:
+            del log[length:]
         difference = next(filter(None, mesh.group(0).exchange(difference)), None)
         if difference is not None:
             return difference

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardmesh.collectives import Group
 from shardmesh.dtensor.nested import entries, is_per_row, rebuilt
+from shardmesh.parallel.analysis.example import checksum
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 
@@ -24,22 +25,29 @@ def global_batch(batch: Any, samples: list[Any], count: int, collate: Collate, a
     """`batch` is this rank's `samples` collated, or None if it has none of the `count`. It takes one exchange.
 
     A collator pads to the longest sample that it sees. Where ranks' shapes differ, they all collate again beside the
-    longest samples, and so get the rows that one device would.
+    longest samples, and so get the rows that one device would. If those do not then come out last and as they do alone,
+    the collator reorders or draws, and each rank collates all the samples. `collate` must draw alike on all ranks.
     """
-    group, own = axes.data.group(), len(axes.rows_of_all(count)[axes.share])
-    forms, collated = group.exchange(_form(batch, own) if own else None), own
+    group, rows = axes.data.group(), axes.rows_of_all(count)[axes.share]
+    own = collated = len(rows)
+    forms, mine = group.exchange(_form(batch, own) if own else None), slice(own)
     if any(form != forms[0] for form in forms) and not _fault([form for form in forms if form], shapes_too=False):
         longest = [sample for given in _exchanged(_longest(samples, forms, collate, group), group) for sample in given]
         batch, collated = collate([*samples, *longest]), own + len(longest)
-        forms = group.exchange(_form(batch, collated))
+        keeps_order = _contents(batch, collated, own) == _contents(collate(longest), len(longest), 0)
+        forms = group.exchange(_form(batch, collated) if keeps_order else None)
+        if None in forms:
+            batch = collate([sample for given in _exchanged(samples, group) for sample in given])
+            collated, mine = count, slice(rows.start, rows.stop)
+            forms = group.exchange(_form(batch, count))
     if fault := _fault([form for form in forms if form is not None], shapes_too=True):
         raise PlanError(f"{fault}, so the ranks' rows cannot be joined into one batch; {_ADVICE}")
 
     def joined(value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
-            return axes.from_own_rows(value[:own], count)
+            return axes.from_own_rows(value[mine], count)
         if forms[0][path] == _LIST:
-            return type(value)(item for part in _exchanged(value[:own], group) for item in part)
+            return type(value)(item for part in _exchanged(value[mine], group) for item in part)
         return value
 
     return _walked(joined, batch, collated)
@@ -66,6 +74,21 @@ def _form(batch: Any, rows: int) -> Form:
 
     _walked(note, batch, rows)
     return form
+
+
+def _contents(batch: Any, rows: int, first: int) -> dict[str, Any]:
+    """Equal for batches whose rows from `first` on are equal."""
+    contents: dict[str, Any] = {}
+
+    def note(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor) and value.ndim:
+            contents[path] = checksum(value[first:])
+        elif is_per_row(value, rows):
+            contents[path] = repr(value[first:])
+        return value
+
+    _walked(note, batch, rows)
+    return contents
 
 
 def _fault(forms: list[Form], shapes_too: bool) -> str | None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from shardmesh.dtensor import DeviceMesh
+from shardmesh.parallel.analysis.host_generators import host_generators_kept, seed_host
 from shardmesh.parallel.errors import PlanError, is_count
 from shardmesh.parallel.loading import order
 from shardmesh.parallel.loading.joining import Collate, global_batch
@@ -130,9 +132,8 @@ class DataLoader:
     def _batches(self, parts: Iterator[Any]) -> Iterator[Any]:
         for batch, held, count in parts:
             if self._joins:
-                with order.generators_kept():
-                    order.seed_host(self._seed, self.epoch, self.position, self._axes.share)
-                    batch = global_batch(batch, held.samples, count, self._collate, self._axes)
+                seed = seed_from(self._seed, self.epoch, self.position)
+                batch = global_batch(batch, held.samples, count, partial(_collated, self._collate, seed), self._axes)
             self.position += count
             yield on_device(batch, self._axes)
         self.set_epoch(self.epoch + 1)
@@ -179,17 +180,22 @@ class _Reader(data.Dataset[Any]):
     seed: int
 
     def __getitem__(self, share: _Share) -> tuple[Any, _Held, int]:
-        with order.generators_kept():
+        with host_generators_kept():
             samples = (
                 share.keys if self.dataset is None else list(map(self._sample, enumerate(share.keys, share.position)))
             )
-            order.seed_host(self.seed, "collate", share.position)
-            batch = self.collate(list(samples)) if samples else None
+        batch = _collated(self.collate, seed_from(self.seed, "collate", share.position), samples) if samples else None
         return batch, _Held(samples if share.keeps_samples else []), share.count
 
     def _sample(self, place: tuple[int, int]) -> Any:
-        order.seed_host(self.seed, place[0])
+        seed_host(seed_from(self.seed, place[0]))
         return self.dataset[place[1]]
+
+
+def _collated(collate: Collate, seed: int, samples: list[Any]) -> Any:
+    with host_generators_kept():
+        seed_host(seed)
+        return collate(list(samples))  # It may sort its list in place.
 
 
 def _unchanged(value: Any) -> Any:

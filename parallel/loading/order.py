@@ -1,47 +1,16 @@
-"""Which samples make each batch, and the random numbers that reading them draws. Neither depends on the mesh."""
+"""Which samples make each batch. It does not depend on the mesh."""
 
 from __future__ import annotations
 
-import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 
+from shardmesh.parallel.analysis.host_generators import host_generators_kept, host_states, seed_host, set_host_states
 from shardmesh.parallel.rows.generators import seed_from
-
-States = tuple[Any, Any, torch.Tensor]
-
-
-def _states() -> States:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_states(states: States) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-
-
-def seed_host(*facts: object) -> None:
-    """Python's, NumPy's and torch's generators of the CPU."""
-    seed = seed_from(*facts)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    before = _states()
-    try:
-        yield
-    finally:
-        _set_states(before)
 
 
 def runs_of_indices(length: int, shuffle: bool, seed: int, start: int, size: int) -> Iterator[list[Any]]:
@@ -54,15 +23,15 @@ def runs_of_indices(length: int, shuffle: bool, seed: int, start: int, size: int
 
 def runs_of_samples(stream: Iterable[Any], seed: int, start: int, size: int) -> Iterator[list[Any]]:
     """A stream cannot be read in parts, so every rank reads all of it, with generators of its own."""
-    with generators_kept():
-        seed_host(seed)
+    with host_generators_kept():
+        seed_host(seed_from(seed))
         samples = iter(stream)
         deque(islice(samples, start), maxlen=0)
-        states = _states()
+        states = host_states()
     while True:
-        with generators_kept():
-            _set_states(states)
-            run, states = list(islice(samples, size)), _states()
+        with host_generators_kept():
+            set_host_states(states)
+            run, states = list(islice(samples, size)), host_states()
         if not run:
             return
         yield run

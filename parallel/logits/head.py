@@ -113,7 +113,8 @@ def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, is_g
     if mesh is not None:
         words = Vocabulary(classes, Shard(0).span(classes, mesh.size(), mesh.get_local_rank())[0], mesh.group())
     own_bias = None if bias is None else _own_classes(bias, dtype)
-    return LazyLogits.of(Recipe(x.to(dtype), _own_classes(weight, dtype), own_bias, words, axes, mesh, dtype))
+    hidden = x.to(dtype, copy=True)  # The model may write to its own before the logits are computed.
+    return LazyLogits.of(Recipe(hidden, _own_classes(weight, dtype), own_bias, words, axes, mesh, dtype))
 
 
 def _own_classes(parameter: Tensor, dtype: torch.dtype) -> Tensor:

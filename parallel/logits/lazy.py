@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.dtensor import dynamo
 from shardmesh.dtensor.torch_private import make_wrapper, pytree
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.logits.operations import OPERATIONS, VIEWS, Operation
@@ -37,6 +37,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def of(recipe: Recipe) -> LazyLogits:
+        recipe = recipe if torch.is_grad_enabled() else recipe.detached()
         return _Make.apply(recipe, recipe.hidden, recipe.weight, recipe.bias)
 
     def _is_lazy(self) -> bool:
@@ -63,9 +64,14 @@ class LazyLogits(Tensor):
         return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    @never_compile
+    @dynamo.never_compile
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return _untraced(func, args, kwargs or {})
+        return cls._call(func, args, kwargs or {})
+
+    @classmethod
+    def _call(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _NEED_NO_VALUES:
             with private.without_subclass_functions():
                 return func(*args, **kwargs)
@@ -98,6 +104,9 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = pytree.tree_map_only(cls, lambda x: x.computed().detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+_untraced = dynamo.disable(LazyLogits._call)
 
 
 def _nth(result: Any, at: int) -> Tensor:

@@ -59,8 +59,7 @@ def _without_values(x: Any) -> Any:
 
 @_follows("detach", is_view=True)
 def _detach(function: Any, recipe: Recipe) -> Any:
-    bias = None if recipe.bias is None else recipe.bias.detach()
-    return replace(recipe, hidden=recipe.hidden.detach(), weight=recipe.weight.detach(), bias=bias)
+    return recipe.detached()
 
 
 @_follows("tanh sigmoid")

@@ -59,6 +59,10 @@ class Recipe:
             vector = move_of(vector, self.tensor, WHOLE, _BY_CLASS)(vector, True)
         return replace(self, bias=vector.clone() if self.bias is None else self.bias + vector)
 
+    def detached(self) -> Recipe:
+        bias = None if self.bias is None else self.bias.detach()
+        return replace(self, hidden=self.hidden.detach(), weight=self.weight.detach(), bias=bias)
+
     def own(self) -> OwnRows:
         return OwnRows(self)
 

@@ -19,7 +19,7 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.recompute.repeat import RepeatableCall
 from shardmesh.parallel.recompute.selective import selective_contexts
-from shardmesh.parallel.rows.forward import RowsForward
+from shardmesh.parallel.rows.forward import RowsForward, computed
 from shardmesh.parallel.rows.scope import OuterMode, Program, scope
 
 
@@ -60,6 +60,8 @@ class BlockForward(RowsForward):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options, function = self.options, self._function()
+        if options.compile or options.recompute != "none":
+            args, kwargs = computed((args, kwargs))
         if options.recompute == "none" or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         call = RepeatableCall(self.module, function, (args, kwargs))
@@ -74,7 +76,9 @@ class BlockForward(RowsForward):
         is_selective = options.recompute == "selective"
         contexts = partial(selective_contexts, options.keep_matmuls) if is_selective else noop_context_fn
         with _offloading(call.inputs) if options.offload_inputs else nullcontext():
-            return checkpoint(call, *call.inputs, use_reentrant=False, context_fn=contexts)
+            result = checkpoint(call, *call.inputs, use_reentrant=False, context_fn=contexts)
+        call.drop_unchanged_copies()
+        return result
 
     def _function(self) -> Callable[..., Any]:
         if not (self.options.compile and scope.is_local):

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.rows.forward import Arguments
 from shardmesh.parallel.rows.scope import running, scope
 
-# A larger buffer is a table, not a statistic, and is not copied.
+# The copy of a larger buffer is kept only if the call changed it. Finding that out makes the host wait for the device.
 _MOST_ENTRIES = 1 << 18
 
 
@@ -33,14 +34,22 @@ class RepeatableCall:
         self._function, self._scope = function, (scope.program, scope.is_local)
         self._first: Arguments | None = arguments
         tables = [inner._buffers for inner in module.modules()]
-        small = [(t, name, x) for t in tables for name, x in t.items() if x is not None and x.numel() <= _MOST_ENTRIES]
-        self._buffers = [(table, name, x.clone()) for table, name, x in small]
+        self._buffers = [(table, name, x.clone()) for table in tables for name, x in table.items() if x is not None]
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._first is None:
             return self.again(*inputs)
         (args, kwargs), self._first, self.inputs = self._first, None, []
         return self._function(*args, **kwargs)
+
+    def drop_unchanged_copies(self) -> None:
+        """After the first call."""
+
+        def is_needed(now: Tensor | None, before: Tensor) -> bool:
+            is_large = before.numel() > _MOST_ENTRIES and before.layout == torch.strided
+            return not (is_large and now is not None and now.equal(before))
+
+        self._buffers = [(table, name, x) for table, name, x in self._buffers if is_needed(table[name], x)]
 
     def again(self, *inputs: Tensor) -> Any:
         args, kwargs = replaced(lambda place: inputs[place.at], self._template, in_place=False, kind=_Input)

@@ -72,7 +72,13 @@ class Border:
         if rows is None and not isinstance(x, DTensor) and not (x.requires_grad and self.count is not None):
             return x
         x = self.axes.adopt(x)
-        return self._enter(x, rows, self._along_tensor(x))
+        own = self._enter(x, rows, self._along_tensor(x))
+        holds_indices = not (x.is_floating_point() or x.is_complex() or isinstance(own, DTensor))
+        if rows is None or self.count is None or self.fewest_rows or not holds_indices:
+            return own
+        # Zeros may be out of range as lengths or indices, so an idle rank takes the first row's.
+        by_row = x.full_tensor().unflatten(rows.dim, (rows.order, self.count, -1))
+        return by_row.select(rows.dim + 1, 0).reshape(own.shape) if self.is_idle else own
 
     def _enter(self, x: DTensor, rows: Rows | None, along_tensor: Placement | None) -> Tensor:
         layout = x._layout.with_placements(self.axes.placements(self._along_data(x.shape, rows), along_tensor))
@@ -173,5 +179,5 @@ class WithoutGradient(torch.autograd.Function):
         return weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return _zeros_like(grad)
+    def backward(ctx: Any, grad: Tensor) -> None:  # type: ignore[override]
+        return None

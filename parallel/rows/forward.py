@@ -20,7 +20,8 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
-from shardmesh.parallel.analysis.row_proof import Output, Proof, Question, prove
+from shardmesh.parallel.analysis.row_proof import Output, Proof, prove
+from shardmesh.parallel.analysis.row_runs import Question
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows import batches
 from shardmesh.parallel.rows.border import Border, WithoutGradient
@@ -102,6 +103,7 @@ class RowsForward:
         program, model = self.program, self.program.model
         if not (model._fsdp_unit.users or "_fsdp_unit" in vars(self.module)):  # type: ignore[union-attr]
             return model._fsdp_run(lambda *args, **kwargs: self._enter_model(args, kwargs), args, kwargs)  # type: ignore[operator]
+        args, kwargs = computed((args, kwargs))
         is_own = batches.is_own_batch(program, (args, kwargs))
         if not in_backward():
             batches.require_same_batch(program, dict(enumerate(args)) | kwargs, "the argument ")

@@ -29,7 +29,7 @@ def guesses(tensors: Sequence[Tensor], axes: Axes, is_block: bool) -> Iterator[G
         count = math.gcd(*(x.shape[cut.dim] // cut.unit for x, cut in zip(tensors, cuts, strict=True) if cut))
         yield from _completions(tensors, count, [Rows(cut.dim, cut.groups) if cut else None for cut in cuts])
     if tensors and (is_block or isinstance(tensors[0], DTensor)):
-        for dim in range(min(tensors[0].ndim - 1, 2 if is_block else 1)):
+        for dim in range(min(tensors[0].ndim - 1, 2 if is_block and tensors[0].shape[:1] != (1,) else 1)):
             if cuts[0] is None or cuts[0].dim != dim:
                 yield from _completions(tensors, tensors[0].shape[dim], [Rows(dim), *[None] * (len(tensors) - 1)])
 

@@ -7,7 +7,8 @@ gradients are corrected at the end, apart from those that were there before.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -71,7 +72,10 @@ def forward_backward(
             part = batching.on_device(parts[min(at, len(parts) - 1)], program.axes)
             with known_alike(found(part)), TargetCounter() as counter:
                 result = (loss_fn or _own_loss)(model, part)
-            step.backward(*_loss_and_weight(result, part, counter), counts=at < len(parts))
+            loss, weight, nodes, is_void = _loss_and_weight(result, part, counter)
+            with _without_nans(nodes if is_void else (), is_own):
+                step.backward(loss, weight, nodes, counts=at < len(parts))
+            del result, loss, nodes
     return step.loss()
 
 
@@ -104,25 +108,46 @@ def _own_loss(model: nn.Module, batch: Any) -> Any:
     return loss
 
 
-def _loss_and_weight(result: Any, batch: Any, counter: TargetCounter) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """Both plain, and the leaves that the loss depends on."""
+def _loss_and_weight(result: Any, batch: Any, counter: TargetCounter) -> tuple[Tensor, Tensor, set[Any], bool]:
+    """Both plain; the loss's autograd nodes; and whether the weight is zero, where that can spoil the gradient."""
     loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise PlanError(f"a loss is a scalar tensor, or (loss, weight); got {got}. Give a loss_fn that returns one")
     if not loss.requires_grad:
         raise PlanError("the loss does not depend on anything that needs a gradient")
+    # Reading the weight makes the host wait for the device. A cross-entropy's own gradient is safe without that.
+    is_safe = weight is None and counter.has_given(loss)
     loss = _whole(loss).reshape(())
     nodes = _nodes_under(loss)
     weight = counter.denominator(nodes) if weight is None else weight
     if weight is None:
         weight = batching.rows_in(found(batch)) or 1
     dtype = torch.promote_types(loss.dtype, torch.float32)
-    weight = _whole(weight.detach()) if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
+    given = weight = _whole(weight.detach()) if isinstance(weight, Tensor) else weight
+    weight = weight if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
     if weight.numel() != 1:
         raise PlanError(f"a loss's weight is one number; got shape {tuple(weight.shape)}")
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    return loss.to(dtype), weight.to(loss.device, dtype).reshape(()), leaves
+    return loss.to(dtype), weight.to(loss.device, dtype).reshape(()), nodes, not (is_safe or given)
+
+
+@contextmanager
+def _without_nans(nodes: Iterable[Any], is_own: bool) -> Iterator[None]:
+    """A mean over no targets divides by zero, so a gradient of zero would come out of it as NaN.
+
+    Where ranks have their own batches, a DTensor may hold other ranks' terms, and so an overflow that must be seen.
+    """
+
+    def cleaned(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(
+            x if x is None or (is_own and isinstance(x, DTensor)) else x.nan_to_num(0, torch.inf, -torch.inf)
+            for x in gradients
+        )
+
+    with ExitStack() as hooks:
+        for node in nodes:
+            hooks.enter_context(node.register_hook(cleaned))
+        yield
 
 
 def _whole(x: Tensor) -> Tensor:
@@ -146,6 +171,7 @@ class _Step:
         self.plan, self.count, self.scaler = plan, count, scaler
         self.group = plan._program.axes.data.group() if is_own else None
         self.scope = AccumulationScope(units_of(plan._program.model))
+        self.units = dict.fromkeys(self.scope.units)  # And those of other sharded models that the losses reach.
         self.done = 0
         self.guess: Any = None
         self.totals: Any = 0  # The weighted losses and the weights so far.
@@ -160,7 +186,7 @@ class _Step:
             if id(leaf) not in self.earlier:
                 self.earlier[id(leaf)], leaf.grad = (leaf, leaf.grad), None
 
-    def backward(self, loss: Tensor, weight: Tensor, leaves: list[Tensor], counts: bool) -> None:
+    def backward(self, loss: Tensor, weight: Tensor, nodes: set[Any], counts: bool) -> None:
         """With ranks' own batches, the first takes an all-reduce of the weights."""
         weight = weight * counts
         weighted = torch.where(weight != 0, loss, 0) * weight
@@ -168,7 +194,13 @@ class _Step:
         if self.guess is None:
             first = self._summed(weight)
             self.guess = torch.where(first != 0, first, 1) * self.count
-        self._set_aside(sort_leaves(leaves)[1])
+        units, leaves = sort_leaves(node.variable for node in nodes if hasattr(node, "variable"))
+        for unit in units:
+            if unit not in self.units:
+                self.units[unit] = None
+                unit.settle()
+                leaves += [slot.sharded() for slot in unit.slots.values()]
+        self._set_aside(leaves)
         self.done += 1
         if self.done == self.count:
             self.scope.release()
@@ -199,6 +231,8 @@ class _Step:
     def __exit__(self, error: type[BaseException] | None, *rest: object) -> None:
         self.scope.__exit__(error, *rest)
         if error is None:
+            for unit in self.units:
+                unit.settle()
             self.totals = self._summed(self.totals)
             self._correct([leaf.grad for leaf, _ in self.earlier.values() if leaf.grad is not None])
         for leaf, earlier in self.earlier.values():

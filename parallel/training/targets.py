@@ -26,6 +26,10 @@ class TargetCounter(OuterMode):
             self._calls.append((result, given["target"], given.get("weight"), given.get("ignore_index", -100)))
         return result
 
+    def has_given(self, loss: Tensor) -> bool:
+        """Whether the loss is a cross-entropy and nothing more."""
+        return any(call[0] is loss for call in self._calls)
+
     def denominator(self, nodes: set[Any]) -> Tensor | None:
         """If there was exactly one among the loss's `nodes`: its targets, or their summed class weights."""
         calls = [call for call in self._calls if call[0].grad_fn in nodes]

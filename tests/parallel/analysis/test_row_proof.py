@@ -1,12 +1,15 @@
 """Which code is proven to treat each row by itself. What is proven must also hold in numbers."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from shardmesh.parallel.analysis.row_proof import Proof, Question, prove
+from shardmesh.parallel.analysis.row_proof import Proof, prove
+from shardmesh.parallel.analysis.row_runs import Question
 from shardmesh.parallel.analysis.rows import Rows
 from tests.harness import seeded
 
@@ -50,6 +53,29 @@ def keeps(layer, x):
     return layer.last
 
 
+def branching(layer, x, ask=torch.any):
+    (y := x.clone())[mask := x[..., 0] > 0] = 0
+    return y * 2 if ask(mask) else y
+
+
+def centred_when_picked(layer, x):
+    result = x.clone()
+    if (mask := x[..., 0] > 0).any():
+        result[mask] = x[mask] - x[mask].mean(0)
+    return result
+
+
+def counting(layer, x):
+    layer.seen = [len(x)]
+    return x
+
+
+def capped(layer, x):
+    tokens = x.flatten(0, 1)
+    picked = (tokens[:, 0] > 0).nonzero()[:100, 0]
+    return tokens.index_add(0, picked, tokens[picked]).view_as(x)
+
+
 def by_heads(x, expand):
     scale = expand(x.sum((1, 2), keepdim=True))
     return (x.transpose(1, 2).reshape(-1, 3, 1) * scale).view(-1, 4, 3)
@@ -90,6 +116,15 @@ NOT_ROW_WISE = {
     "kept": (keeps, "keeps a value"),
     "gradient hook": (lambda m, x: ((y := x @ m.weight).register_hook(print), y)[1], "hooks its gradient"),
     "capacity": (lambda m, x: looped_experts(m, x, capacity=3), "works along the rows"),
+    "fixed capacity": (capped, "another number of rows"),
+    "many rows": (lambda m, x: x.flip(0) if len(x) > 64 else x, "other ops"),
+    "table": (lambda m, x: x + torch.linspace(0, 1, 1 << 13)[: len(x), None, None], "number of rows"),
+    "stretched": (lambda m, x: x + F.interpolate(m.weight[None], len(x))[0].T[:, None], "number of rows"),
+    "branch beside a mask": (branching, "branches on a value"),
+    "count beside a mask": (lambda m, x: branching(m, x, lambda mask: mask.sum() > 4), "depends on all the rows"),
+    "mean of the picked": (centred_when_picked, "works along the rows"),
+    "kept count": (counting, "keeps a number"),
+    "own generator": (lambda m, x: x + torch.rand(x.shape, generator=torch.Generator()), "generator of its own"),
     "left sorted": (lambda m, x: sorted_experts(m, x, is_undone=False), "reshapes across rows"),
 }
 
@@ -111,3 +146,9 @@ def test_refused(code, reason):
     before = torch.get_rng_state()
     assert reason in str(ask(code))
     assert torch.get_rng_state().equal(before)
+
+
+def test_a_proof_leaves_no_mark():
+    log, before = [1], random.getstate()
+    assert "keeps a value" in ask(lambda m, x: (log.extend([x + 1, ("loss", x * (random.random() < 2))]), x)[1])
+    assert log == [1] and random.getstate() == before

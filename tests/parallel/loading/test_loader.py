@@ -97,6 +97,14 @@ def test_uneven_padded_batches_count_each_sample_once(mesh, local_batches):
     assert_same_gradients(model, reference)
 
 
+@on_mesh(dp=4)
+def test_a_collator_that_sorts_or_shuffles_loses_no_sample(mesh):
+    data = [torch.full((length,), length, device="cpu") for length in (2, 3, 9, 4, 5, 1, 6)]
+    for reorder in (lambda rows: sorted(rows, key=len, reverse=True), lambda rows: random.sample(rows, len(rows))):
+        (given,) = DataLoader(data, mesh, 7, collate_fn=lambda rows, reorder=reorder: left_padded(reorder(rows)))
+        assert sorted(whole(given["input_ids"])[:, -1].tolist()) == sorted(map(len, data))
+
+
 @on_mesh(dp=2)
 def test_bad_input_raises_on_every_rank(mesh):
     with pytest.raises(PlanError, match="the whole data set"):

@@ -38,6 +38,12 @@ def preference(z, y):
     return -F.logsigmoid(0.1 * (scores[0] - scores[2]))
 
 
+def policy(z, y):
+    with torch.no_grad():
+        old = z.log_softmax(-1)
+    return (picked(z.log_softmax(-1), y) - picked(old, y)).exp().mean()
+
+
 class Squares(torch.autograd.Function):
     @staticmethod
     def forward(ctx, z):
@@ -68,6 +74,7 @@ LAZY = [
     lambda z, y: sum(entropy(*part, reduction="sum") for part in zip(z.chunk(2, 1), y.chunk(2, 1), strict=True)),
     lambda z, y: picked(z, z.detach().argmax(-1)).mean(),
     preference,
+    policy,
 ]
 COMPUTED = [
     lambda z, y: (z.softmax(-1) * z.log_softmax(-1)).sum(-1).mean(),
@@ -101,6 +108,31 @@ def test_logits_keep_their_values_after_a_step(mesh):
     assert repr(logits) == f"LazyLogits(shape=(4, 8, {WORDS}), dtype=torch.float32)"
     assert whole(logits.argmax(-1)).equal(want.argmax(-1))
     assert_close(logits.full_tensor(), want, **CLOSE)
+
+
+@on_mesh(dp=2)
+def test_logits_keep_their_values_when_the_model_writes_to_their_input(mesh):
+    model, reference = pair(mesh)
+    seen, ids = [], text(8, 12)["input_ids"]
+    with torch.no_grad(), model.head.register_forward_hook(lambda module, args, y: seen.append(args[0])):
+        logits = model(ids)
+        seen[0].zero_()
+        assert "LazyLogits" in repr(logits)
+        assert_close(logits.full_tensor(), reference(ids), **CLOSE)
+
+
+@on_mesh(dp=2)
+def test_logits_go_into_another_model_and_a_compiled_loss(mesh):
+    model, reference = pair(mesh)
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(WORDS, WORDS), nn.Tanh()) for _ in range(2)))
+    judges = pair(mesh, layers, (seeded(4, 8, WORDS),))
+    compiled = torch.compile(entropy, backend="aot_eager")
+
+    def loss(each):
+        ids, labels = text().values()
+        return whole(judges[each is reference](each(ids)).square().mean()) + compiled(each(ids), labels)
+
+    assert_same_backward(model, reference, loss)
 
 
 @on_mesh(dp=1, backends=("gloo",))

@@ -58,6 +58,32 @@ def test_buffers_change_once(mesh, kind):
     assert_close(list(model.buffers()), list(reference.buffers()), **CLOSE)
 
 
+class Decaying(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.ones(1 << 19))
+
+    def forward(self, x):
+        return super().forward(x * self.codes.data.mul_(0.5)[0].clone())
+
+
+@on_mesh(dp=2)
+def test_a_large_buffer_changes_once(mesh):
+    model, reference = pair(mesh, Gpt(Decaying), recompute="full")
+    assert_same_backward(model, reference, lambda each: each(**text()))
+    assert_close(list(model.buffers()), list(reference.buffers()))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@on_mesh(dp=2, tp=2)
+def test_transformers_own_checkpointing(mesh, use_reentrant):
+    given = batch("CausalLM", 3)
+    model, reference = pair(mesh, build(*FAMILIES["llama-even"]), given)
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    assert_same_backward(model, reference, lambda each: each(**given).loss)
+
+
 @on_mesh(dp=2, tp=2)
 def test_a_key_value_cache_is_filled_once(mesh):
     given = batch("CausalLM", 4) | {"use_cache": True}

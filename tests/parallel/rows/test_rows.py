@@ -1,5 +1,7 @@
 """Blocks that mix rows, leak tensors or draw numbers, under `parallelize`."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -157,3 +159,46 @@ def test_dropout_differs_between_shares_and_calls_and_leaves_the_generators_alik
     assert len(set(mesh.group().exchange(torch.rand(1).item()))) == 1
     before = torch.get_rng_state()
     assert whole(model.eval()(x)).ne(0).all() and torch.get_rng_state().equal(before)
+
+
+class Routing(nn.Module):
+    """Only a row of zeros would pick the last expert."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x, lengths):
+        chosen, result = (x[..., 0] > 0).long() + 2 * (x[..., 0] == 0), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if (mask := chosen == index).any():
+                result[mask] = expert(x[mask])
+        return result.gather(1, (lengths - 1).view(-1, 1, 1).expand(-1, 1, 4))
+
+
+@on_mesh(dp=3)
+def test_a_rank_with_no_row_has_valid_indices_and_uses_no_weight(mesh):
+    given = seeded(2, 5, 4), torch.tensor([5, 2])
+    model, reference = pair(mesh, Routing(), given)
+    assert_same_backward(model, reference, lambda each: each(*given).square().sum())
+    assert model.experts[2].weight.grad is None and plan_of(model).slow == {}
+
+
+@on_mesh(dp=2, tp=2)
+def test_planning_leaves_no_mark_on_a_list_outside_the_model_or_pythons_generator(mesh):
+    losses = []
+
+    class Logging(Block):
+        def forward(self, x):
+            losses.append(x.square().mean())
+            return super().forward(x) if random.random() < 2 else x
+
+    def loss(each):
+        total = each(**text()) + sum(losses) / len(losses)
+        losses.clear()
+        return whole(total)
+
+    before = random.getstate()
+    model, reference = pair(mesh, Gpt(Logging))
+    assert "Blocks" in str(plan_of(model)) and random.getstate() == before
+    assert_same_backward(model, reference, loss)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from shardmesh.dtensor.debug import CommDebugMode
 from shardmesh.parallel import PlanError, forward_backward
 from tests.harness import on_mesh, seeded
-from tests.parallel.tensor.support import CLOSE, assert_same_weights
+from tests.parallel.tensor.support import CLOSE, assert_same_weights, whole
 from tests.parallel.training.support import WORDS, accumulate, assert_same_gradients, pair, regrouped, text
 
 
@@ -66,13 +66,35 @@ def test_the_weight_of_a_micro_batch(mesh):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.parametrize("local_batches", [False, True])
 @on_mesh(dp=2)
-def test_a_parameter_outside_the_model_gets_its_gradient(mesh):
-    model, reference = pair(mesh)
+def test_a_mean_over_no_targets_adds_zero(mesh, local_batches):
+    def loss_fn(model, batch):
+        mask = batch["labels"] >= 0
+        penalty = whole(model.places.square().mean())
+        return (model(batch["input_ids"]).logsumexp(-1) * mask / mask.sum()).sum() + penalty, mask.sum()
+
+    model, reference = pair(mesh, local_batches=local_batches)
+    given = text(8)
+    mine = {name: x.chunk(2)[mesh.get_rank()] for name, x in given.items()} if local_batches else given
+    (want := loss_fn(reference, given)[0]).backward()
+    assert_close(forward_backward(model, mine, loss_fn=loss_fn, microbatches=2), want.detach(), **CLOSE)
+    assert_same_gradients(model, reference)
+
+
+@on_mesh(dp=2)
+def test_parameters_outside_the_model_get_their_gradients(mesh):
+    (model, reference), others = pair(mesh), pair(mesh)
     scales, batches = [torch.tensor(0.5, requires_grad=True) for _ in range(2)], [text(2), text(4, seed=1)]
-    forward_backward(model, *batches, loss_fn=lambda model, batch: scales[0] * model(**batch))
-    accumulate(reference, batches, lambda model, batch: scales[1] * model(**batch))
+
+    def loss_fn(each, batch):
+        side = each is reference
+        return scales[side] * each(**batch) + whole(others[side](batch["input_ids"]).mean())
+
+    for _ in range(2):
+        forward_backward(model, *batches, loss_fn=loss_fn), accumulate(reference, batches, loss_fn)
     assert_close(scales[0].grad, scales[1].grad, **CLOSE)
+    assert_same_gradients(*others)
 
 
 @pytest.mark.parametrize("axes", [{"dp": 4}, {"dp": 2, "tp": 2}], ids=["dp", "dp-tp"])
