@@ -2,6 +2,7 @@
 
 from shardmesh.collectives import functional
 from shardmesh.collectives.backends.base import CommunicationError, Work
+from shardmesh.collectives.backends.network import Network
 from shardmesh.collectives.group import Group
 from shardmesh.collectives.job.devices import local_device
 from shardmesh.collectives.observe import Record, observe
@@ -10,6 +11,7 @@ from shardmesh.collectives.startup import init, is_initialized, shutdown, world
 __all__ = [
     "CommunicationError",
     "Group",
+    "Network",
     "Record",
     "Work",
     "functional",

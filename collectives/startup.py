@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardmesh.collectives.backends.network import Network
 from shardmesh.collectives.group import Group, group_of
 from shardmesh.collectives.job.environment import RankInfo, find_rank_info, find_timeout, shared_gpu_variables
 from shardmesh.collectives.job.job import Job
@@ -31,6 +32,7 @@ def init(
     rank: int | None = None,
     world_size: int | None = None,
     timeout: float | timedelta | None = None,
+    network: Network | None = None,
 ) -> Group:
     """Join the job, and return the group of all its ranks. Making a mesh calls this if the script has not.
 
@@ -41,14 +43,17 @@ def init(
         rank: This process's rank. By default the launcher's word; with no launcher, 0.
         world_size: The number of ranks. By default the launcher's word; with no launcher, 1.
         timeout: How long a rank may wait for another, in seconds. By default `SHARDMESH_TIMEOUT`, or else 600.
+        network: For "dry": each collective and send then takes the time that it would on these links.
     """
     global _world
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+    if network is not None and not (backend == "dry" and isinstance(network, Network)):
+        raise ValueError(f"network takes a Network, and only with the back end 'dry'; got {network!r} with {backend!r}")
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if seconds is not None and not seconds > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    if _world is not None and not _is_running_as(_world._job, backend, rank, world_size):
+    if _world is not None and not _is_running_as(_world._job, backend, rank, world_size, network):
         job = _world._job
         if _watchdog is not None:
             raise RuntimeError(
@@ -57,7 +62,7 @@ def init(
             )
         shutdown()
     if _world is None:
-        _world = _join(backend, rank, world_size, seconds or find_timeout())
+        _world = _join(backend, rank, world_size, seconds or find_timeout(), network)
         _while_joined.enter_context(torch.autograd.set_multithreading_enabled(False))  # See `backward_order`.
     elif seconds is not None:
         _world._job.timeout = seconds
@@ -105,17 +110,18 @@ def group_named(name: str) -> Group:
 copyreg.pickle(Group, lambda group: (group_named, (group.name,)))
 
 
-def _is_running_as(job: Job, backend: str | None, rank: int | None, size: int | None) -> bool:
+def _is_running_as(job: Job, backend: str | None, rank: int | None, size: int | None, network: Network | None) -> bool:
     same_backend = backend in (None, job.host_backend) or (backend == "nccl" and not job.dry)
-    return same_backend and rank in (None, job.rank) and size in (None, job.size)
+    same_network = backend != "dry" or network == job.network
+    return same_backend and same_network and rank in (None, job.rank) and size in (None, job.size)
 
 
-def _join(backend: str | None, rank: int | None, size: int | None, timeout: float) -> Group:
+def _join(backend: str | None, rank: int | None, size: int | None, timeout: float, network: Network | None) -> Group:
     global _watchdog
     place = _choose_place(backend, rank, size)
     ranks = tuple(range(place.size))
     if backend == "dry" or (backend is None and dist.is_initialized() and dist.get_backend() == "fake"):
-        return group_of(Job(place, "dry", dist.HashStore(), timeout), ranks)
+        return group_of(Job(place, "dry", dist.HashStore(), timeout, network), ranks)
     if os.environ.get("SHARDMESH_SHARE_GPU") == "1":
         os.environ.update(shared_gpu_variables(place.rank))
     supervised = is_supervised(place)

@@ -11,6 +11,7 @@ from torch.distributed import PrefixStore, Store
 from shardmesh.collectives.backends.base import Backend, CommunicationError
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.collectives.backends.gloo import Gloo
+from shardmesh.collectives.backends.network import Link, Modelled, Network, slowest_link
 from shardmesh.collectives.job.environment import RankInfo
 from shardmesh.collectives.journal import Journal
 from shardmesh.collectives.torch_private import FOREVER
@@ -22,10 +23,14 @@ _LONGEST_REQUEST = 2**22
 class Job:
     """One process's view of its job: the store, the choice of back ends, and the groups it has used."""
 
-    def __init__(self, place: RankInfo, host_backend: str, store: Store, timeout: float) -> None:
+    def __init__(
+        self, place: RankInfo, host_backend: str, store: Store, timeout: float, network: Network | None = None
+    ) -> None:
         self.place, self.host_backend, self.timeout = place, host_backend, timeout
         self.rank, self.size = place.rank, place.size
         self.dry = host_backend == "dry"
+        self.network = network
+        self._links: dict[tuple[str, bool, torch.device], Link] = {}
         self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
         self.journals: dict[str, Journal] = {}
         self.backends: list[tuple[Journal, Backend]] = []
@@ -60,6 +65,8 @@ class Job:
 
     def connect(self, journal: Journal, device: torch.device) -> Backend:
         """Make a group's back end for one device. Blocks until the other members do the same."""
+        if len(journal.ranks) > 1 and self.network is not None:
+            return self._modelled(self.network, journal, device)
         if len(journal.ranks) == 1 or self.dry:
             return Dry(journal.index, len(journal.ranks))
         name = self.backend_name(device.type)
@@ -81,6 +88,14 @@ class Job:
             backend = Nccl(journal, store, device)
         self.backends.append((journal, backend))
         return backend
+
+    def _modelled(self, network: Network, journal: Journal, device: torch.device) -> Backend:
+        """Groups share links. A link has two directions, so what is received from a send does not wait for the rest."""
+        name = slowest_link(network, journal.ranks)
+        key = name, journal.name.endswith("/send") and journal.index == 1, device
+        if key not in self._links:
+            self._links[key] = Link(device)
+        return Modelled(journal.index, len(journal.ranks), self._links[key], getattr(network, name), network.latency)
 
     def exchange(self, journal: Journal, text: str, turn: int) -> list[Any]:
         """All-gather JSON through the store, in a few requests for each rank. `turn` counts the group's exchanges."""
