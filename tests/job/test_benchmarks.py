@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import checkpoints, scaling
+from benchmarks import checkpoints, kernels, scaling
 from tests.job.one_device import ROOT
 
 
@@ -18,6 +18,28 @@ def test_steps_writes_its_table_and_plot(tmp_path):
     assert {f"{job}/{stack}/eager" for job in ("tp", "fsdp", "both") for stack in ("torch", "shardmesh")} <= set(rows)
     assert rows["tp/torch/eager"]["times_hand"] == rows["tp/torch/eager"]["ms"] / rows["tp/hand/eager"]["ms"]
     assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("launch", "ranks"), [([], 8), (["--launch", "--standalone --nproc-per-node 2"], 2)])
+def test_llama_runs_alone_and_on_real_ranks(tmp_path, launch, ranks):
+    options = ["--device=cpu", "--repeats=2", "--variants", "torch/fsdp", "shardmesh/tp", f"--out={tmp_path}", *launch]
+    subprocess.run([sys.executable, "-m", "benchmarks.llama", *options], cwd=ROOT, check=True, timeout=600)
+    peer, ours = json.loads((tmp_path / "llama.json").read_text())["rows"]
+    assert (peer["mesh"], ours["mesh"]) == ({"dp": ranks}, {"dp_replicate": 1, "tp": ranks})
+    assert ours["times_peer"] == pytest.approx(peer["ms"] / ours["ms"] / ranks)
+    assert (tmp_path / "llama.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_communication_is_exposed_only_where_nothing_else_runs():
+    spans = [("ncclAllGather", 0, 4), ("sm90_gemm", 3, 8), ("spin_kernel", 5, 7), ("Memcpy", 6, 9), ("nccl", 12, 14)]
+    ran = [kernels.Kernel(*span) for span in spans]
+    assert kernels.exposed_ms(ran) == 5
+    assert {kind: ms for kind, ms in kernels.time_by_kind(ran).items() if ms} == {
+        "communication": 8,
+        "matmul": 5,
+        "copies": 3,
+    }
 
 
 def test_scaling_reaches_thousands_of_ranks(tmp_path):
