@@ -7,13 +7,14 @@ scalars, and each tensor must have exactly the shape of that rank's share.
 from __future__ import annotations
 
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from functools import partial
 
 import torch
 from torch import nn
 
+from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel.analysis.layers import RESHAPES
 from shardmesh.parallel.analysis.model import Mode, ModelAnalysis
 from shardmesh.parallel.analysis.trace import Op, Trace, Value, values_in
@@ -78,7 +79,7 @@ def _outside(ops: list[Op], layers: Container[str]) -> Iterator[Op]:
 
 def _run_one_rank(analysis: ModelAnalysis, mode: Mode, regions: list[Region], ranks: int) -> Trace:
     """Row-parallel layers return what they did in a whole run, as their all-reduce would, so routers choose alike."""
-    sums: dict[str, deque[torch.Tensor]] = defaultdict(deque)  # A trace takes its tensors out of lists.
+    sums: dict[str, list[torch.Tensor]] = defaultdict(list)
     rows = [name for region in regions for name in region.row_names]
 
     def record(model: nn.Module) -> None:
@@ -97,12 +98,13 @@ def _run_one_rank(analysis: ModelAnalysis, mode: Mode, regions: list[Region], ra
     return analysis.run(mode, shrink, may_fail=True)
 
 
-def _record(outputs: deque[torch.Tensor], module: nn.Module, args: object, y: torch.Tensor) -> None:
-    outputs.append(y.clone())
+def _record(outputs: list[torch.Tensor], module: nn.Module, args: object, y: torch.Tensor) -> None:
+    with untraced():  # A trace takes its own tensors out of lists.
+        outputs.append(y.clone())
 
 
-def _replay(outputs: deque[torch.Tensor], *_: object) -> torch.Tensor:
-    return outputs.popleft()
+def _replay(outputs: list[torch.Tensor], *_: object) -> torch.Tensor:
+    return outputs.pop(0)
 
 
 def _keep_first_share(analysis: ModelAnalysis, module: nn.Module, name: str, region: Region, ranks: int) -> None:

@@ -1,6 +1,7 @@
 """One model type on real ranks, beside one device."""
 
 import copy
+import gc
 import json
 import warnings
 
@@ -27,6 +28,7 @@ def _require_close(what, got, want, slack):
 def compare(mesh, case, stack, report):
     """Two batches of other sizes than the example's. The second does not divide evenly."""
     warnings.simplefilter("ignore")
+    gc.collect()  # The ranks collect rarely by themselves, and would keep every type's models.
     reference = build(case)
     model, sizes = copy.deepcopy(reference), ((2, 8), (4, 12), (3, 11))
     example, *batches = (
