@@ -148,7 +148,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 def on_the_gpu(step: Callable[[], object], flops_a_second: float) -> dict[str, Any]:
     name, peak_gib = torch.cuda.get_device_name(), torch.cuda.max_memory_allocated() / 2**30
-    peak, ran = next((x for kind, x in steps.PEAK_TFLOPS.items() if kind in name), None), kernels.kernels_of(step)
+    peak, ran = steps.peak_tflops(name), kernels.kernels_of(step)
     found = {"machine": name, "peak_gib": peak_gib, "mfu": peak and flops_a_second / peak / 1e12}
     return found | {"exposed_ms": kernels.exposed_ms(ran), "kernel_ms": kernels.time_by_kind(ran)}
 

@@ -46,6 +46,10 @@ VARIANTS = [
 PEAK_TFLOPS = {"H100 80GB HBM3": 989.0, "H200": 989.0, "A100": 312.0}
 
 
+def peak_tflops(device_name: str) -> float | None:
+    return next((tflops for model, tflops in PEAK_TFLOPS.items() if model in device_name), None)
+
+
 class SameWire:
     """A collective for FSDP2 that writes what ours does, by the same code. Torch's fake reduce-scatter may not."""
 
@@ -235,9 +239,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="a folder for steps.json and steps.png")
     if parser.parse_args(argv).device == "cuda":
         name = torch.cuda.get_device_name()
-        peak = next((tflops for model, tflops in PEAK_TFLOPS.items() if model in name), None)
         parser.set_defaults(
-            width=4096, blocks=8, tokens=[2048, 8192], only="", rounds=4, peak_tflops=peak, machine=name
+            width=4096, blocks=8, tokens=[2048, 8192], only="", rounds=4, peak_tflops=peak_tflops(name), machine=name
         )
     else:
         parser.set_defaults(width=64, blocks=4, tokens=[16], only="eager", rounds=20, machine="CPU")

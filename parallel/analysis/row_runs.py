@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class Question:
     """A call, with where each of its tensors has the batch's `count` rows. `others` are the model's other modules."""
 
     module: nn.Module
-    others: Iterable[nn.Module]
+    others: Sequence[nn.Module]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     rows: Sequence[Rows | None]
     count: int

@@ -60,13 +60,14 @@ class BlockForward(RowsForward):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options, function = self.options, self._function()
-        if options.compile or options.recompute != "none":
+        is_global = self._global_size is not None  # Then `run_on_global` has computed any lazy arguments.
+        if not is_global and (options.compile or options.recompute != "none"):
             args, kwargs = computed((args, kwargs))
         if options.recompute == "none" or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         call = RepeatableCall(self.module, function, (args, kwargs))
         if options.fitters is not None:
-            is_global, axes = self._global_size is not None, self.program.axes
+            axes = self.program.axes
             mesh = axes.joint if is_global else axes.tensor
             size = self._global_size or _size((args, kwargs))
             group = None if mesh is None else mesh.group()

@@ -49,7 +49,7 @@ class Border:
 
     @property
     def is_idle(self) -> bool:
-        """Code rarely runs on no rows, so a rank that has none computes on one row of zeros, and drops the result."""
+        """Code rarely runs on no rows, so a rank that has none computes on a made-up one, and drops the result."""
         return self.count is not None and not self._sizes[self.axes.share]
 
     @property

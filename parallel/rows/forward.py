@@ -143,7 +143,7 @@ class RowsForward:
             if key not in self._proofs:
                 if len(self._proofs) >= _MOST_PROOFS:
                     del self._proofs[next(iter(self._proofs))]
-                others = self.program.model.modules()
+                others = list(self.program.model.modules())
                 with running(self.program, is_local=True):
                     question = Question(self.module, others, arguments, guess.rows, guess.count, may_get_one_row)
                     self._proofs[key] = prove(question)

@@ -124,11 +124,11 @@ def _loss_and_weight(result: Any, batch: Any, counter: TargetCounter) -> tuple[T
     if weight is None:
         weight = batching.rows_in(found(batch)) or 1
     dtype = torch.promote_types(loss.dtype, torch.float32)
-    given = weight = _whole(weight.detach()) if isinstance(weight, Tensor) else weight
-    weight = weight if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
-    if weight.numel() != 1:
+    if isinstance(weight, Tensor) and (weight := _whole(weight.detach())).numel() != 1:
         raise PlanError(f"a loss's weight is one number; got shape {tuple(weight.shape)}")
-    return loss.to(dtype), weight.to(loss.device, dtype).reshape(()), nodes, not (is_safe or given)
+    is_void = not (is_safe or weight)
+    weight = weight if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
+    return loss.to(dtype), weight.to(loss.device, dtype).reshape(()), nodes, is_void
 
 
 @contextmanager
@@ -171,7 +171,7 @@ class _Step:
         self.plan, self.count, self.scaler = plan, count, scaler
         self.group = plan._program.axes.data.group() if is_own else None
         self.scope = AccumulationScope(units_of(plan._program.model))
-        self.units = dict.fromkeys(self.scope.units)  # And those of other sharded models that the losses reach.
+        self.other_units: list[Unit] = []  # Of other sharded models that the losses reach.
         self.done = 0
         self.guess: Any = None
         self.totals: Any = 0  # The weighted losses and the weights so far.
@@ -195,9 +195,10 @@ class _Step:
             first = self._summed(weight)
             self.guess = torch.where(first != 0, first, 1) * self.count
         units, leaves = sort_leaves(node.variable for node in nodes if hasattr(node, "variable"))
+        known = {*self.scope.units, *self.other_units}
         for unit in units:
-            if unit not in self.units:
-                self.units[unit] = None
+            if unit not in known:
+                self.other_units.append(unit)
                 unit.settle()
                 leaves += [slot.sharded() for slot in unit.slots.values()]
         self._set_aside(leaves)
@@ -231,7 +232,7 @@ class _Step:
     def __exit__(self, error: type[BaseException] | None, *rest: object) -> None:
         self.scope.__exit__(error, *rest)
         if error is None:
-            for unit in self.units:
+            for unit in self.other_units:
                 unit.settle()
             self.totals = self._summed(self.totals)
             self._correct([leaf.grad for leaf, _ in self.earlier.values() if leaf.grad is not None])
