@@ -32,7 +32,8 @@ def pytest_collection_finish(session):
     """Fork now, while this process has imported all the tests and run none."""
     forks = sum(bool(_pool_key(item) or item.get_closest_marker("forks")) for item in session.items)
     if forks and not session.config.option.collectonly:
-        if forks > 500 and not torch.cuda.is_available():
+        # In a build for an accelerator, a backward pass starts threads that a fork would lose.
+        if forks > 500 and torch.accelerator.current_accelerator() is None:
             economy.warm_up_the_compiler()
         gc.freeze()
         pool.fork_server()
