@@ -31,10 +31,11 @@ from shardmesh import collectives
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.dtensor import init_device_mesh
 from shardmesh.parallel import MixedPrecisionPolicy, forward_backward, parallelize
+from shardmesh.parallel.training.meter import peak_teraflops
 
 NODE = 8
 SIZES = {
-    "cuda": {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
+    "cuda": workload.LLAMA_8B,
     "cpu": {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8},
 }
 
@@ -116,7 +117,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     variant, device, began = VARIANTS[name], collectives.local_device(args.device), time.perf_counter()
     shape, length = mesh_shape(variant, args), args.tokens // variant.rows
     ranks, split = torch.Size(shape.values()).numel(), shape.get("tp", 1)
-    config = LlamaConfig(num_hidden_layers=args.layers, num_key_value_heads=8, use_cache=False, **SIZES[args.device])
+    config = LlamaConfig(num_hidden_layers=args.layers, use_cache=False, **SIZES[args.device])
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
     flops = flops_per_token(model, length)
@@ -148,7 +149,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 def on_the_gpu(step: Callable[[], object], flops_a_second: float) -> dict[str, Any]:
     name, peak_gib = torch.cuda.get_device_name(), torch.cuda.max_memory_allocated() / 2**30
-    peak, ran = steps.peak_tflops(name), kernels.kernels_of(step)
+    peak, ran = peak_teraflops(name), kernels.kernels_of(step)
     found = {"machine": name, "peak_gib": peak_gib, "mfu": peak and flops_a_second / peak / 1e12}
     return found | {"exposed_ms": kernels.exposed_ms(ran), "kernel_ms": kernels.time_by_kind(ran)}
 

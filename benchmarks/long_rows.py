@@ -16,16 +16,16 @@ import torch
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks.workload import LLAMA_8B
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.parallel import MixedPrecisionPolicy, estimate, forward_backward, fully_shard, parallelize
 
-RANKS, WORDS = 8, 128256
-SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+RANKS = 8
 
 
 def setup(variant: str, args: argparse.Namespace, mesh: DeviceMesh) -> tuple[nn.Module, Callable[[], None]]:
-    config = LlamaConfig(vocab_size=WORDS, num_hidden_layers=args.layers, use_cache=False, **SIZES)
+    config = LlamaConfig(num_hidden_layers=args.layers, use_cache=False, **LLAMA_8B)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -39,7 +39,7 @@ def setup(variant: str, args: argparse.Namespace, mesh: DeviceMesh) -> tuple[nn.
     for tensor in (*model.parameters(), *model.buffers()):
         nn.init.constant_(tensor, 0.01)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    tokens = torch.randint(WORDS, (RANKS, args.tokens), device=mesh.device)
+    tokens = torch.randint(config.vocab_size, (RANKS, args.tokens), device=mesh.device)
 
     def step() -> None:
         if variant == "parallelize":

@@ -27,6 +27,7 @@ from torch.autograd import Variable
 from benchmarks import workload
 from shardmesh import collectives
 from shardmesh.parallel import capture
+from shardmesh.parallel.training.meter import peak_teraflops
 
 RANKS = 8
 TORCHS_ENGINE = Variable._execution_engine
@@ -42,12 +43,6 @@ VARIANTS = [
     *(f"both/{stack}/{mode}" for mode in ("eager", "compiled") for stack in ("hand", "torch", "shardmesh")),
     *(f"both/{stack}/captured" for stack in ("hand", "shardmesh")),
 ]
-# Dense bfloat16, from the makers' data sheets.
-PEAK_TFLOPS = {"H100 80GB HBM3": 989.0, "H200": 989.0, "A100": 312.0}
-
-
-def peak_tflops(device_name: str) -> float | None:
-    return next((tflops for model, tflops in PEAK_TFLOPS.items() if model in device_name), None)
 
 
 class SameWire:
@@ -240,7 +235,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     if parser.parse_args(argv).device == "cuda":
         name = torch.cuda.get_device_name()
         parser.set_defaults(
-            width=4096, blocks=8, tokens=[2048, 8192], only="", rounds=4, peak_tflops=peak_tflops(name), machine=name
+            width=4096, blocks=8, tokens=[2048, 8192], only="", rounds=4, peak_tflops=peak_teraflops(name), machine=name
         )
     else:
         parser.set_defaults(width=64, blocks=4, tokens=[16], only="eager", rounds=20, machine="CPU")

@@ -7,6 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# Llama 3 8B, as transformers' config names its sizes.
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
 
 class GatherSequence(torch.autograd.Function):
     """A hand-written all-gather, with local copies standing in for the wire."""

@@ -15,6 +15,10 @@ from shardmesh.parallel.training.plan import plan_of
 _PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
+def peak_teraflops(device_name: str) -> int | None:
+    return next((peak for kind, peak in _PEAK_TERAFLOPS.items() if kind in device_name), None)
+
+
 @dataclass(frozen=True)
 class Reading:
     """What a `Meter` measured. It prints as one line.
@@ -55,7 +59,8 @@ class Meter:
         self._program, self._flops, self._flops_per_token = plan._program, plan._flops, flops_per_token
         self._device = self._program.axes.joint.device
         name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
-        self._peak = peak_flops or next((1e12 * peak for kind, peak in _PEAK_TERAFLOPS.items() if kind in name), None)
+        known = peak_teraflops(name)
+        self._peak = peak_flops or (known and 1e12 * known)
         self._seen, self._since = dict(self._program.rows_seen), self._now()
 
     def _now(self) -> float:
