@@ -39,10 +39,6 @@ def check_sizes(sizes: Sequence[int], size: int) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def row_shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(tensor.shape[1:])
-
-
 def counts_of(whole: Tensor, sizes: Sequence[int] | None, size: int) -> list[int] | None:
     """How many elements of `whole` belong to each rank, given their rows; None if it is cut evenly."""
     rows = whole.shape[0] if whole.dim() else 1

@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from shardmesh.collectives.arguments import (
-    check_apart,
-    check_buffer,
-    check_member,
-    check_part,
-    check_sizes,
-    counts_of,
-    row_shape,
-)
+from shardmesh.collectives.arguments import check_apart, check_buffer, check_member, check_part, check_sizes, counts_of
 from shardmesh.collectives.backends.base import DONE, Backend, Work, as_bytes
 from shardmesh.collectives.backends.reductions import check_reduction
 from shardmesh.collectives.job.agreement import settle
@@ -160,7 +152,7 @@ class Group:
         check_buffer(part)
         check_member(root, self.size, "root")
         shape, detail = (
-            (part.shape, root) if sizes is None else (row_shape(part), (root, check_sizes(sizes, self.size)))
+            (part.shape, root) if sizes is None else (tuple(part.shape[1:]), (root, check_sizes(sizes, self.size)))
         )
         if sizes is not None and (part.shape[0] if part.dim() else 1) != sizes[self.rank]:
             raise ValueError(f"sizes give rank {self.rank} {sizes[self.rank]} rows, not a shape of {tuple(part.shape)}")

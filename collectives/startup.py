@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import copyreg
 import dataclasses
+import functools
 import os
 from datetime import timedelta
 
@@ -23,7 +24,6 @@ BACKENDS = ("nccl", "mpi", "gloo", "dry")
 
 _world: Group | None = None
 _watchdog: Watchdog | None = None
-_named: dict[str, Group] = {}
 _while_joined = contextlib.ExitStack()
 
 
@@ -88,7 +88,7 @@ def shutdown() -> None:
         raise RuntimeError("a job of several ranks ends when its processes exit; there is no need to shut it down")
     remove_default()
     _world = None
-    _named.clear()
+    group_named.cache_clear()
     _while_joined.close()
 
 
@@ -101,10 +101,9 @@ def _leave() -> None:
 atexit.register(_leave)
 
 
+@functools.cache
 def group_named(name: str) -> Group:
-    if name not in _named:
-        _named[name] = group_of(world()._job, *parse_name(name))
-    return _named[name]
+    return group_of(world()._job, *parse_name(name))
 
 
 copyreg.pickle(Group, lambda group: (group_named, (group.name,)))
@@ -118,7 +117,7 @@ def _is_running_as(job: Job, backend: str | None, rank: int | None, size: int | 
 
 def _join(backend: str | None, rank: int | None, size: int | None, timeout: float, network: Network | None) -> Group:
     global _watchdog
-    place = _choose_place(backend, rank, size)
+    place = _choose_place(rank, size)
     ranks = tuple(range(place.size))
     if backend == "dry" or (backend is None and dist.is_initialized() and dist.get_backend() == "fake"):
         return group_of(Job(place, "dry", dist.HashStore(), timeout, network), ranks)
@@ -142,7 +141,7 @@ def _join(backend: str | None, rank: int | None, size: int | None, timeout: floa
     return everyone
 
 
-def _choose_place(backend: str | None, rank: int | None, size: int | None) -> RankInfo:
+def _choose_place(rank: int | None, size: int | None) -> RankInfo:
     place = find_rank_info()
     if dist.is_initialized():
         rank, size = dist.get_rank() if rank is None else rank, dist.get_world_size() if size is None else size
