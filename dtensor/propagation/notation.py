@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -70,17 +70,17 @@ class Rule:
     """See `factors`."""
 
     text: str
-    at: Mapping[str, int] = field(default_factory=dict)
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    reduced: Mapping[str, str] = field(default_factory=dict)
-    whole: frozenset[str] = frozenset()
-    nonempty: frozenset[str] = frozenset()
-    linear: tuple[tuple[int, ...], ...] = ()
-    copies: bool = False
-    addends: tuple[int, ...] = ()
-    unread: tuple[int, ...] = ()
-    local: Callable[..., Any] | None = None
-    then: Callable[..., Any] | None = None
+    at: Mapping[str, int]
+    sizes: Mapping[str, int]
+    reduced: Mapping[str, str]
+    whole: frozenset[str]
+    nonempty: frozenset[str]
+    linear: tuple[tuple[int, ...], ...]
+    copies: bool
+    addends: tuple[int, ...]
+    unread: tuple[int, ...]
+    local: Callable[..., Any] | None
+    then: Callable[..., Any] | None
 
     def __str__(self) -> str:
         notes = [f"{op} over {factor}" for factor, op in self.reduced.items()]

@@ -16,7 +16,7 @@ Answer = Rule | Rewrite | None
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Answer])
 
 rules: dict[Op | OpPacket, Callable[..., Answer]] = {}
-# The plan cache, which a new rule outdates. `dispatch.py` fills it.
+# The plan cache, which a new rule outdates. `dispatcher.py` fills it.
 plans: dict[tuple[Any, ...], Any] = {}
 
 

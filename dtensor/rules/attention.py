@@ -63,7 +63,7 @@ def _on_nothing(piece: Piece, names: list[str], inputs: list[str], outputs: list
     """The kernels fail on an empty batch or with no head. So they get one head of zeros, which is then dropped."""
     given, zeros = piece._form.named(piece._values), {}
     for name, term in zip(names, inputs, strict=True):
-        if term != "?" and (x := given.get(name)) is not None and term.startswith(("batch", "(heads")):
+        if (x := given.get(name)) is not None and term.startswith(("batch", "(heads")):
             lead = 2 if term.startswith("batch") else 1
             shape = (1,) * lead + x.shape[lead:]
             padding = -shape[-1] % 16 if name.startswith("attn_") else 0  # A mask's rows must be aligned.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.dtensor.layout import Layout
-from shardmesh.dtensor.placements import Shard
+from shardmesh.dtensor.placements import Replicate, Shard
 from shardmesh.dtensor.tensor import DTensor, moved, wrap
 
 aten = torch.ops.aten
@@ -52,7 +52,5 @@ def by_shard(local: Tensor, x: Any, dim: int) -> Any:
 
 def unsplit(x: Any, dim: int) -> Any:
     """`x` gathered along `dim`."""
-    whole = x._layout.replicated().placements
-    return moved(
-        x, x._layout.with_placements([w if p.is_shard(dim) else p for p, w in zip(x.placements, whole, strict=True)])
-    )
+    placements = [Replicate() if p.is_shard(dim) else p for p in x.placements]
+    return moved(x, x._layout.with_placements(placements))

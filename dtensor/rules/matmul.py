@@ -9,6 +9,7 @@ import torch
 from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
 from shardmesh.dtensor.propagation.piece import Piece
 from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
+from shardmesh.dtensor.propagation.schema import leaves
 from shardmesh.dtensor.rules.blocks import aten, wide, widened
 
 _PRODUCTS = {
@@ -52,10 +53,7 @@ def product_plus(addend: Meta, *, op: Any, results: list[torch.Tensor]) -> Rule:
 
 @rule(*aten_ops("_scaled_mm _scaled_mm_v2"))
 def scaled_mm(a: Meta, b: Meta, *, scale_a: Any, scale_b: Any, results: list[torch.Tensor]) -> Answer:
-    scales = [
-        *(scale_a if isinstance(scale_a, list) else [scale_a]),
-        *(scale_b if isinstance(scale_b, list) else [scale_b]),
-    ]
+    scales = leaves([scale_a, scale_b])
     # The kernels want these two dims in multiples of 16.
     sizes = {"k": 16 if a.shape[1] % 16 == 0 else 1, "n": 16 if b.shape[1] % 16 == 0 else 1}
     if len(scales) == 2 and all(scale.numel() == 1 for scale in scales):

@@ -86,11 +86,6 @@ def pin_memory() -> Rule:
     return pointwise_rule("clone", 1)
 
 
-@rule(aten.bucketize.Tensor)
-def bucketize() -> Rule:
-    return factors("*d, ? -> *d")
-
-
-@rule(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar)
-def isin() -> Rule:
+@rule(aten.bucketize.Tensor, aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar)
+def look_up() -> Rule:
     return factors("*d, ? -> *d")

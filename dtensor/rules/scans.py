@@ -25,14 +25,12 @@ def _in_runs(x: Meta, dim: int) -> bool:
     return x.is_split(dim) and len(x.sections[dim]) == 1
 
 
-@rule(*aten_ops("sort.default sort.stable cummax.default cummin.default logcumsumexp.default _logcumsumexp glu"))
-def over_one_dim(x: Meta, *, dim: int, results: list[Tensor]) -> Rule:
-    return along(x, dim, outputs=len(results))
-
-
-@rule(aten.glu_backward, aten.linalg_cross)
-def two_over_one_dim(x: Meta, *, dim: int) -> Rule:
-    return along(x, dim, inputs=2)
+@rule(
+    *aten_ops("""sort.default sort.stable cummax.default cummin.default logcumsumexp.default _logcumsumexp glu
+    glu_backward linalg_cross""")
+)
+def over_one_dim(x: Meta, *, dim: int, inputs: int, results: list[Tensor]) -> Rule:
+    return along(x, dim, inputs, len(results))
 
 
 @rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
