@@ -117,6 +117,5 @@ def _distribute_tensors(module: nn.Module, mesh: DeviceMesh, partition_fn: Calla
 
 
 def _replica(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    with torch.no_grad():
-        replica = distribute_tensor(tensor.detach(), mesh)
+    replica = distribute_tensor(tensor.detach(), mesh)
     return nn.Parameter(replica, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else replica

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -78,6 +77,7 @@ class DeviceMesh(metaclass=ConstantMeta):
         self.ndim = len(axes)
         self._root_ranks, self._axes, self._root = root_ranks, axes, root or self
         self._world = collectives.world()
+        self._slices: dict[tuple[str, ...], DeviceMesh] = {self.mesh_dim_names or (): self}
         self._flattened: dict[str, Axis] = {}
         self._groups: dict[int | str | None, Group] = {}
         self._given_groups: dict[Axis, dist.ProcessGroup] = {}
@@ -127,10 +127,6 @@ class DeviceMesh(metaclass=ConstantMeta):
     def mesh(self) -> torch.Tensor:
         """The ranks, as a tensor of the mesh's shape."""
         return torch.tensor(self._table.tolist(), dtype=torch.int, device="cpu")
-
-    @cached_property
-    def _slices(self) -> dict[tuple[str, ...], DeviceMesh]:
-        return {self.mesh_dim_names or (): self}
 
     def __getitem__(self, mesh_dim_names: str | tuple[str, ...]) -> DeviceMesh:
         """The slice along these axes that holds this rank."""

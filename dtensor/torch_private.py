@@ -104,11 +104,9 @@ def around_inductor_graphs(context: Callable[[str], contextlib.AbstractContextMa
         yield
 
 
-@contextlib.contextmanager
-def before_every_module(hook: Callable[..., None]) -> Iterator[None]:
+def before_every_module(hook: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
     """A global forward pre-hook. Its key is the same each time, since Dynamo compiles anew for each key."""
-    with mock.patch.dict(torch.nn.modules.module._global_forward_pre_hooks, {-1: hook}):
-        yield
+    return mock.patch.dict(torch.nn.modules.module._global_forward_pre_hooks, {-1: hook})
 
 
 def is_composite(op: Op) -> bool:

@@ -70,10 +70,8 @@ def _text(grid: _Grid, coloured: bool) -> str:
 def picture(layout: Layout) -> str:
     """The drawing as SVG."""
     grid, height = _grid(layout), 36
-    edges = [
-        1,
-        *(1 + x for x in itertools.accumulate(9 * max(map(len, c)) + 24 for c in zip(*grid.cells, strict=True))),
-    ]
+    widths = [9 * max(map(len, column)) + 24 for column in zip(*grid.cells, strict=True)]
+    edges = list(itertools.accumulate(widths, initial=1))
     size = f'width="{max(edges[-1] + 1, 8 * len(grid.title))}" height="{height * (len(grid.cells) + 1) + 2}"'
     parts = [f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="13">']
     parts += ['<rect width="100%" height="100%" fill="white"/>', f'<text x="1" y="22">{html.escape(grid.title)}</text>']

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +94,6 @@ class LocalPlan:
     # The bytes that the fallback gathers, and whether it does so only to have torch raise its own error.
     gathers: int = 0
     expects_error: bool = False
-    _op: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
         schema = self.form.schema

@@ -22,10 +22,10 @@ def attributes_of(parameter: Tensor) -> dict[str, Any]:
 
 def inherit(replacement: Tensor, parameter: Tensor) -> None:
     """The two then share their tables of hooks, so a handle from before still removes its hook."""
-    _restore(replacement, attributes_of(parameter), _hooks_of(parameter))
+    _restore(replacement, attributes_of(parameter), hooks_of(parameter))
 
 
-def _hooks_of(parameter: Tensor) -> dict[str, Any]:
+def hooks_of(parameter: Tensor) -> dict[str, Any]:
     return {name: table for name in _HOOK_TABLES if (table := getattr(parameter, name)) is not None}
 
 
@@ -48,7 +48,7 @@ def keep_through_conversions(module: nn.Module, then: Callable[[nn.Module], None
 
 
 def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    before = {name: (attributes_of(p), _hooks_of(p)) for name, p in module._parameters.items() if p is not None}
+    before = {name: (attributes_of(p), hooks_of(p)) for name, p in module._parameters.items() if p is not None}
     type(module)._apply(module, *args, **kwargs)
     for name, kept in before.items():
         _restore(module.get_parameter(name), *kept)

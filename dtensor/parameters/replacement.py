@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardmesh.dtensor.autograd.plain_operands import release_gradient
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.movement.redistribute import arrange, move
-from shardmesh.dtensor.parameters.inheritance import inherit, keep_through_conversions
+from shardmesh.dtensor.parameters.inheritance import hooks_of, inherit, keep_through_conversions
 from shardmesh.dtensor.pickling import require_own_part
 from shardmesh.dtensor.tensor import DTensor, wrap
 
@@ -19,11 +19,10 @@ from shardmesh.dtensor.tensor import DTensor, wrap
 def adopt_replacement(module: nn.Module, replacement: DTensor, parameter: Tensor) -> None:
     """`replacement` has replaced one of the module's parameters. It gets that one's attributes and gradient hooks."""
     release_gradient(parameter)
-    own = {name: dict(getattr(replacement, name) or {}) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    own = {name: dict(hooks) for name, hooks in hooks_of(replacement).items()}
     inherit(replacement, parameter)
     for name, hooks in own.items():
-        if hooks:
-            getattr(replacement, name).update(hooks)
+        getattr(replacement, name).update(hooks)
     keep_through_conversions(module)
     if not vars(module).get("_splits_loaded"):
         vars(module)["_splits_loaded"] = True
