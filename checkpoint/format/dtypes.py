@@ -2,44 +2,39 @@
 
 import torch
 
-# None: safetensors has no such dtype, or only its recent readers know it, so the elements are stored as bytes.
-_CODES = {
-    "bool": "BOOL",
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "uint64": "U64",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "float32": "F32",
-    "float64": "F64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e4m3fnuz": None,
-    "float8_e5m2fnuz": None,
-    "float8_e8m0fnu": None,
-    "float4_e2m1fn_x2": None,
-    "complex32": None,
-    "complex64": None,
-    "complex128": None,
+#: The codes of format version 1.
+STORED_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
 }
-_RECENT_CODES = {
-    "complex64": "C64",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
+# Safetensors has no such dtype (None), or only its recent readers know the code, so the elements are stored as bytes.
+_STORED_AS_BYTES = {
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: None,
+    torch.complex32: None,
+    torch.complex64: "C64",
+    torch.complex128: None,
 }
 
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _CODES}
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
-#: The codes of format version 1.
-STORED_CODES = {DTYPES[name]: code for name, code in _CODES.items() if code}
+NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*STORED_CODES, *_STORED_AS_BYTES)}
+DTYPES = {name: dtype for dtype, name in NAMES.items()}
 #: The codes for files that are exchanged with other programs.
-CODES = STORED_CODES | {DTYPES[name]: code for name, code in _RECENT_CODES.items()}
+CODES = STORED_CODES | {dtype: code for dtype, code in _STORED_AS_BYTES.items() if code}
 BY_CODE = {code: dtype for dtype, code in CODES.items()}
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
