@@ -39,6 +39,10 @@ class Piece(NamedTuple):
     def nbytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
+    def stored_in(self, codes: dict[torch.dtype, str]) -> "Piece":
+        """As bytes, if its dtype has none of these codes."""
+        return self if self.dtype in codes else Piece(self.name, *stored_form(self.dtype, self.shape), self.data)
+
 
 class Stored(NamedTuple):
     """One tensor of a file that has been opened."""
@@ -118,7 +122,7 @@ def widest_first(pieces: Iterable[Piece]) -> list[Piece]:
 
 def write_data_file(folder: Folder, name: str, pieces: Iterable[Piece]) -> FileRecord:
     """Write and sync one data file of a checkpoint, in the order given."""
-    stored = [Piece(piece.name, *stored_form(piece.dtype, piece.shape), piece.data) for piece in pieces]
+    stored = [piece.stored_in(STORED_CODES) for piece in pieces]
     blocks = sum(-(-piece.nbytes // BLOCK_BYTES) for piece in stored)
     listed = [*stored, Piece(TABLE_NAME, torch.uint8, (blocks, 8), tuple)]
     header, table = encode_header(listed, STORED_CODES, {"format": "pt"}), bytearray()

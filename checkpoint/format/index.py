@@ -86,6 +86,12 @@ class Entry(NamedTuple):
     #: The key of the tensor that this one is tied to, whose name its pieces bear.
     same_as: str | None = None
 
+    def copy_of(self, rank: int | None) -> Copy | None:
+        """The only copy, or of several the one that this rank saved."""
+        if len(self.copies) == 1:
+            return self.copies[0]
+        return next((copy for copy in self.copies if rank in (copy.ranks or ())), None)
+
 
 @dataclass(frozen=True)
 class Index:

@@ -14,14 +14,14 @@ from shardmesh.checkpoint.format.index import digest
 from shardmesh.checkpoint.huggingface.files import stored_tensors
 from shardmesh.checkpoint.huggingface.key_mapping import find_sources
 from shardmesh.checkpoint.io.storage import Location, open_file, open_folder
-from shardmesh.checkpoint.loading.reading import Read, perform
-from shardmesh.checkpoint.loading.stages import Ties
+from shardmesh.checkpoint.loading.reading import Read
+from shardmesh.checkpoint.loading.stages import Ties, fill
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.state.buffers import restore_buffers
 from shardmesh.checkpoint.state.generation_config import adopt_generation_config, read_generation_config
 from shardmesh.checkpoint.state.materializing import default_device, materialize
 from shardmesh.checkpoint.state.names import plain_keys, plain_name, unwrapped
-from shardmesh.checkpoint.state.shards import Local, check_target, finish_filling, is_held
+from shardmesh.checkpoint.state.shards import Local, check_target, is_held
 from shardmesh.checkpoint.state.transformers_models import declared_ties, is_ignorable, is_transformers
 from shardmesh.checkpoint.torch_private import IncompatibleKeys
 from shardmesh.dtensor import DTensor
@@ -152,11 +152,7 @@ class _PretrainedLoad:
                 for name, stored, filled in parts:
                     if volume(common := intersect(box, filled)):
                         reads.append(Read(name, stored, within(common, filled), view[slices(within(common, box))]))
-        perform(self._folder, reads)
-        ties.check(self._folder)
-        with torch.inference_mode():
-            for tensor in targets.values():
-                finish_filling(tensor)
+        fill(self._folder, reads, ties, targets.values())
         # Nothing is copied, but the load's hooks run: FSDP drops what it had gathered of the old weights.
         self._model.load_state_dict(self._model.state_dict(), strict=False)
         restore_buffers(self._model)

@@ -114,24 +114,19 @@ def _renamer(model: nn.Module) -> Callable[[str], tuple[str, Any, str | None]]:
     return rename
 
 
-def _prefixer(model: nn.Module, names: Collection[str], keys: Collection[str]) -> Callable[[str], str | None]:
-    """From a name to the key that it means: itself, or with the base model's prefix added or taken away."""
+def _key_for(name: str, prefix: str, keys: Collection[str]) -> str | None:
+    """The key that a name means: itself, or with the base model's prefix added or taken away."""
+    return next((key for key in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if key in keys), None)
 
-    def with_prefix(prefix: str) -> Callable[[str], str | None]:
-        def find(name: str) -> str | None:
-            return next(
-                (key for key in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if key in keys), None
-            )
 
-        return find
-
+def _base_prefix(model: nn.Module, names: Collection[str], keys: Collection[str]) -> str:
     if is_transformers(model):
-        return with_prefix(str(model.base_model_prefix))
+        return str(model.base_model_prefix)
     # Any other model does not say what its base is called, so it is the one prefix that explains the most names.
     tops = {name.partition(".")[0] for name in (*names, *keys) if "." in name}
-    scores = collections.Counter({top: sum(map(bool, map(with_prefix(top), names))) for top in ("", *tops)})
+    scores = collections.Counter({top: sum(bool(_key_for(name, top, keys)) for name in names) for top in ("", *tops)})
     (best, score), *others = scores.most_common(2)
-    return with_prefix("" if others and others[0][1] == score else best)
+    return "" if others and others[0][1] == score else best
 
 
 def find_sources(
@@ -140,14 +135,14 @@ def find_sources(
     """The source of each of the model's keys that has one, and the stored names that have no place."""
     rename = _renamer(model)
     renamed = {name: rename(name) for name in sorted(tensors, key=_numbers_in_order)}
-    place = _prefixer(model, [new for new, _, _ in renamed.values()], keys)
+    prefix = _base_prefix(model, [new for new, _, _ in renamed.values()], keys)
     sources: dict[str, Source] = {}
     recipes: dict[str, tuple[Any, dict[str, dict[str, Stored]]]] = {}
     unplaced = []
     for name, (new, converter, pattern) in renamed.items():
-        key = place(new)
+        key = _key_for(new, prefix, keys)
         if key is None:
-            key, converter = place(name), None
+            key, converter = _key_for(name, prefix, keys), None
         if key is None:
             unplaced.append(name)
         elif key in sources or (key in recipes and converter is None):

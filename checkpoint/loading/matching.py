@@ -226,10 +226,7 @@ class Match:
         return self._keys[bisect.bisect_left(self._keys, f"{key}.") : bisect.bisect_left(self._keys, f"{key}/")]
 
     def _find_copy(self, key: str) -> Copy | None:
-        copies = self._index.entries[key].copies
-        if len(copies) == 1:
-            return copies[0]
-        return next((found for found in copies if self._rank in (found.ranks or ())), None)
+        return self._index.entries[key].copy_of(self._rank)
 
     def _use(self, key: str) -> Copy | None:
         if key in self._used:

@@ -55,12 +55,8 @@ def _cut(read: Read) -> Iterator[Read]:
         return
     if len(wanted) == volume(box) and target.is_contiguous():
         # Cuts that ignore the rows fall on the edges of blocks, so no block is read twice.
-        stored, box, strides, target = (
-            stored._replace(shape=(math.prod(stored.shape),)),
-            (wanted,),
-            (1,),
-            target.view(-1),
-        )
+        stored = stored._replace(shape=(math.prod(stored.shape),))
+        box, strides, target = (wanted,), (1,), target.view(-1)
     for slab in slabs(box, strides, limit):
         yield Read(key, stored, slab, target[slices(within(slab, box))])
 

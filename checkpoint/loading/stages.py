@@ -129,6 +129,15 @@ class Ties:
                 )
 
 
+def fill(folder: Folder, reads: Sequence[Read], ties: Ties, tensors: Iterable[torch.Tensor]) -> None:
+    """Do the reads that fill these tensors, and check that those that are tied agree."""
+    perform(folder, reads)
+    ties.check(folder)
+    with torch.inference_mode():
+        for tensor in tensors:
+            finish_filling(tensor)
+
+
 class _Load:
     """One rank's side of one load. Its stages are the methods up to `finish`, in order."""
 
@@ -182,11 +191,7 @@ class _Load:
         self._generation = self._read_generation_configs()
 
     def read(self) -> Any:
-        perform(self._folder, self._reads)
-        self._ties.check(self._folder)
-        with torch.inference_mode():
-            for _, _, tensor in self._match.tensors:
-                finish_filling(tensor)
+        fill(self._folder, self._reads, self._ties, (tensor for _, _, tensor in self._match.tensors))
 
     def finish(self) -> Any:
         self._match.finish()
@@ -212,7 +217,7 @@ class _Load:
 
 
 def read_checkpoint(
-    state: Any, folder: Folder, ranks: CheckpointRanks, strict: bool = True, from_rank: int | None = None
+    state: Any, folder: Folder, ranks: CheckpointRanks, strict: bool, from_rank: int | None
 ) -> list[str]:
     """Returns the top-level keys of the checkpoint that this rank did not ask for."""
     load = _Load(folder, ranks, strict, from_rank)

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from shardmesh.checkpoint.errors import CheckpointError, explained
 from shardmesh.checkpoint.format.dtypes import NAMES
 from shardmesh.checkpoint.format.index import INDEX_NAME, VERSION, Entry, Index, read_index
-from shardmesh.checkpoint.io.storage import open_file, open_folder
+from shardmesh.checkpoint.io.storage import Folder, open_file, open_folder
 from shardmesh.checkpoint.loading.stages import values_of
 from shardmesh.checkpoint.tools import offline
 from shardmesh.checkpoint.tools.converting import Progress, convert
@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardmesh checkpoint", description="Work with checkpoints, outside a job.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Callable[..., int], text: str, source: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Callable[..., None], text: str, source: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         added.add_argument("source", help=source)
         added.set_defaults(run=run)
@@ -65,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return bars.enter_context(bar).update
 
         try:
-            return arguments.run(arguments, progress)
+            arguments.run(arguments, progress)
+            return 0
         except CheckpointError as error:
             tqdm.write(f"shardmesh checkpoint {arguments.command}: {error}", file=sys.stderr)
         except BrokenPipeError:
@@ -93,7 +94,7 @@ def _describe(entry: Entry, value: object) -> str:
     return f"differs by rank; first: {text}" if len(entry.copies) > 1 else text
 
 
-def _inspect(arguments: argparse.Namespace, progress: Progress) -> int:
+def _inspect(arguments: argparse.Namespace, progress: Progress) -> None:
     folder = open_folder(arguments.source)
     index = read_index(folder)
     keys = offline.select(index, arguments.key)
@@ -109,10 +110,9 @@ def _inspect(arguments: argparse.Namespace, progress: Progress) -> int:
         print(f"  {shown[key]:{width}}  {_describe(index.entries[key], found.get(key, failure))}")
     if failure:
         raise failure
-    return 0
 
 
-def _verify(arguments: argparse.Namespace, progress: Progress) -> int:
+def _verify(arguments: argparse.Namespace, progress: Progress) -> None:
     folder = open_folder(arguments.source)
     index = read_index(folder)
     faults = 0
@@ -122,30 +122,27 @@ def _verify(arguments: argparse.Namespace, progress: Progress) -> int:
     if faults:
         raise CheckpointError(f"{folder} is damaged in {faults} place{'s' * (faults > 1)}")
     tqdm.write(f"{folder} is whole: {_summary(index)}")
-    return 0
 
 
-def _refuse_to_replace(arguments: argparse.Namespace, name: str) -> None:
-    folder = open_folder(arguments.target) if name == INDEX_NAME else open_file(arguments.target)[0]
+def _refuse_to_replace(folder: Folder, name: str, force: bool) -> None:
     with explained(f"list {folder}"):
-        if not arguments.force and name in folder.files():
+        if not force and name in folder.files():
             raise CheckpointError(f"{folder.path(name)} exists; pass --force to replace it")
 
 
-def _merge(arguments: argparse.Namespace, progress: Progress) -> int:
+def _merge(arguments: argparse.Namespace, progress: Progress) -> None:
     if not arguments.target.endswith(".safetensors"):
         raise CheckpointError(
             f"the target is a safetensors file, so name it {arguments.target.rstrip('/')}.safetensors"
         )
     folder, target = open_folder(arguments.source), open_file(arguments.target)
-    _refuse_to_replace(arguments, target[1])
+    _refuse_to_replace(*target, arguments.force)
     count = offline.merge(folder, read_index(folder), target, arguments.key, arguments.from_rank, progress)
     tqdm.write(f"wrote {count} keys to {arguments.target}")
-    return 0
 
 
-def _convert(arguments: argparse.Namespace, progress: Progress) -> int:
-    _refuse_to_replace(arguments, INDEX_NAME)
-    count = convert(open_folder(arguments.source), open_folder(arguments.target), arguments.skip, progress)
+def _convert(arguments: argparse.Namespace, progress: Progress) -> None:
+    target = open_folder(arguments.target)
+    _refuse_to_replace(target, INDEX_NAME, arguments.force)
+    count = convert(open_folder(arguments.source), target, arguments.skip, progress)
     tqdm.write(f"wrote {count} keys to {arguments.target}")
-    return 0

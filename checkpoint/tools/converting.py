@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from shardmesh.checkpoint.errors import CheckpointError, DamagedCheckpointError, explained
-from shardmesh.checkpoint.format.boxes import Box, Grid, shape_of, slices, volume, within
+from shardmesh.checkpoint.format.boxes import Box, Grid, shape_of, slices, uncut, volume, within
 from shardmesh.checkpoint.format.datafile import Piece, Staging, piece_name, write_data_file
 from shardmesh.checkpoint.format.dtypes import DTYPES
 from shardmesh.checkpoint.format.index import MAX_INDEX_BYTES, Copy, Entry, Path, data_name, key_of
@@ -122,7 +122,7 @@ class _Conversion:
                 self._add(place, None, ())
                 self.files[-1].append(value_piece(key_of(place), leaf))
                 continue
-            for cell, _ in self._add(place, leaf.dtype, [sorted({0, size}) for size in leaf.shape]).cells():
+            for cell, _ in self._add(place, leaf.dtype, uncut(leaf.shape)).cells():
                 data = functools.partial(self._staging.stream, leaf.detach())
                 self.files[-1].append(Piece(piece_name(key_of(place), cell), leaf.dtype, shape_of(cell), data))
 

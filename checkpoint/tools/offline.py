@@ -1,5 +1,6 @@
 """Checks a whole checkpoint, and merges one into a single file, in one process and a few buffers."""
 
+import functools
 import secrets
 from collections.abc import Iterator
 
@@ -15,7 +16,6 @@ from shardmesh.checkpoint.format.datafile import (
     encode_header,
     memory_of,
     open_data_file,
-    stored_form,
     widest_first,
 )
 from shardmesh.checkpoint.format.dtypes import CODES
@@ -75,14 +75,12 @@ def _read_through(folder: Folder, key: str, stored: Stored, buffer: torch.Tensor
 
 
 def _chosen_copy(index: Index, key: str, rank: int | None) -> Copy:
-    copies = index.entries[key].copies
-    found = copies if len(copies) == 1 else [copy for copy in copies if rank in (copy.ranks or ())]
-    if not found:
+    if (copy := index.entries[key].copy_of(rank)) is None:
         raise CheckpointError(
             f"{key!r} differed between the {index.ranks} ranks that saved it; choose a rank that has it with "
             "--from-rank, or a part without it with --key"
         )
-    return found[0]
+    return copy
 
 
 def merge(
@@ -106,25 +104,17 @@ def merge(
             yield memory_of(out)
 
     pieces = widest_first(
-        Piece(names[key], copy.dtype, copy.grid.shape, lambda key=key, dtype=copy.dtype: stream(key, dtype))  # type: ignore[misc]
+        Piece(names[key], copy.dtype, copy.grid.shape, functools.partial(stream, key, copy.dtype))
         for key, copy in copies.items()
         if copy.dtype
     )
     plain = {f"value:{names[key]}": values.encode(v).decode() for key, v in values_of(folder, index, copies).items()}
-    _write_file(
-        *target,
-        encode_header([_storable(piece) for piece in pieces], CODES, {"format": "pt", **plain}),
-        pieces,
-        progress,
-    )
+    _write_file(*target, pieces, plain, progress)
     return len(copies)
 
 
-def _storable(piece: Piece) -> Piece:
-    return piece if piece.dtype in CODES else Piece(piece.name, *stored_form(piece.dtype, piece.shape), piece.data)
-
-
-def _write_file(folder: Folder, name: str, header: bytes, pieces: list[Piece], progress: Progress) -> None:
+def _write_file(folder: Folder, name: str, pieces: list[Piece], metadata: dict[str, str], progress: Progress) -> None:
+    header = encode_header([piece.stored_in(CODES) for piece in pieces], CODES, {"format": "pt", **metadata})
     advance, draft = progress(sum(piece.nbytes for piece in pieces)), f".{name}.{secrets.token_hex(8)}.draft"
     with explained(f"write {folder.path(name)}"):
         folder.make()
