@@ -15,7 +15,7 @@ def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.T
     module._apply(convert)
 
 
-def put_tensor(module: nn.Module, name: str, tensor: torch.Tensor, is_parameter: bool) -> None:
+def put_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     """Put a tensor back in a module's table, past the hooks and checks of `setattr`."""
-    table: dict[str, Any] = module._parameters if is_parameter else module._buffers
+    table: dict[str, Any] = module._parameters if isinstance(tensor, nn.Parameter) else module._buffers
     table[name] = tensor

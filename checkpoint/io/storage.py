@@ -83,9 +83,9 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def remove_if_empty(self) -> None: ...
 
-    @abc.abstractmethod
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Keep other processes from committing to this folder, where the storage has locks."""
+        return contextlib.nullcontext()
 
 
 class LocalFolder(Folder):
@@ -135,7 +135,7 @@ class LocalFolder(Folder):
                     raise EOFError(f"the file ends at byte {offset}")
                 offset, out = offset + count, out[count:]
 
-        with _opened(self.path(name), os.O_RDONLY) as descriptor:
+        with _opened(self.path(name)) as descriptor:
             yield read_into
 
     @contextlib.contextmanager
@@ -176,7 +176,7 @@ class LocalFolder(Folder):
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with _opened(self.location, os.O_RDONLY) as descriptor:
+        with _opened(self.location) as descriptor:
             # Some network file systems have no locks.
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -189,8 +189,8 @@ class LocalFolder(Folder):
 
 
 @contextlib.contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
+def _opened(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
     finally:
@@ -198,7 +198,7 @@ def _opened(path: str, flags: int) -> Iterator[int]:
 
 
 def _sync_folder(path: str) -> None:
-    with _opened(path, os.O_RDONLY) as descriptor:
+    with _opened(path) as descriptor:
         try:
             os.fsync(descriptor)
         except OSError as error:
@@ -283,9 +283,6 @@ class RemoteFolder(Folder):
         with contextlib.suppress(OSError):
             if not (self._is_object_store or self.files() or self.folders()):
                 self._system.rmdir(self._root)
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
 
 def open_folder(location: Location) -> Folder:

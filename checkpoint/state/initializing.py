@@ -59,7 +59,7 @@ def _try(initialize: Callable[[], object], module: nn.Module, wanted: dict[str, 
     with torch.no_grad(), _undone(module):
         for place in wanted.values():
             if not isinstance(tensor := getattr(*place), nn.Parameter):
-                put_tensor(*place, torch.empty_like(tensor), is_parameter=False)
+                put_tensor(*place, torch.empty_like(tensor))
             mark(getattr(*place))
         initialize()
         tensors = {key: getattr(*place) for key, place in wanted.items()}
@@ -83,7 +83,7 @@ def _undone(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for inner, name, tensor in places:
-            put_tensor(inner, name, tensor, isinstance(tensor, nn.Parameter))
+            put_tensor(inner, name, tensor)
         for tensor, memory, before in zip(tensors, memories, values, strict=True):
             # Most were not written, and an expanded one could not be.
             if not as_bits(memory).cpu().equal(as_bits(before)):

@@ -1,5 +1,6 @@
 """Moves the tensors of a state dict between layouts in memory: gathered, offloaded, broadcast, or cut to fit."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -85,7 +86,7 @@ def fitted_state(state: Mapping[str, Any], parameter: torch.Tensor) -> dict[str,
         whole = gathered(tensor)
         return _cut(whole, Layout.whole(parameter.device_mesh, whole.contiguous()), parameter.device)
 
-    return {name: mapped(lambda tensor, name=name: fit(name, tensor), item) for name, item in state.items()}  # type: ignore[misc]
+    return {name: mapped(functools.partial(fit, name), item) for name, item in state.items()}
 
 
 class Broadcast:

@@ -104,11 +104,10 @@ def needs_settling(tensor: torch.Tensor) -> bool:
 
 def settled(tensor: torch.Tensor) -> Local:
     """The local part, holding final values. Communicates if `needs_settling`."""
+    local = Local.of(tensor)
     if isinstance(tensor, DTensor) and needs_settling(tensor):
         layout = tensor._layout.settled()
-        data, found = move(tensor._current().detach(), tensor._layout, layout), layout
-        return Local(data.resolve_conj().resolve_neg(), found)
-    local = Local.of(tensor)
+        local = Local(move(tensor._current().detach(), tensor._layout, layout), layout)
     return Local(local.data.resolve_conj().resolve_neg(), local.layout)
 
 

@@ -123,8 +123,6 @@ def _collect(node: Any, path: Path, leaves: Leaves, answer: Callable[[Any, Path]
     if not isinstance(node, torch.Tensor):
         if is_stateful(node):
             return _collect(answer(node, path), path, leaves, answer)
-        if isinstance(node, ParameterState) and not node:
-            return None
         if (children := branches(node, path)) is not None:
             for step, child in children:
                 _collect(child, (*path, step), leaves, answer)
