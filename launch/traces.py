@@ -1,6 +1,7 @@
 """`shardmesh merge-traces`: the ranks' `torch.profiler` traces as one, on one time axis."""
 
 import argparse
+import collections
 import gzip
 import itertools
 import json
@@ -60,19 +61,19 @@ def merge(traces: Sequence[tuple[str, Trace]]) -> Trace:
     numbers, events = itertools.count(1), []
     for name, trace in traces:
         shift = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
-        pids: dict[Any, int] = {}
-        links: dict[Any, int] = {}
+        pids: dict[Any, int] = collections.defaultdict(numbers.__next__)
+        links: dict[Any, int] = collections.defaultdict(numbers.__next__)
         labels: dict[Any, str | None] = {}
         for event in trace["traceEvents"]:
             pid = event.get("pid")
             if event.get("ph") == "M" and str(event.get("name")).startswith("process_"):
                 labels[pid] = event.get("args", {}).get("labels") or labels.get(pid)
                 continue
-            event = {**event, "pid": pids.get(pid) or pids.setdefault(pid, next(numbers))}
+            event = {**event, "pid": pids[pid]}
             if "ts" in event:
                 event["ts"] = float(event["ts"]) + shift
             if event.get("ph") in _LINKED and "id" in event:
-                event["id"] = links.get(event["id"]) or links.setdefault(event["id"], next(numbers))
+                event["id"] = links[event["id"]]
             events.append(event)
         for old, pid in pids.items():
             events.append(

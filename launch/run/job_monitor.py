@@ -3,6 +3,7 @@
 All of that happens in threads, because the store may be on a node that has frozen.
 """
 
+import contextlib
 import queue
 import threading
 import time
@@ -39,7 +40,6 @@ class JobMonitor:
         self.tracebacks = tracebacks
         self.server = None if layout.listener is None else serve(layout.listener, layout.host)
         self.timeout, self.nodes = find_timeout(), len(layout.sizes)
-        self.ranks = range(layout.first_rank, layout.first_rank + layout.sizes[layout.node])
         self.outcomes: dict[int, dict[str, Any]] = {}
         self._unheard, self._asked_at = 0.0, time.monotonic()
         # Once the launcher is stopping its ranks, how they end is no news.
@@ -69,7 +69,7 @@ class JobMonitor:
             return None
         states = [State.merge(rank, self.outcomes.get(rank)) for rank in range(self.layout.world_size)]
         if any(state.exception and not is_secondhand(state) for state in states) or self.layout.node == 0:
-            return make_report(find_fault(states, self.ranks[0], "lost contact with the job's store"), states)
+            return make_report(find_fault(states, self.layout.ranks[0], "lost contact with the job's store"), states)
         return make_report(
             Fault(0, "node", f"is lost, with its node: the launcher on {self.layout.host} does not answer"), states
         )
@@ -82,7 +82,7 @@ class JobMonitor:
         self.server = None
 
     def _all_succeeded(self) -> bool:
-        return all(rank in self.outcomes and self.outcomes[rank]["code"] == 0 for rank in self.ranks)
+        return all(rank in self.outcomes and self.outcomes[rank]["code"] == 0 for rank in self.layout.ranks)
 
     def _in_thread(self, work: Callable[[WatchdogStore], None]) -> None:
         def run() -> None:
@@ -125,7 +125,7 @@ class JobMonitor:
         self._sign_off(store)
 
     def _post_exits(self, store: WatchdogStore) -> None:
-        try:
+        with contextlib.suppress(queue.Empty):
             rank = self._exits.get(timeout=max(self.interval, 0.01))
             while rank is not None:
                 outcome = self.outcomes[rank]
@@ -137,12 +137,10 @@ class JobMonitor:
                     store.count("vanished", 1)
                     store.leave(rank)
                 rank = self._exits.get_nowait()
-        except queue.Empty:
-            return
 
     def _check_pulses(self, store: WatchdogStore) -> None:
         """Of this node's ranks, whose neighbours may all have left or frozen, and of the next node's launcher."""
-        running = [rank for rank in self.ranks if rank not in self.outcomes]
+        running = [rank for rank in self.layout.ranks if rank not in self.outcomes]
         for rank, beat in zip(running, store.read([f"beat/{rank}" for rank in running]), strict=True):
             if beat and not beat["exited"] and self._silence(f"rank {rank}", beat["beat"]) > beat["timeout"] + 4 * TICK:
                 store.post_first("alarm", {"rank": rank, "reason": "is frozen: its watchdog is silent"})

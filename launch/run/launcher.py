@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from shardmesh.launch.run.options import LaunchError, Options, parse
 from shardmesh.launch.run.output import STDERR, write
 from shardmesh.launch.run.ranks import Ranks
-from shardmesh.launch.run.rendezvous import NodeLayout, Rendezvous, SingleNode
+from shardmesh.launch.run.rendezvous import NodeLayout, Rendezvous
 
 if TYPE_CHECKING:
     from shardmesh.launch.run.job_monitor import JobMonitor
@@ -54,7 +54,7 @@ class Launcher:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.nodes = SingleNode(options) if options.nnodes[1] == 1 else Rendezvous(options)
+        self.nodes = Rendezvous(options)
         # Each has the number of its attempt, or None if it concerns any.
         self.events: queue.SimpleQueue[tuple[int | None, str, Any]] = queue.SimpleQueue()
         self.attempt = 0
@@ -131,7 +131,7 @@ class Launcher:
         with contextlib.ExitStack() as stack:
             ranks = Ranks(self.options, layout, lambda *exit: tell("exit", exit))
             stack.callback(ranks.close)
-            self.running = set(range(layout.first_rank, layout.first_rank + self.options.nproc_per_node))
+            self.running = set(layout.ranks)
             ranks.start(restarts, self.folder and self.folder / f"attempt_{attempt}")
             # Only now, so that the ranks import torch at the same time. Their connections wait in the backlog.
             from shardmesh.launch.run.job_monitor import JobMonitor

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_SWITCH = "switch"
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -46,6 +45,12 @@ class Options:
     shutdown_timeout: float
     mpi: bool
     share_gpu: bool
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise ValueError("1 or 0")
+    return text.lower() in _TRUE
 
 
 def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -116,7 +121,7 @@ def _signals(text: str) -> tuple[signal.Signals, ...]:
 _FLAGS: list[tuple[str, str, Any, str | None, str]] = [
     ("nproc-per-node", "", _processes, "1", "ranks on this node: a number, gpu, cpu or auto"),
     ("nnodes", "", _nodes, "1", "nodes in the job: N, or MIN:MAX with the c10d rendezvous"),
-    ("standalone", "", _SWITCH, None, "one node, on a free port; the --rdzv-* flags are ignored"),
+    ("standalone", "", _switch, "0", "one node, on a free port; the --rdzv-* flags are ignored"),
     ("node-rank", "", _whole(0), "0", "this node's index, with the static rendezvous"),
     ("master-addr", "", str, None, "node 0's address, with the static rendezvous (default: 127.0.0.1)"),
     ("master-port", "", _whole(0, 65535), None, "its port (default: any free one for one node, else 29500)"),
@@ -128,16 +133,16 @@ _FLAGS: list[tuple[str, str, Any, str | None, str]] = [
     ("max-restarts", "", _whole(0), "0", "how often to start all ranks again after a failure"),
     ("monitor-interval", "", _seconds, "0.1", "seconds between looks at the job's store"),
     ("role", "", str, "default", "the value of ROLE_NAME"),
-    ("module", "-m", _SWITCH, None, "run the script as `python -m` would"),
-    ("no-python", "", _SWITCH, None, "run the script as a program, without python"),
+    ("module", "-m", _switch, "0", "run the script as `python -m` would"),
+    ("no-python", "", _switch, "0", "run the script as a program, without python"),
     ("log-dir", "", Path, None, "where log files and the failure report go"),
     ("redirects", "-r", _streams, "0", "streams to send to files instead: 1 stdout, 2 stderr, 3 both; or 0:1,1:3"),
     ("tee", "-t", _streams, "0", "streams to send to files as well"),
     ("local-ranks-filter", "", _ranks, "", "show only these local ranks' output, as in 0,1"),
     ("signals-to-handle", "", _signals, "SIGTERM,SIGINT,SIGHUP,SIGQUIT", "signals that stop the job"),
     ("shutdown-timeout", "", _seconds, None, "seconds that ranks get after such a signal (default: 30)"),
-    ("mpi", "", _SWITCH, None, "start this node's ranks as an MPI world, so that CPU tensors go through MPI"),
-    ("share-gpu", "", _SWITCH, None, "let several ranks use one GPU; slow, and only for testing"),
+    ("mpi", "", _switch, "0", "start this node's ranks as an MPI world, so that CPU tensors go through MPI"),
+    ("share-gpu", "", _switch, "0", "let several ranks use one GPU; slow, and only for testing"),
 ]
 # torchrun's flags that are refused, each with the value that is as good as leaving it out, and what to do instead.
 _REFUSED = {
@@ -164,7 +169,7 @@ def _parser() -> argparse.ArgumentParser:
         "Each flag can also be given as a variable, such as PET_NPROC_PER_NODE.",
     )
     for name, short, kind, default, text in _FLAGS:
-        how: dict[str, Any] = {"action": "store_const", "const": "1"} if kind is _SWITCH else {"metavar": "X"}
+        how: dict[str, Any] = {"action": "store_const", "const": "1"} if kind is _switch else {"metavar": "X"}
         text += f" (default: {default})" if default not in (None, "", "0") else ""
         parser.add_argument(*filter(None, [short]), *_spellings(name), help=text, **how)
     for name, (harmless, _) in _REFUSED.items():
@@ -175,7 +180,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our flags, and the script with its arguments, which argparse must never see: it would drop or judge some."""
-    switches = [name for name, _, kind, _, _ in _FLAGS if kind is _SWITCH]
+    switches = [name for name, _, kind, _, _ in _FLAGS if kind is _switch]
     switches += [name for name, (harmless, _) in _REFUSED.items() if harmless == "0"]
     index = 0
     while index < len(argv) and (word := argv[index]).startswith("-"):
@@ -222,7 +227,7 @@ def parse(argv: Sequence[str], env: Mapping[str, str] = os.environ) -> Options:
     for name, _, kind, default, _ in _FLAGS:
         text, source = given(name, default)
         try:
-            value = _switch(text or "") if kind is _SWITCH else None if text is None else kind(text)
+            value = None if text is None else kind(text)
         except ValueError as wanted:
             parser.error(f"{source} cannot be {text!r}: give {wanted}")
         values[name.replace("-", "_")] = value
@@ -230,12 +235,6 @@ def parse(argv: Sequence[str], env: Mapping[str, str] = os.environ) -> Options:
         return _combine(values, script, env)
     except ValueError as error:
         parser.error(str(error))
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in _TRUE + _FALSE:
-        raise ValueError("1 or 0")
-    return text.lower() in _TRUE
 
 
 def _combine(values: dict[str, Any], script: list[str], env: Mapping[str, str]) -> Options:

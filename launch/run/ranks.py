@@ -30,7 +30,7 @@ def variables(
     options: Options, layout: NodeLayout, local_rank: int, restarts: int, folder: Path | None
 ) -> dict[str, str]:
     """What torchrun sets, and where our store is."""
-    rank = layout.first_rank + local_rank
+    rank = layout.ranks[local_rank]
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
     if options.nproc_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"
@@ -82,7 +82,7 @@ class Ranks:
             own = None if folder is None else folder / str(local_rank)
             if own is not None:
                 own.mkdir(parents=True, exist_ok=True)
-            rank = self.layout.first_rank + local_rank
+            rank = self.layout.ranks[local_rank]
             streams[local_rank] = [Stream(number, rank, local_rank, self.options, own) for number in (STDOUT, STDERR)]
             env = variables(self.options, self.layout, local_rank, restarts, own)
             specs[local_rank] = {"command": self.options.command, "env": env, "wrapper": self.options.no_python}
@@ -130,16 +130,14 @@ class Ranks:
             for line in self.reapers[local_rank].makefile("rb"):
                 said |= json.loads(line)
                 if "code" in said:
-                    self.on_exit(self.layout.first_rank + local_rank, self._outcome(said, stderr))
+                    self.on_exit(self.layout.ranks[local_rank], self._outcome(said, stderr))
         if "code" not in said:
             # Killed at our request, or its reaper was, and then the rank has died with it.
             if "pid" in said:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(said["pid"], signal.SIGKILL)
             code = -signal.SIGKILL if "pid" in said else 127
-            self.on_exit(
-                self.layout.first_rank + local_rank, self._outcome({"code": code, "time": time.time()}, stderr)
-            )
+            self.on_exit(self.layout.ranks[local_rank], self._outcome({"code": code, "time": time.time()}, stderr))
 
     def _outcome(self, said: dict[str, Any], stderr: Stream) -> dict[str, Any]:
         """Some fields of the watchdog's `State`. A traceback read from stderr serves for scripts with no watchdog."""
@@ -154,7 +152,7 @@ class Ranks:
 
     def tracebacks(self) -> dict[int, dict[str, Any]]:
         """By rank, those printed just now. The rank to blame may still be exiting when one that suffered is gone."""
-        found = {self.layout.first_rank + index: err.last_words() for index, (_, err) in self.streams.items()}
+        found = {self.layout.ranks[index]: err.last_words() for index, (_, err) in self.streams.items()}
         return {
             rank: {"failed_at": printed_at, "exception": traceback}
             for rank, (_, traceback, printed_at) in found.items()
@@ -163,7 +161,7 @@ class Ranks:
 
     def signal(self, number: int, spare: frozenset[int] = frozenset()) -> None:
         for local_rank, reaper in self.reapers.items():
-            if self.layout.first_rank + local_rank not in spare:
+            if self.layout.ranks[local_rank] not in spare:
                 with contextlib.suppress(OSError):
                     reaper.sendall(b"%d\n" % number)
 

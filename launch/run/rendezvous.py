@@ -28,8 +28,9 @@ class NodeLayout:
         return sum(self.sizes)
 
     @property
-    def first_rank(self) -> int:
-        return sum(self.sizes[: self.node])
+    def ranks(self) -> range:
+        """This node's, by local rank."""
+        return range(sum(self.sizes[: self.node]), sum(self.sizes[: self.node + 1]))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -45,20 +46,12 @@ def _listen(host: str, port: int) -> socket.socket:
         raise LaunchError(f"cannot listen on port {port}: {reason}; choose another --master-port, or none") from None
 
 
-class SingleNode:
+def _single_node(options: Options) -> NodeLayout:
     """A job of one node needs no rendezvous, and no port that is known beforehand."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-
-    def meet(self) -> NodeLayout:
-        host = self.options.master_addr or LOOPBACK
-        host = host if host == "localhost" or host.startswith("127.") else LOOPBACK
-        listener = _listen(host, self.options.master_port or 0)
-        return NodeLayout((self.options.nproc_per_node,), 0, host, listener.getsockname()[1], listener)
-
-    def has_newcomers(self) -> bool:
-        return False
+    host = options.master_addr or LOOPBACK
+    host = host if host == "localhost" or host.startswith("127.") else LOOPBACK
+    listener = _listen(host, options.master_port or 0)
+    return NodeLayout((options.nproc_per_node,), 0, host, listener.getsockname()[1], listener)
 
 
 class Rendezvous:
@@ -70,6 +63,8 @@ class Rendezvous:
         self.meetings = 0
 
     def meet(self) -> NodeLayout:
+        if self.options.nnodes[1] == 1:
+            return _single_node(self.options)
         from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousError
 
         try:
