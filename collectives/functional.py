@@ -28,13 +28,13 @@ def all_reduce(x: Tensor, group: Group, op: str = "sum") -> Tensor:
     if op in _NONLINEAR:
         # The gradient depends on every rank's value.
         return _NONLINEAR[op](all_gather(x.unsqueeze(0), group), 0)
-    return _AllReduce.apply(x, group, op)
+    return _WithAdjoint.apply(x, all_reduce, all_reduce, (group, op))
 
 
 def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None) -> Tensor:
     """Join the ranks' tensors along `dim`, where rank i has `sizes[i]`. Backward: reduce-scatter."""
     if x.requires_grad and torch.is_grad_enabled():
-        return _AllGather.apply(x, group, dim, sizes)
+        return _WithAdjoint.apply(x, all_gather, reduce_scatter, (group, dim, sizes))
     shape = list(x.shape)
     dim = _checked_dim(dim, shape, sizes, group)
     if sizes is not None:
@@ -42,7 +42,7 @@ def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None) -> Te
             raise ValueError(f"sizes {list(sizes)} do not fit rank {group.rank}'s shape {tuple(shape)} at dim {dim}")
         x = x.movedim(dim, 0)
         out = _collective(x, "all_gather", group, [sum(sizes), *x.shape[1:]], sizes=sizes)
-        return _dense(out.movedim(0, dim))
+        return _dense(out.movedim(0, dim)).detach()
     shape[dim] *= group.size
     if math.prod(shape[:dim]) == 1:
         return _collective(x, "all_gather", group, shape)
@@ -62,11 +62,11 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, o
         if op in _NONLINEAR:
             parts = all_reduce(x, group, op).split_with_sizes(sizes or [shape[dim] // group.size] * group.size, dim)
             return parts[group.rank].clone(memory_format=torch.contiguous_format)
-        return _ReduceScatter.apply(x, group, dim, sizes, op)
+        return _WithAdjoint.apply(x, reduce_scatter, _adjoint_of_reduce_scatter, (group, dim, sizes, op))
     if sizes is not None:
         x = x.movedim(dim, 0)
         out = _collective(x, "reduce_scatter", group, [sizes[group.rank], *x.shape[1:]], op, sizes=sizes)
-        return _dense(out.movedim(0, dim))
+        return _dense(out.movedim(0, dim)).detach()
     shape[dim] //= group.size
     if math.prod(shape[:dim]) != 1:
         x = x.reshape(*shape[:dim], group.size, *shape[dim:]).movedim(dim, 0)
@@ -76,7 +76,7 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, o
 def all_to_all(x: Tensor, group: Group, out_sizes: Sizes = None, in_sizes: Sizes = None) -> Tensor:
     """Send `in_sizes[i]` rows to rank i, and receive `out_sizes[i]` from it. Backward: all-to-all."""
     if x.requires_grad and torch.is_grad_enabled():
-        return _AllToAll.apply(x, group, out_sizes, in_sizes)
+        return _WithAdjoint.apply(x, all_to_all, _adjoint_of_all_to_all, (group, out_sizes, in_sizes))
     _checked_dim(0, x.shape, in_sizes, group)
     if out_sizes is not None:
         rows = sum(out_sizes)
@@ -89,7 +89,7 @@ def broadcast(x: Tensor, group: Group, root: int = 0) -> Tensor:
     """The root's tensor. Backward: all-reduce; only the root's `x` gets the sum, and the others' get zeros."""
     check_member(root, group.size, "root")
     if x.requires_grad and torch.is_grad_enabled():
-        return _Broadcast.apply(x, group, root)
+        return _WithAdjoint.apply(x, broadcast, _adjoint_of_broadcast, (group, root))
     return _collective(x, "broadcast", group, x.shape, root=root)
 
 
@@ -126,64 +126,28 @@ def _collective(
     return run(x, kind, group, shape, op, root, sizes, in_sizes, later=False)[0]
 
 
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, op: str) -> Tensor:
-        ctx.group, ctx.op = group, op
-        return all_reduce(x, group, op)
+class _WithAdjoint(torch.autograd.Function):
+    """A linear collective, whose backward is another. Neither gives a view, which autograd would make read-only."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return all_reduce(grad, ctx.group, ctx.op), None, None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, dim: int, sizes: Sizes) -> Tensor:
-        ctx.group, ctx.dim, ctx.sizes = group, dim, sizes
-        return _own_memory(all_gather(x, group, dim, sizes), sizes)
+    def forward(ctx: Any, x: Tensor, collective: Any, adjoint: Any, options: tuple[Any, ...]) -> Tensor:
+        ctx.adjoint, ctx.options = adjoint, options
+        return collective(x, *options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return reduce_scatter(grad, ctx.group, ctx.dim, ctx.sizes), None, None, None
+        return ctx.adjoint(grad, *ctx.options), None, None, None
 
 
-class _ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, dim: int, sizes: Sizes, op: str) -> Tensor:
-        ctx.group, ctx.dim, ctx.sizes, ctx.op = group, dim, sizes, op
-        return _own_memory(reduce_scatter(x, group, dim, sizes, op), sizes)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        grad = grad / ctx.group.size if ctx.op == "avg" else grad
-        return all_gather(grad, ctx.group, ctx.dim, ctx.sizes), None, None, None, None
+def _adjoint_of_reduce_scatter(grad: Tensor, group: Group, dim: int, sizes: Sizes, op: str) -> Tensor:
+    return all_gather(grad / group.size if op == "avg" else grad, group, dim, sizes)
 
 
-def _own_memory(out: Tensor, sizes: Sizes) -> Tensor:
-    """Autograd forbids changing a Function's output in place if it is a view, as the uneven forms' may be."""
-    return out if sizes is None else out.detach()
+def _adjoint_of_all_to_all(grad: Tensor, group: Group, out_sizes: Sizes, in_sizes: Sizes) -> Tensor:
+    return all_to_all(grad, group, in_sizes, out_sizes)
 
 
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, out_sizes: Sizes, in_sizes: Sizes) -> Tensor:
-        ctx.group, ctx.out_sizes, ctx.in_sizes = group, out_sizes, in_sizes
-        return all_to_all(x, group, out_sizes, in_sizes)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return all_to_all(grad, ctx.group, ctx.in_sizes, ctx.out_sizes), None, None, None
-
-
-class _Broadcast(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, root: int) -> Tensor:
-        ctx.group, ctx.root = group, root
-        return broadcast(x, group, root)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        total = all_reduce(grad, ctx.group)
-        # Every rank's result depends on the collective, so that no rank's compiler drops it.
-        return torch.where(total.new_full((), ctx.group.rank == ctx.root, dtype=torch.bool), total, 0), None, None
+def _adjoint_of_broadcast(grad: Tensor, group: Group, root: int) -> Tensor:
+    total = all_reduce(grad, group)
+    # Every rank's result depends on the collective, so that no rank's compiler drops it.
+    return torch.where(total.new_full((), group.rank == root, dtype=torch.bool), total, 0)
