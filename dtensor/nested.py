@@ -9,14 +9,17 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardmesh.dtensor.torch_private import pytree
 
 _SCALARS = (int, float, str, type(None), Tensor)
 _SEQUENCES = (tuple, list)
+NEVER_ENTERED = (str, int, float, NoneType, type, Enum, nn.Module, ModuleType, FunctionType, MethodType)
 
 
 def entries(value: Any) -> dict[Any, Any] | None:
@@ -64,6 +67,31 @@ def mapped(change: Callable[[Any], Any], value: Any, kind: Any = Tensor, unshare
     items = (entries(value) or {}).items()
     changes = {key: new for key, old in items if (new := mapped(change, old, kind, unshared)) is not old}
     return rebuilt(value, changes) if changes or (unshared and isinstance(value, list | dict)) else value
+
+
+class Walk:
+    """As `mapped`, but what is held in several places is changed once. A subclass says how containers are rebuilt.
+
+    It is a class, since functions that call each other would form a cycle that keeps tensors alive.
+    """
+
+    rebuild: Callable[[Any], Any]
+
+    def __init__(self, change: Callable[[Any], Any], kind: type = Tensor) -> None:
+        self.change, self.kind = change, kind
+        # Each original is held beside its result, so that its id is not reused during the walk.
+        self.seen: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, value: Any) -> Any:
+        if isinstance(value, NEVER_ENTERED):
+            return value
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value, value
+            self.seen[id(value)] = value, self.change(value) if isinstance(value, self.kind) else self.rebuild(value)
+        return self.seen[id(value)][1]
+
+    def changes(self, items: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: new for key, old in items.items() if (new := self.visit(old)) is not old}
 
 
 def tree_mapped(change: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -133,6 +132,13 @@ def copy_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
         torch._C.TensorBase.data.__set__(tensor, like)  # type: ignore[attr-defined]
 
 
+def put_first(table: dict[int, Any], key: int, hook: Any) -> None:
+    """In a table of hooks. Dynamo in torch 2.11 does not see the order that `prepend=True` makes."""
+    others = {other: value for other, value in table.items() if other != key}
+    table.clear()
+    table.update({key: hook, **others})
+
+
 def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
     """Register a gradient hook ahead of the tensor's other hooks, once."""
     hooks: Any = tensor._backward_hooks
@@ -140,11 +146,8 @@ def hook_first(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> None:
         # After a write in place, a tensor's hooks stay with the node that made its old value.
         tensor.grad_fn.register_prehook(lambda grads: tuple(map(hook, grads)))
     if hooks is None or hook not in hooks.values():
-        earlier = OrderedDict(hooks or {})
-        for key in earlier:
-            del hooks[key]
-        tensor.register_hook(hook)
-        tensor._backward_hooks.update(earlier)  # type: ignore[union-attr]
+        key = tensor.register_hook(hook).id
+        put_first(tensor._backward_hooks, key, hook)  # type: ignore[arg-type]
 
 
 def before_autograd(op: Op, around: Callable[..., Any]) -> None:

@@ -36,13 +36,6 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {kind: getattr(module, f"_{kind}_hooks") for kind in _HOOK_KINDS}
 
 
-def put_first(table: dict[int, Any], key: int, hook: Any) -> None:
-    """In a table of hooks. Dynamo in torch 2.11 does not see the order that `prepend=True` makes."""
-    others = {other: value for other, value in table.items() if other != key}
-    table.clear()
-    table.update({key: hook, **others})
-
-
 def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
     return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import copy
-import enum
-import types
+import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from shardmesh.dtensor.nested import entries, put, rebuilt
+from shardmesh.dtensor.nested import NEVER_ENTERED, Walk, entries, put, rebuilt
 
-_CLOSED = (type, enum.Enum, nn.Module, types.ModuleType, types.FunctionType, types.MethodType)
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
+def cache_class() -> Any:
+    """That of transformers' key-value caches, for `isinstance`."""
+    return getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+
+
 def _parts(value: Any) -> dict[Any, Any] | None:
-    if type(value) in _SCALARS or isinstance(value, _CLOSED):
+    if isinstance(value, NEVER_ENTERED):
         return None
     parts = entries(value)
     return dict(vars(value)) if parts is None and hasattr(value, "__dict__") else parts
@@ -69,26 +72,15 @@ def replaced(change: Callable[[Any], Any], value: Any, *, in_place: bool, kind: 
     return _Replacer(change, in_place, kind).visit(value)
 
 
-class _Replacer:
-    """A class, since functions that call each other would form a cycle that keeps tensors alive."""
-
+class _Replacer(Walk):
     def __init__(self, change: Callable[[Any], Any], in_place: bool, kind: type) -> None:
-        self.change, self.in_place, self.kind = change, in_place, kind
-        # Each original is held beside its result, so that its id is not reused during the walk.
-        self.seen: dict[int, tuple[Any, Any]] = {}
-
-    def visit(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
-            return value
-        if id(value) not in self.seen:
-            self.seen[id(value)] = value, value
-            self.seen[id(value)] = value, self.change(value) if isinstance(value, self.kind) else self.rebuild(value)
-        return self.seen[id(value)][1]
+        super().__init__(change, kind)
+        self.in_place = in_place
 
     def rebuild(self, value: Any) -> Any:
         if isinstance(value, Tensor) or (parts := _parts(value)) is None:
             return value
-        changes = {key: new for key, old in parts.items() if (new := self.visit(old)) is not old}
+        changes = self.changes(parts)
         if isinstance(value, tuple | Mapping) and not isinstance(value, MutableMapping):
             return rebuilt(value, changes) if changes else value
         if not self.in_place:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, untraced
 from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.contents import Contents, cache_class
 
 aten = torch.ops.aten
 
@@ -239,18 +239,9 @@ def _leaving_no_garbage() -> Iterator[None]:
             gc.enable()
 
 
-def _in_caches(tree: Any) -> Iterator[torch.Tensor]:
+def _in_caches(tree: Any) -> list[torch.Tensor]:
     """The tensors in transformers' key-value caches, which only the attention that filled them reads."""
-    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
-    waiting = [part for part in found(tree, (kind, Value)) if not isinstance(part, Value)] if kind else []
-    seen = set()
-    while waiting:
-        part = waiting.pop()
-        if isinstance(part, torch.Tensor):
-            yield part
-        elif id(part) not in seen and not callable(part):
-            seen.add(id(part))
-            waiting += (entries(part) or getattr(part, "__dict__", {})).values()
+    return Contents([part for part in found(tree, (cache_class(), Value)) if not isinstance(part, Value)]).tensors
 
 
 def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], real: torch.device) -> Any:

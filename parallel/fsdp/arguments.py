@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-import types
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from shardmesh.dtensor.nested import entries, put, rebuilt
+from shardmesh.dtensor.nested import NEVER_ENTERED, Walk, entries, put, rebuilt
 from shardmesh.dtensor.torch_private import version_of
-
-_NEVER_ENTERED = (str, int, float, type(None), type, nn.Module, types.ModuleType, types.FunctionType)
 
 
 def map_tensors(
@@ -56,7 +53,7 @@ def may_cast(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         if isinstance(value, Tensor):
             if value.dtype is not dtype and value.is_floating_point():
                 return True
-        elif not isinstance(value, _NEVER_ENTERED):
+        elif not isinstance(value, NEVER_ENTERED):
             return True
     return False
 
@@ -113,34 +110,22 @@ def _state(value: Any) -> Any:
     return list(value) if isinstance(value, list) else _entries(value)
 
 
-class _Walk:
+class _Walk(Walk):
     def __init__(self, change: Callable[[Tensor], Tensor], enter_objects: bool, shared: Shared | None = None) -> None:
-        self.change, self.enter_objects, self.shared = change, enter_objects, shared
-        # Each original is held beside its result, so that its id is not reused during the walk.
-        self.seen: dict[int, tuple[Any, Any]] = {}
-
-    def visit(self, value: Any) -> Any:
-        if isinstance(value, _NEVER_ENTERED):
-            return value
-        if id(value) not in self.seen:
-            self.seen[id(value)] = value, value
-            self.seen[id(value)] = value, self.change(value) if isinstance(value, Tensor) else self.rebuild(value)
-        return self.seen[id(value)][1]
-
-    def changes(self, items: Any) -> dict[Any, Any]:
-        return {key: new for key, old in items if (new := self.visit(old)) is not old}
+        super().__init__(change)
+        self.enter_objects, self.shared = enter_objects, shared
 
     def rebuild(self, value: Any) -> Any:
         if isinstance(value, tuple):
-            return rebuilt(value, changed) if (changed := self.changes(enumerate(value))) else value
+            return rebuilt(value, changed) if (changed := self.changes(dict(enumerate(value)))) else value
         if isinstance(value, list | MutableMapping) or dataclasses.is_dataclass(value):
             return self.rebuild_mutable(value if self.shared is None else self.shared.original(value))
         if self.enter_objects and hasattr(value, "__dict__"):
-            vars(value).update(self.changes(vars(value).items()))
+            vars(value).update(self.changes(vars(value)))
         return value
 
     def rebuild_mutable(self, value: Any) -> Any:
-        if not (changed := self.changes(_entries(value).items())):
+        if not (changed := self.changes(_entries(value))):
             return value
         if self.shared is None or value not in self.shared:
             return rebuilt(value, changed)

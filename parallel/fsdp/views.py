@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from shardmesh.dtensor.torch_private import put_first
 from shardmesh.parallel.fsdp.arguments import map_tensors
-from shardmesh.parallel.torch_private import put_first
 
 if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit

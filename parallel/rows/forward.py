@@ -5,7 +5,6 @@ Otherwise the module's own code runs on DTensors, and each of its children gets 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,7 +18,7 @@ from shardmesh.dtensor import DTensor, dynamo
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.analysis.contents import Contents, replaced
+from shardmesh.parallel.analysis.contents import Contents, cache_class, replaced
 from shardmesh.parallel.analysis.row_proof import Output, Proof, prove
 from shardmesh.parallel.analysis.row_runs import Question
 from shardmesh.parallel.errors import PlanError
@@ -268,4 +267,4 @@ def _trained_weights(module: nn.Module) -> list[tuple[dict[str, Any], str, Tenso
 
 def _is_cache(holder: Any) -> bool:
     """In training, transformers' cache gets each rank's own heads as plain tensors, which are no replicas."""
-    return isinstance(holder, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+    return isinstance(holder, cache_class())

@@ -17,14 +17,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.dtensor.autograd.plain_operands import Summary, alike, has_values, is_trial, summary
 from shardmesh.dtensor.tensor import local_of
-from shardmesh.dtensor.torch_private import in_backward, version_of
+from shardmesh.dtensor.torch_private import in_backward, put_first, version_of
 from shardmesh.parallel.analysis.layers import is_setting
 from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.errors import PlanError, warn
 from shardmesh.parallel.tensor.safeguards.drift import TOLERANCE, can_compare, drift_on
 from shardmesh.parallel.tensor.safeguards.hooks import flow
 from shardmesh.parallel.tensor.safeguards.shard_aware import caller_sums_gradients, optimizer_sums_gradients
-from shardmesh.parallel.torch_private import accumulation_hooks, hook_tables, is_batched, put_first
+from shardmesh.parallel.torch_private import accumulation_hooks, hook_tables, is_batched
 
 _LONGEST_INTERVAL = 256
 _MOST_ENTRIES, _MOST_ITEMS = 1 << 16, 64
