@@ -189,10 +189,8 @@ def _check_model_state(
         problems += [f"the model has no {listing(found.unexpected_keys)}"] * bool(found.unexpected_keys)
     for name, value in given.items():
         like = own.get(name)
-        is_weight = (
-            isinstance(like, torch.Tensor) and not torch.nn.parameter.is_lazy(like) and "_extra_state" not in name
-        )
-        if is_weight and getattr(value, "shape", None) != like.shape:  # type: ignore[union-attr]
+        has_shape = isinstance(like, torch.Tensor) and not torch.nn.parameter.is_lazy(like)
+        if has_shape and "_extra_state" not in name and getattr(value, "shape", None) != like.shape:  # type: ignore[union-attr]
             shape = tuple(value.shape) if hasattr(value, "shape") else type(value).__name__
             problems.append(f"{name!r} is {shape} in it, and {tuple(own[name].shape)} in the model")
     if problems:

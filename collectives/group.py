@@ -151,9 +151,8 @@ class Group:
     def _check_rooted(self, whole: Tensor | None, part: Tensor, root: int, sizes: Sizes) -> tuple[Any, ...]:
         check_buffer(part)
         check_member(root, self.size, "root")
-        shape, detail = (
-            (part.shape, root) if sizes is None else (tuple(part.shape[1:]), (root, check_sizes(sizes, self.size)))
-        )
+        shape = part.shape if sizes is None else tuple(part.shape[1:])
+        detail = root if sizes is None else (root, check_sizes(sizes, self.size))
         if sizes is not None and (part.shape[0] if part.dim() else 1) != sizes[self.rank]:
             raise ValueError(f"sizes give rank {self.rank} {sizes[self.rank]} rows, not a shape of {tuple(part.shape)}")
         if self.rank != root:

@@ -34,6 +34,7 @@ class PreparedCollective:
         self.out_sizes: tuple[Any, ...] = tuple(sizes) or ((),)  # Torch parses these faster than one tuple.
         self.nbytes = max(math.prod(sizes), shape.numel()) * dtype.itemsize
         detail = None if kind == "all_gather" else "sum"
+        self.options = (None,) if kind == "all_gather" else ("sum", None)
         self.calls = [(kind, device, dtype, shape, detail) for device in ("cpu", "cuda")]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -49,12 +50,5 @@ class PreparedCollective:
 
     def start(self, out: Tensor, x: Tensor, async_op: bool) -> Work:
         """With no checks: for contiguous buffers of the right sizes, which in an all-reduce may be one."""
-        kind = self.kind
-        args = (
-            (out, x, None)
-            if kind == "all_gather"
-            else (out, "sum", x)
-            if kind == "all_reduce"
-            else (out, x, "sum", None)
-        )
-        return self.group._start(self.calls[x.is_cuda], kind, x.device, self.nbytes, args, async_op)
+        args = (out, "sum", x) if self.kind == "all_reduce" else (out, x, *self.options)
+        return self.group._start(self.calls[x.is_cuda], self.kind, x.device, self.nbytes, args, async_op)

@@ -66,9 +66,8 @@ def _as_indexed(stored: Stored | None, copy: Copy, cell: Box) -> Stored | None:
     if stored is None:
         return None
     if copy.dtype is None:
-        return (
-            stored if stored.dtype == torch.uint8 and stored.shape == (stored.nbytes,) <= (values.MAX_BYTES,) else None
-        )
+        is_bytes = stored.dtype == torch.uint8 and stored.shape == (stored.nbytes,)
+        return stored if is_bytes and stored.nbytes <= values.MAX_BYTES else None
     if (stored.dtype, stored.shape) != stored_form(copy.dtype, shape_of(cell)):
         return None
     return stored._replace(dtype=copy.dtype, shape=shape_of(cell))

@@ -105,11 +105,8 @@ def named_state(optimizers: Sequence[Optimizer], names: Mapping[torch.Tensor, st
     groups = []
     for optimizer in optimizers:
         state = with_slots(optimizer, optimizer.state_dict())
-        if (
-            not is_ordinary(state)
-            or len(state) > 2
-            or not all(isinstance(s, ParameterState) for s in state["state"].values())
-        ):
+        has_usual_keys = is_ordinary(state) and len(state) <= 2
+        if not (has_usual_keys and all(isinstance(slot, ParameterState) for slot in state["state"].values())):
             raise CheckpointError(
                 f"{type(optimizer).__name__} keeps state that belongs to no one parameter, which names cannot carry; "
                 "put the optimizer itself in the state that you save"

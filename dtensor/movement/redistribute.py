@@ -55,11 +55,10 @@ def identity(reduce_op: str, dtype: torch.dtype) -> bool | int | float:
         return reduce_op in ("min", "product")
     if reduce_op == "product":
         return 1
-    if reduce_op in ("min", "max"):
-        low, high = (
-            (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        )
-        return high if reduce_op == "min" else low
+    if reduce_op == "min":
+        return math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+    if reduce_op == "max":
+        return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
     return -0.0 if dtype.is_floating_point else 0
 
 

@@ -134,17 +134,13 @@ def _is_faithful(kind: str, dtype: torch.dtype, width: int, device: torch.device
     """Whether the kernel matches this build of torch, whose way of drawing is not a promise. Tried once."""
     if torch.version.hip or importlib.util.find_spec("triton") is None:
         return False
-    numel, generator = (
-        (_most_threads(device) * 2 + 1) * width if width > 1 else _most_threads(device) * 5 + 1,
-        default_generator(device),
-    )
+    threads, generator = _most_threads(device), default_generator(device)
+    numel = (threads * 2 + 1) * width if width > 1 else threads * 5 + 1
     numbers = (0.75, 0.0) if kind == "dropout" else (-0.3, 1.7)
     with untraced(), torch.random.fork_rng([device]):
         generator.manual_seed(2**40 + 1).set_offset(8)
-        stock = torch.empty(numel, dtype=dtype, device=device)
-        stock = (
-            torch.native_dropout(stock, 0.25, True)[1] if kind == "dropout" else getattr(stock, f"{kind}_")(*numbers)
-        )
+        x = torch.empty(numel, dtype=dtype, device=device)
+        stock = torch.native_dropout(x, 0.25, True)[1] if kind == "dropout" else getattr(x, f"{kind}_")(*numbers)
         offset, ours = generator.get_offset(), torch.empty_like(stock)
         generator.set_offset(8)
         _draw([(ours, Box(0, ((numel, 1),)))], numel, dtype, kind, numbers, generator)

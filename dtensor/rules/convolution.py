@@ -13,9 +13,8 @@ _INPUT, _OUTPUT, _BIAS = "batch (g ins) *_", "batch (g outs) *_", "(g outs)"
 
 
 def _rule(text: str, weight: Meta, transposed: bool, groups: int, **options: Any) -> Rule:
-    ins, outs = (
-        (weight.shape[0] // groups, weight.shape[1]) if transposed else (weight.shape[1], weight.shape[0] // groups)
-    )
+    first, second = weight.shape[0] // groups, weight.shape[1]
+    ins, outs = (first, second) if transposed else (second, first)
     text = text.replace("weight", "(g ins) outs *_" if transposed else "(g outs) ins *_")
     return factors(text, sizes={"g": groups, "ins": ins, "outs": outs}, nonempty="g ins outs", **options)
 

@@ -83,9 +83,8 @@ def cat(tensors: list[Meta], dim: int) -> Answer:
     if not real:
         return None
     lengths, parts = [x.shape[dim] for x in real], max(x.parts[dim] for x in real)
-    plain = (
-        parts > 1 and len(real) <= _MOST_SECTIONS and 0 not in lengths and all(len(x.sections[dim]) == 1 for x in real)
-    )
+    has_no_sections = all(len(x.sections[dim]) == 1 for x in real)
+    plain = parts > 1 and len(real) <= _MOST_SECTIONS and 0 not in lengths and has_no_sections
     if len(real) == 1:
         names, joined, sizes = ["n"], "n", {}
     elif plain and (math.gcd(*map(int, lengths)) % parts == 0 or len(set(map(int, lengths))) == 1):

@@ -165,7 +165,7 @@ def batch_norm_backward(
         save_var: Any = None,
     ) -> tuple[Any, ...]:
         grad = widened(grad_output if grad_out is None else grad_out)
-        if train and update:
+        if by_batch := train and update:
             mean, rstd = save_mean, save_var if save_invstd is None else save_invstd  # Both are reciprocal deviations.
         else:
             mean, rstd = running_mean, (widened(running_var) + eps).rsqrt()
@@ -173,9 +173,7 @@ def batch_norm_backward(
         normalized, scaled = (widened(input) - mean.view(shape)) * rstd, _affine(grad, weight, None, shape)
         like = input if weight is None else weight
         makers = (
-            lambda: (_input_gradient(scaled, normalized, rstd, dims) if train and update else scaled * rstd).to(
-                input.dtype
-            ),
+            lambda: (_input_gradient(scaled, normalized, rstd, dims) if by_batch else scaled * rstd).to(input.dtype),
             lambda: _summed_to(grad * normalized, dims, like),
             lambda: _summed_to(grad, dims, like),
         )

@@ -142,10 +142,8 @@ def _is_adapted_linear(call: Call) -> bool:
     inputs, weight = values_in(call.arguments), dict(call.module.named_parameters()).get("weight")
     if weight is None or len(inputs) != 1 or not call.ops or call.ops[-1].call is not call:
         return False
-    fits = (call.result.shape[-1:] + inputs[0].shape[-1:], call.result.shape[:-1]) == (
-        weight.shape,
-        inputs[0].shape[:-1],
-    )
+    given, made = inputs[0].shape, call.result.shape
+    fits = made[-1:] + given[-1:] == weight.shape and made[:-1] == given[:-1]
     return fits and all(is_pointwise(op) or op.name in _OF_A_MATMUL for op in call.ops)
 
 

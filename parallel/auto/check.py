@@ -43,11 +43,9 @@ class _WithoutFusedDropout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and args and not args[0].is_cpu:
-            args, kwargs = (
-                ((*args[:4], 0.0, *args[5:]), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
-            )
-        return func(*args, **kwargs)
+        if func is not F.scaled_dot_product_attention or not args or args[0].is_cpu:
+            return func(*args, **kwargs)
+        return func(*args[:4], 0.0, *args[5:], **kwargs) if args[4:] else func(*args, **kwargs | {"dropout_p": 0.0})
 
 
 def first_difference(analysis: ModelAnalysis, mesh: DeviceMesh, plan: Mapping[str, ParallelStyle]) -> str | None:

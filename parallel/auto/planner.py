@@ -88,10 +88,8 @@ def auto_plan(
 
 
 def plan_from(analysis: ModelAnalysis, mesh: DeviceMesh, sequence_parallel: bool) -> Plan:
-    planner = _Planner(analysis, mesh, sequence_parallel)
-    return (
-        planner.checked_plan() if _can_check(analysis.model, mesh) else planner.plan(planner.parts, sequence_parallel)
-    )
+    planner, can_check = _Planner(analysis, mesh, sequence_parallel), _can_check(analysis.model, mesh)
+    return planner.checked_plan() if can_check else planner.plan(planner.parts, sequence_parallel)
 
 
 def _can_check(model: nn.Module, mesh: DeviceMesh) -> bool:
@@ -217,9 +215,8 @@ class _Planner:
     def _stream(self, regions: list[Region], names: set[str]) -> ResidualStream:
         analysis = self.analysis
         attentions, vocabulary = names & analysis.attentions, names & self.vocabulary
-        makers = (
-            {name for region in regions for name in region.row_names} | attentions | (vocabulary & analysis.lookups)
-        )
+        rows = {name for region in regions for name in region.row_names}
+        makers = rows | attentions | (vocabulary & analysis.lookups)
         inner_norms = {name for region in regions for name, _ in region.norms}
         sequence_first = any(not analysis.modules[name].batch_first for name in attentions)
         stream = ResidualStream(0 if sequence_first else 1, makers, names - makers, analysis.norms - inner_norms)

@@ -78,7 +78,7 @@ class _Flow:
                 region.problems.append(f"{name} is also given whole inputs")
 
     def _merged(self, regions: list[Region]) -> Region:
-        first, *others = sorted({id(r.root()): r.root() for r in regions}.values(), key=lambda r: -len(r.values))
+        first, *others = sorted(dict.fromkeys(r.root() for r in regions), key=lambda r: -len(r.values))
         for other in others:
             first.absorb(other)
         return first
@@ -156,7 +156,7 @@ class _Flow:
         return x not in self.labels and 0 not in x.shape and bool(x in self.learned or x.parameter or x.requires_grad)
 
     def regions(self) -> list[Region]:
-        found = list({id(r.root()): r.root() for r in self.sources.values()}.values())
+        found = list(dict.fromkeys(region.root() for region in self.sources.values()))
         for region in found:
             if not region.problems:
                 region.problems += self._cut(region)

@@ -122,20 +122,17 @@ def _keep_first_share(analysis: ModelAnalysis, module: nn.Module, name: str, reg
 
 
 def _same(whole: Op, shard: Op, region: Region | None, ranks: int) -> bool:
-    if whole.func is not shard.func or (len(whole.inputs), len(whole.outputs)) != (
-        len(shard.inputs),
-        len(shard.outputs),
-    ):
+    has_as_many = len(whole.inputs) == len(shard.inputs) and len(whole.outputs) == len(shard.outputs)
+    if whole.func is not shard.func or not has_as_many:
         return False
     if (region is None or whole.name not in _SIZED) and _scalars(whole) != _scalars(shard):
         return False
     for a, b in zip(whole.inputs + whole.outputs, shard.inputs + shard.outputs, strict=True):
+        may_differ = 0 in a.shape or (region is not None and a not in whole.inputs)
         if region is not None and a in region.unit_of:
             if b.shape != _first_share(a, region, ranks):
                 return False
-        elif (
-            a.shape != b.shape and 0 not in a.shape and (region is None or a in whole.inputs)
-        ) or a.constant != b.constant:
+        elif a.constant != b.constant or (a.shape != b.shape and not may_differ):
             return False
     return True
 

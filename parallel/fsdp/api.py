@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ def fully_shard(
     plans: dict[int, Sharding] = {}
     for path, (owner, name, parameter) in found.items():
         if id(parameter) not in plans:
-            known = slot.sharding if (slot := slots_of(owner).get(name)) else _tied_sharding(parameter)
+            tied = vars(parameter).get("_fsdp_sharding")  # An earlier unit may have split it for another module.
+            known = slot.sharding if (slot := slots_of(owner).get(name)) else tied
             plans[id(parameter)] = _plan(path, parameter, known, mesh, shard_placement_fn, offload_policy)
     slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
     _move_buffers(members.values(), mesh.device)
@@ -141,11 +143,6 @@ def _ignored_places(members: Iterable[nn.Module]) -> list[tuple[nn.Module, str]]
     ]
 
 
-def _tied_sharding(parameter: Tensor) -> Sharding | None:
-    """How an earlier unit split this parameter, which another module still holds."""
-    return vars(parameter).get("_fsdp_sharding")
-
-
 def _plan(
     path: str,
     parameter: nn.Parameter,
@@ -197,10 +194,8 @@ def _slot(module: nn.Module, name: str, parameter: nn.Parameter, sharding: Shard
 
 
 def _move_buffers(modules: Iterable[nn.Module], device: torch.device) -> None:
-    moved: dict[Tensor, Tensor] = {}
+    moved = cache(lambda buffer: buffer.to(device))  # A shared buffer stays shared.
     for module in modules:
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta and buffer.device != device:
-                if buffer not in moved:
-                    moved[buffer] = buffer.to(device)
-                module._buffers[name] = moved[buffer]
+                module._buffers[name] = moved(buffer)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -306,9 +306,7 @@ class Unit:
 
     def reduce(self, fully: bool) -> list[Reduction]:
         """Start reducing the gradients so far. Unless `fully`, hybrid sharding's all-reduce is left for later."""
-        settings = (
-            self.settings if fully == self.settings.all_reduce else dataclasses.replace(self.settings, all_reduce=fully)
-        )
+        settings = self.settings if fully == self.settings.all_reduce else replace(self.settings, all_reduce=fully)
         for entry in self.trainable if fully and self._is_marked else ():
             if entry.unsynced is not None:
                 entry.unsynced.settlers.pop(self, None)
@@ -403,9 +401,8 @@ def average_additions(units: Iterable[Unit]) -> None:
             buckets.setdefault((unit.mesh, unit.gradient_scale), {})[id(parameter)] = parameter
     for (mesh, scale), bucket in buckets.items():
         parameters = list(bucket.values())
-        for parameter, mean in zip(
-            parameters, averaged(parameters, [p.grad for p in parameters], mesh, scale), strict=True
-        ):
+        means = averaged(parameters, [parameter.grad for parameter in parameters], mesh, scale)
+        for parameter, mean in zip(parameters, means, strict=True):
             parameter.grad = mean
 
 

@@ -241,13 +241,8 @@ def _prepare_inputs(
     if count and len(args) + len(as_keywords) != count:
         raise _miscounted(count, type(module).__name__, len(args))
     steps = {**by_name, **{name: step for name, step in zip(names, by_position, strict=False) if step is not None}}
-    in_order = [by_position[i] if count else None for i in range(len(args))]
-    args = tuple(
-        [
-            _converted(in_order[i] or (steps.get(names[i]) if i < len(names) else None), arg)
-            for i, arg in enumerate(args)
-        ]
-    )
+    named = [steps.get(names[i]) if i < len(names) else None for i in range(len(args))]
+    args = tuple([_converted((by_position[i] if count else None) or named[i], x) for i, x in enumerate(args)])
     return args, {name: _converted(steps.get(name), value) for name, value in kwargs.items()}
 
 

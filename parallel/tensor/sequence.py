@@ -164,8 +164,7 @@ class _Enter(_Positions):
 
 
 class _Leave(_Positions):
-    def run(self, y: torch.Tensor) -> torch.Tensor:
-        return self.leave(y)
+    run = _Positions.leave
 
 
 class _Norm(_Positions):

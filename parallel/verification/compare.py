@@ -309,10 +309,7 @@ def _whole_input(x: DTensor) -> torch.Tensor:
 def _direction(name: str, like: torch.Tensor) -> torch.Tensor:
     """A fixed random gradient for an output. Ones would leave the gradient of a softmax or a norm at zero."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    direction = (
-        torch.randn(like.shape, generator=generator, device="cpu") if like.ndim else torch.ones((), device="cpu")
-    )
-    return direction.to(like)
+    return torch.randn(like.shape, generator=generator, device="cpu").to(like) if like.ndim else torch.ones_like(like)
 
 
 def _floors(gradients: dict[str, torch.Tensor | None]) -> dict[str, float]:

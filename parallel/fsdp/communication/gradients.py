@@ -64,7 +64,6 @@ def _sum_in_one_bucket(
     bucket = torch.cat([part.flatten() for part in parts]).to(dtype)
     for axis in axes:
         mesh.group(axis).all_reduce(bucket)
-    for index, part, total in zip(
-        indices, parts, bucket.split_with_sizes([part.numel() for part in parts]), strict=True
-    ):
+    totals = bucket.split_with_sizes([part.numel() for part in parts])
+    for index, part, total in zip(indices, parts, totals, strict=True):
         gradients[index] = total if part.ndim == 1 else total.view_as(part)

@@ -89,8 +89,7 @@ class _Enter(torch.autograd.Function):
         way, result = ctx.way, None
         if ctx.terms is not None:
             result, unreduced = ctx.terms.take()
-            if unreduced is not None:
-                pending = _plus(pending, unreduced)
+            pending = _plus(pending, unreduced)
         if pending is not None:
             result = _plus(result, way.back_summing(pending, True))
         if whole is not None:

@@ -10,6 +10,7 @@ Whatever decides on an exchange is the same on all the mesh's ranks: counts of c
 from __future__ import annotations
 
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -146,10 +147,6 @@ class Layer:
         self.round = _NEVER  # That of its last call.
 
 
-_by_mesh: dict[DeviceMesh, Drift] = {}
-
-
+@cache
 def drift_on(mesh: DeviceMesh) -> Drift:
-    if mesh not in _by_mesh:
-        _by_mesh[mesh] = Drift(mesh)
-    return _by_mesh[mesh]
+    return Drift(mesh)
