@@ -42,8 +42,8 @@ class _WithoutFusedDropout(TorchFunctionMode):
     """A fused attention kernel draws its mask for the heads that it is given, so ranks cannot match one device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not F.scaled_dot_product_attention or not args or args[0].is_cpu:
+        kwargs, is_attention = kwargs or {}, func is F.scaled_dot_product_attention
+        if not (is_attention and args) or args[0].is_cpu:
             return func(*args, **kwargs)
         return func(*args[:4], 0.0, *args[5:], **kwargs) if args[4:] else func(*args, **kwargs | {"dropout_p": 0.0})
 
