@@ -54,6 +54,9 @@ def serve(address, backend):
             sys.stdout.flush()
             sys.stderr.flush()
             connection.send(outcome)
+            # What outlives a test is not walked again, by the collector or by code that searches the heap.
+            gc.collect()
+            gc.freeze()
     os._exit(0)
 
 

@@ -1,6 +1,7 @@
 """A language model written by hand, batches with uneven targets, and the comparison with one device."""
 
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.parallel import parallelize
+from shardmesh.parallel.auto.planner import plan_from
+from shardmesh.parallel.training import planning
 from tests.dtensor.oracle import assert_own_parts_close
 from tests.parallel.tensor.support import CLOSE
 
@@ -63,12 +66,28 @@ def regrouped(mesh, **axes):
     return DeviceMesh(mesh.device_type, mesh.mesh.view(*axes.values()), mesh_dim_names=tuple(axes))
 
 
+_plans = {}
+
+
+def _shared_plan(analysis, mesh, sequence_parallel):
+    """Planning takes longer than training, so models that run the same code and ops share a tensor-parallel plan."""
+    ops = [
+        (op.func, op.call.name, type(op.call.module), *(x.shape for x in op.outputs))
+        for trace in analysis.traces
+        for op in trace.ops
+    ]
+    if (key := (mesh, sequence_parallel, *ops)) not in _plans:
+        _plans[key] = plan_from(analysis, mesh, sequence_parallel)
+    return _plans[key]
+
+
 def pair(mesh, reference=None, example=None, **options):
     """A parallelized copy of a model, and the model."""
     reference = Gpt() if reference is None else reference
     example = text() if example is None else example
     given = {"kwargs": example} if isinstance(example, dict) else {"args": example}
-    return parallelize(copy.deepcopy(reference), mesh, **given, **options), reference
+    with mock.patch.object(planning, "plan_from", _shared_plan):
+        return parallelize(copy.deepcopy(reference), mesh, **given, **options), reference
 
 
 def accumulate(model, batches, loss_fn=lambda model, batch: model(**batch), weight=targets):
