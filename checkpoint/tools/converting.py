@@ -36,6 +36,8 @@ _RECORDS = {
     "_MEM_FORMAT_ENCODING",
     "_StorageInfo",
 }
+# Nothing reads their results. Early releases of Python 3.11 pickle an enum's member as a call of `getattr`.
+_UNUSED_CALLS = {("torch.serialization", "_get_layout"), ("builtins", "getattr")}
 # Keeps the header of each new file far below safetensors' limit.
 _PIECES_PER_FILE = 50_000
 
@@ -60,7 +62,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("torch.distributed.checkpoint.") and name in _RECORDS:
             return _Record
-        if (module, name) == ("torch.serialization", "_get_layout") or module.partition(".")[0] == "pathlib":
+        if (module, name) in _UNUSED_CALLS or module.partition(".")[0] == "pathlib":
             return _Record
         if module == "torch" and (name in DTYPES or name == "Size"):
             return DTYPES.get(name, tuple)

@@ -1,6 +1,7 @@
 """`shardmesh checkpoint`."""
 
 import argparse
+import enum
 import io
 import json
 import os
@@ -144,6 +145,15 @@ class MakesFolder:
 
     def __reduce__(self):
         return os.mkdir, (str(self.path),)
+
+
+def test_metadata_whose_enums_were_pickled_by_name_converts(tmp_path, monkeypatch):
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda member, _: (getattr, (type(member), member.name)))
+    dcp.save({"w": seeded(2)}, checkpoint_id=tmp_path / "theirs", no_dist=True)
+    assert b"getattr" in (tmp_path / "theirs/.metadata").read_bytes()
+    assert run("convert", tmp_path / "theirs", tmp_path / "ours") == 0
+    load(state := {"w": torch.zeros(2)}, checkpoint_id=tmp_path / "ours")
+    assert state["w"].equal(seeded(2))
 
 
 def test_converting_runs_no_code_from_the_pickles(tmp_path, capsys):
