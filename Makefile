@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint launch
 
-.PHONY: conformance reference setup run bench sweep test test-ranks test-jobs test-long lint
+.PHONY: conformance reference setup run bench sweep test test-ranks test-parallel test-others test-jobs test-long lint
 
 setup: $(VENV)/.installed
 
@@ -12,7 +12,7 @@ setup: $(VENV)/.installed
 PROJECT := -e '.[mpich,test,lint]'
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' uv
+	$(BIN)/pip install --quiet --no-deps '$(TORCH)' uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PROJECT) || $(BIN)/pip install --quiet $(PROJECT)
 	touch $@
 
@@ -26,13 +26,18 @@ run: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
-# Tests of how jobs start and end mostly wait, so they run beside the others, whose ranks keep two cores busy.
-JOB_TESTS := tests/launch tests/collectives/test_watchdog.py
+# Three runs side by side fill each other's waits. Tests of how jobs start and end have real deadlines, and so priority.
+JOB_TESTS := tests/launch tests/collectives/test_watchdog.py tests/harness
 test: setup
 	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-ranks test-jobs
 
-test-ranks: setup
-	$(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS))
+test-ranks: test-parallel test-others
+
+test-parallel: setup
+	nice $(BIN)/pytest -m 'not long' tests/parallel
+
+test-others: setup
+	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) tests/parallel)
 
 test-jobs: setup
 	$(BIN)/pytest -m 'not long' $(JOB_TESTS)
