@@ -15,13 +15,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardmesh.dtensor.dispatch.call import meta_kernel
 from shardmesh.dtensor.nested import entries, found, mapped
 from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, untraced
 from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, cache_class
+from shardmesh.parallel.analysis.meta_results import meta_result
 
 aten = torch.ops.aten
 
@@ -257,7 +257,7 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
         return torch.ones_like(args[0], device=real).nonzero()
     meta_args, meta_kwargs = mapped(lambda x: x.to("meta"), (args, kwargs))
     try:
-        result = meta_kernel(func)(*meta_args, **meta_kwargs)
+        result = meta_result(func, meta_args, meta_kwargs)
     except (RuntimeError, NotImplementedError):
         if real.type == "meta":
             raise

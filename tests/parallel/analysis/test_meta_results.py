@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from shardmesh.parallel.analysis.meta_results import meta_result
+
+aten = torch.ops.aten
+
+
+def forms(result):
+    return [(x.shape, x.stride(), x.dtype) for x in tree_leaves(result)]
+
+
+def test_a_known_result_is_a_new_tensor_of_the_kernels_form():
+    x, flags = torch.empty(3, 4, device="meta"), torch.empty(3, 4, dtype=torch.bool, device="meta")
+    calls = [(aten.add.Tensor, (flags, number)) for number in (1, 1.0, True)]
+    calls += [(aten.sin.default, (each,)) for each in (x, x.t(), x.t().contiguous(), x.half())]
+    calls += [(aten.max.dim, (x, dim)) for dim in (0, 1)] + [(aten.unsafe_split.Tensor, (x, 2))]
+    for op, args in calls:
+        first, second = meta_result(op, args, {}), meta_result(op, args, {})
+        assert forms(first) == forms(second) == forms(op(*args))
+        assert tree_leaves(first)[0] is not tree_leaves(second)[0]
+
+
+def test_views_writes_and_errors_are_the_kernels_own_each_time():
+    x = torch.empty(3, 4, device="meta")
+    for _ in range(2):
+        assert meta_result(aten.t.default, (x,), {})._base is x
+        assert meta_result(aten.sin_.default, (x,), {}) is x
+        with pytest.raises(RuntimeError, match="same reduction dim"):
+            meta_result(aten.mm.default, (x, x), {})
