@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -37,6 +38,10 @@ def pytest_collection_finish(session):
             economy.warm_up_the_compiler()
         gc.freeze()
         pool.fork_server()
+
+
+def pytest_runtest_setup(item):
+    item.runtest = functools.partial(economy.with_room, item.runtest)
 
 
 def pytest_sessionfinish():

@@ -29,9 +29,23 @@ def configure():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def with_room(function, *arguments):
+    """Python keeps frames in blocks of 16 KiB, and maps one anew at each call across an edge. This makes a huge one."""
+    return function(*arguments)
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=1 << 17)
+
+
 def warm_up_the_compiler():
     """Its first use takes seconds of imports and tables, which ranks that are forked afterwards inherit."""
     importlib.import_module("torch.distributed.tensor")  # As torch does when it first detaches a subclass.
+    from torch._dynamo import guards
+    from torch._inductor import cpp_builder
+
+    guards.profile_guard_manager = lambda *_: 0.0  # It flushes the CPU's caches, to log a time.
+    flags = cpp_builder._get_optimization_cflags
+    cpp_builder._get_optimization_cflags = lambda *args: ([*flags(*args)[0], "O0"], flags(*args)[1])
 
     with torch.random.fork_rng([]):
         x = torch.randn(3, 4, requires_grad=True)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from tests.harness.economy import with_room
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -76,7 +78,7 @@ def _become(function, arguments, env, log):
         os.dup2(output, 1)
         os.dup2(output, 2)
         sys.stdout = sys.stderr = open(output, "w", buffering=1)  # noqa: SIM115
-        function(*arguments)
+        with_room(function, *arguments)
     except BaseException:
         traceback.print_exc()
     finally:
