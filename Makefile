@@ -33,10 +33,15 @@ test: setup
 
 test-ranks: test-parallel test-others
 
-test-parallel: setup
+# Once, or each run would fill the caches of Python and Inductor for itself.
+$(VENV)/.warmed: $(VENV)/.installed
+	$(BIN)/python -c 'from tests.harness import economy as e; e.configure(); e.warm_up_the_compiler()'
+	touch $@
+
+test-parallel: $(VENV)/.warmed
 	nice $(BIN)/pytest -m 'not long' tests/parallel
 
-test-others: setup
+test-others: $(VENV)/.warmed
 	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) tests/parallel)
 
 test-jobs: setup

@@ -14,6 +14,11 @@ from tests.harness.rank import Task, parameter_values
 DEFAULT_BACKENDS = ("gloo", "nccl")
 
 
+def long(*values):
+    """A parameter or back end whose cases are left to `make test-long`."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def on_mesh(*, backends=DEFAULT_BACKENDS, timeout=240, **axes):
     """Run `test(mesh, ...)` on every rank of a job that is exactly this mesh, once for each back end.
 
@@ -56,7 +61,7 @@ def _as_test(size, axes, backends, timeout, function):
     )
     test.on_each_rank, test.pool_size = function, size
     no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    choices = [pytest.param(name, marks=[no_gpu] if name == "nccl" else []) for name in backends]
+    choices = [pytest.param(name, marks=no_gpu) if name == "nccl" else name for name in backends]
     return pytest.mark.parametrize("backend", choices)(test)
 
 

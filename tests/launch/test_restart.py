@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from shardmesh.checkpoint import Checkpointer
+from tests.harness import long
 from tests.harness.jobs import SHARDMESH_RUN, Job
 from tests.harness.waiting import wait_until
 from tests.launch import elastic
@@ -28,9 +29,7 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.mark.parametrize(
-    "victim", [0, pytest.param(1, marks=pytest.mark.long)], ids=["host-of-the-rendezvous", "other-node"]
-)
+@pytest.mark.parametrize("victim", [0, long(1)], ids=["host-of-the-rendezvous", "other-node"])
 def test_a_job_goes_on_with_the_node_that_is_left(tmp_path, victim):
     model = elastic.make_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.harness import on_mesh
+from tests.harness import long, on_mesh
 from tests.parallel.fsdp.oracle import share
 from tests.parallel.programs.actions import ACTIONS, WEIGHTS, Script, read_gradients, read_weights
 from tests.parallel.programs.models import Model, shard_weights, split_layers
@@ -65,11 +65,12 @@ def run(mesh, way, seed, folder):
     return True
 
 
+@pytest.mark.parametrize("first_seed", [0, long(4)])
 @pytest.mark.parametrize("way", WAYS)
 @on_mesh(a=2, b=2)
-def test_some_scripts(mesh, way, tmp_path):
-    ended = [run(mesh, way, seed, tmp_path / str(seed)) for seed in range(8)]
-    assert sum(ended) >= 6
+def test_some_scripts(mesh, way, first_seed, tmp_path):
+    ended = [run(mesh, way, seed, tmp_path / str(seed)) for seed in range(first_seed, first_seed + 4)]
+    assert sum(ended) >= 3
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from shardmesh.dtensor.debug import CommDebugMode
 from shardmesh.parallel import forward_backward, plan_of
 from shardmesh.parallel.training.memory import free_bytes
-from tests.harness import on_mesh
+from tests.harness import long, on_mesh
 from tests.parallel.auto.families import FAMILIES, batch, build
 from tests.parallel.tensor.support import CLOSE
 from tests.parallel.training.support import WIDTH, Block, Gpt, Work, assert_same_backward, pair, text
@@ -123,7 +123,7 @@ def test_auto_recomputes_no_more_blocks_than_memory_asks(mesh):
     assert "recomputed: auto, 4 of 4" in str(plan)
 
 
-@pytest.mark.parametrize("kind", ["none", "selective"])
+@pytest.mark.parametrize("kind", [long("none"), "selective"])
 @on_mesh(dp=2, tp=2)
 def test_compiled_blocks(mesh, kind, monkeypatch):
     graphs = []

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from shardmesh.parallel import CPUOffloadPolicy, DataLoader, forward_backward, gathered
-from tests.harness import on_mesh
+from tests.harness import long, on_mesh
 from tests.parallel.auto.families import FAMILIES, batch, build
 from tests.parallel.tensor.support import CLOSE, whole
 from tests.parallel.training.support import accumulate, pair
@@ -19,7 +19,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@on_mesh(dp=2, tp=2)
+@on_mesh(dp=2, tp=2, backends=(long("gloo"), "nccl"))
 def test_training_and_generating(mesh, options):
     torch.set_default_device(None)
     given = batch("CausalLM", 6)

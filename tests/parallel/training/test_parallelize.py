@@ -22,7 +22,7 @@ from shardmesh.parallel import (
     parallelize_module,
     plan_of,
 )
-from tests.harness import on_mesh, on_ranks
+from tests.harness import long, on_mesh, on_ranks
 from tests.parallel.auto.families import FAMILIES, NAMED, batch, build
 from tests.parallel.tensor.support import CLOSE, assert_same_weights, whole
 from tests.parallel.training.support import (
@@ -78,7 +78,7 @@ def test_each_rank_does_its_share_of_the_work(mesh):
     assert "blocks.* (2) runs on each rank's own rows" in str(plan_of(model))
 
 
-@pytest.mark.parametrize("family", NAMED)
+@pytest.mark.parametrize("family", [name if name == "llama" else long(name) for name in NAMED])
 @on_mesh(dp=2, tp=2)
 def test_families_of_transformers(mesh, family):
     head = FAMILIES[family][0]
