@@ -25,7 +25,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """MPI and NCCL pools are slow to start, so the tests of each one run together."""
+    """MPI and NCCL pools are slow to start, so the tests of each one run together.
+
+    Compiled autograd reads every entry of our caches, so its tests run while those are empty.
+    """
+    items.sort(key=lambda item: "compiled_autograd" not in item.name)
     items.sort(key=lambda item: key if (key := _pool_key(item)) and key[0] != "gloo" else ("", 0))
 
 

@@ -1,5 +1,6 @@
 """The differentiable collectives: values and gradients against one process that holds every rank's tensor."""
 
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 
 from shardmesh.collectives import functional as fn
 from shardmesh.collectives import observe
-from tests.harness import on_ranks, seeded
+from tests.harness import long, on_ranks, seeded
 
 UNEVEN = [3, 0, 1, 2]
 ROWS = [[(source + 2 * target) % 3 for target in range(4)] for source in range(4)]
@@ -68,11 +69,15 @@ def test_values_and_gradients(group, case):
     check(group, case)
 
 
+@pytest.mark.parametrize(
+    "with_a_default_device", [["gather_uneven", "scatter_uneven_avg"], long(list(CASES))], ids=["some", "all"]
+)
 @on_ranks(4)
-def test_values_and_gradients_when_compiled(group):
-    # With a default device set, the compiler also has to trace the Tensor methods that are written in Python.
-    with torch.get_default_device():
-        for case in CASES:
+def test_values_and_gradients_when_compiled(group, with_a_default_device):
+    """Under one, the compiler also has to trace the Tensor methods that are written in Python."""
+    torch.compiler.reset()
+    for case in CASES:
+        with torch.get_default_device() if case in with_a_default_device else contextlib.nullcontext():
             check(group, case, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from shardmesh.dtensor import DeviceMesh, DTensor, strict
 from tests.dtensor.oracle import assert_matches_one_device, place, random_placements, whole
-from tests.harness import on_ranks, seeded
+from tests.harness import long, on_ranks, seeded
 
 SHAPES = [(4, 6), (12, 2), (2, 3, 4), (5, 4), (6, 1, 4), (24,), (3, 8)]
 
@@ -113,7 +113,7 @@ def check_chains(group, backend, seed):
             assert_matches_one_device(chain, start, second_order=True, msg=lambda text, name=name: f"{name}: {text}")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, long(1)])
 @on_ranks(4)
 def test_chains_of_ops_on_four_ranks(group, backend, seed):
     check_chains(group, backend, seed)

@@ -1,10 +1,15 @@
 """A loop of all-reduces in which the last rank goes wrong, until it is restarted: `faulty.py BACKEND FAULT`."""
 
+# ruff: noqa: E402
 import os
 import signal
 import subprocess
 import sys
 import time
+from types import ModuleType
+
+# A quarter of torch's import is for meta tensors, and there are none here.
+sys.modules.setdefault("torch._meta_registrations", ModuleType("left out"))
 
 import torch
 import torch.distributed as dist

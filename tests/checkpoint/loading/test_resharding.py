@@ -40,7 +40,7 @@ def random_layout(chance, device_type, shape, dtype):
 
 def part_of(tensor, layout):
     for dim, runs in enumerate(layout.ranges()):
-        tensor = tensor.index_select(dim, torch.tensor([i for run in runs for i in run], dtype=torch.int64))
+        tensor = tensor.index_select(dim, torch.cat([torch.arange(run.start, run.stop) for run in (range(0), *runs)]))
     return tensor.clone()
 
 

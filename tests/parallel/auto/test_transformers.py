@@ -11,6 +11,9 @@ from torch.testing import assert_close
 from shardmesh import collectives
 from shardmesh.dtensor import DTensor, init_device_mesh, strict
 from shardmesh.parallel import auto_plan, fully_shard, parallelize_module
+from shardmesh.parallel.analysis.example import Example
+from shardmesh.parallel.analysis.model import ModelAnalysis
+from shardmesh.parallel.auto.planner import plan_from
 from tests.harness import on_mesh
 from tests.parallel.auto.families import FAMILIES, NAMED, batch, build
 from tests.parallel.tensor.support import CLOSE, assert_same_gradients, assert_same_weights
@@ -25,10 +28,14 @@ def shard_by_blocks(model, mesh):
 
 
 @functools.cache
+def analysis_of(family, dropout):
+    return ModelAnalysis(build(*FAMILIES[family], dropout=dropout), Example.of((), batch(FAMILIES[family][0])))
+
+
+@functools.cache
 def checked_plan(family, mesh, sequence_parallel, dropout):
     """Planning takes longer than training, so the tests share the plans."""
-    model = build(*FAMILIES[family], dropout=dropout)
-    plan = auto_plan(model, mesh, kwargs=batch(FAMILIES[family][0]), sequence_parallel=sequence_parallel)
+    plan = plan_from(analysis_of(family, dropout), mesh, sequence_parallel)
     assert "failed the check" not in repr(plan)
     return plan
 

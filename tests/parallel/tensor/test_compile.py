@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from shardmesh.dtensor import DTensor, Partial, Replicate, Shard
 from shardmesh.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
-from shardmesh.parallel.tensor.runtime import moves
 from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import (
     CLOSE,
@@ -105,9 +104,8 @@ def test_compiled_autograd(mesh):
 
 
 @on_mesh(tp=2, timeout=400)
-def test_compiled_autograd_after_an_eager_forward(mesh, monkeypatch):
+def test_compiled_autograd_after_an_eager_forward(mesh):
     torch.compiler.reset()
-    monkeypatch.setattr(moves, "_moves", {})  # The compiler would read every move of the earlier tests.
     reference = nn.Sequential(nn.RMSNorm(16), nn.Linear(16, 8), nn.Linear(8, 16))
     plan = {
         "0": SequenceParallel(use_local_output=True),
