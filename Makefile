@@ -38,8 +38,9 @@ $(VENV)/.warmed: $(VENV)/.installed
 	$(BIN)/python -c 'from tests.harness import economy as e; e.configure(); e.warm_up_the_compiler()'
 	touch $@
 
+# These send many small messages, which cost less in MPI's shared memory than on gloo's sockets.
 test-parallel: $(VENV)/.warmed
-	nice $(BIN)/pytest -m 'not long' tests/parallel
+	TEST_CPU_BACKEND=mpi nice $(BIN)/pytest -m 'not long' tests/parallel
 
 test-others: $(VENV)/.warmed
 	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) tests/parallel)

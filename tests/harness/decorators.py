@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import os
 import pickle
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from tests.harness.pool import pool_of
 from tests.harness.rank import Task, parameter_values
 
-DEFAULT_BACKENDS = ("gloo", "nccl")
+DEFAULT_BACKENDS = (os.environ.get("TEST_CPU_BACKEND", "gloo"), "nccl")
 
 
 def long(*values):
