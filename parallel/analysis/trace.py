@@ -21,7 +21,7 @@ from shardmesh.dtensor.torch_private import DispatchMode, untraced
 from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, cache_class
-from shardmesh.parallel.analysis.meta_results import meta_result
+from shardmesh.parallel.analysis.shapes import meta_result
 
 aten = torch.ops.aten
 
@@ -251,8 +251,6 @@ def _run_beside_meta(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
         kwargs = {**kwargs, "device": torch.device("meta") if is_meta else real}
     if not is_meta:
         return func(*args, **kwargs)
-    if func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):  # Its meta kernel wants bfloat16.
-        return args[0].new_empty(len(args[0]), args[1].shape[-1], device="meta")
     if func is aten.nonzero.default:  # A mask selects everything, so that a router calls all its experts.
         return torch.ones_like(args[0], device=real).nonzero()
     meta_args, meta_kwargs = mapped(lambda x: x.to("meta"), (args, kwargs))

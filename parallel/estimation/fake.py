@@ -21,9 +21,9 @@ from shardmesh.dtensor.call_site import call_site
 from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.propagation.schema import Schema, schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, Op, decompose, is_composite
+from shardmesh.parallel.analysis.shapes import Given, Outcome, Spec, infer, meta_result
 from shardmesh.parallel.estimation import costs
 from shardmesh.parallel.estimation import torch_private as private
-from shardmesh.parallel.estimation.shapes import Given, Outcome, Shapes, Spec
 from shardmesh.parallel.estimation.timeline import Block, MemoryTimeline
 
 aten = torch.ops.aten
@@ -68,7 +68,6 @@ class FakeDevice(DispatchMode):
     def __init__(self, timeline: MemoryTimeline) -> None:
         super().__init__()
         self.timeline, self.flops = timeline, 0
-        self._shapes = Shapes()
         self._workspace = Block("workspace")
 
     def block_of(self, tensor: Tensor) -> Block:
@@ -127,7 +126,7 @@ class FakeDevice(DispatchMode):
         if not tensors and device is None:
             return op(*args, **kwargs)
         if device.type == "meta" if device is not None else any(x.is_meta for x in tensors):
-            return self._on_meta(op, schema, args, kwargs, tensors)
+            return meta_result(op, args, kwargs)
         if schema.name not in _BLANK and schema.name not in _READS_NO_VALUES:
             if any(x.is_meta for x in tensors):
                 return op(*args, **kwargs)
@@ -135,12 +134,6 @@ class FakeDevice(DispatchMode):
             tensors = []
         _check_supported(op, tensors, device)
         return self._run(op, schema, args, kwargs, tensors)
-
-    def _on_meta(self, op: Op, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        """`auto_plan` runs the whole model on meta several times, which the kept answers make quick."""
-        if schema.written or not tensors or not all(x.is_meta for x in tensors):
-            return op(*args, **kwargs)
-        return mapped(Spec.on_meta, self._shapes.infer(op, args, kwargs).result, Spec)
 
     def _run(self, op: Op, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         blocks = [self.block_of(x) for x in tensors]
@@ -183,7 +176,7 @@ class FakeDevice(DispatchMode):
         if op is aten.index.Tensor:
             args = args[0], [part for index in args[1] for part in self._as_positions(index)]
         try:
-            return self._shapes.infer(op, args, kwargs)
+            return infer(op, args, kwargs)
         except (RuntimeError, NotImplementedError) as error:
             if known:
                 return None

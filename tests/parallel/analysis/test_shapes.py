@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shardmesh.parallel.analysis.meta_results import meta_result
+from shardmesh.parallel.analysis.shapes import meta_result
 
 aten = torch.ops.aten
 
@@ -20,6 +20,15 @@ def test_a_known_result_is_a_new_tensor_of_the_kernels_form():
         first, second = meta_result(op, args, {}), meta_result(op, args, {})
         assert forms(first) == forms(second) == forms(op(*args))
         assert tree_leaves(first)[0] is not tree_leaves(second)[0]
+
+
+def test_a_sparse_result_stays_sparse():
+    places, values = torch.empty(1, 2, dtype=torch.long, device="meta"), torch.empty(2, device="meta")
+    op, options = (
+        aten._sparse_coo_tensor_with_dims_and_tensors.default,
+        {"layout": torch.sparse_coo, "device": values.device},
+    )
+    assert meta_result(op, (1, 0, [5], places, values), options).is_sparse
 
 
 def test_views_writes_and_errors_are_the_kernels_own_each_time():

@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardmesh.dtensor.dispatch.call import meta_kernel
 from shardmesh.dtensor.nested import found, mapped
@@ -16,6 +16,8 @@ from shardmesh.dtensor.torch_private import Op
 
 # Lets a mapping exceed the machine's memory. Python has a name for Linux's flag only from 3.13.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_MOST_KNOWN = 1 << 14
+_known: dict[Any, Outcome] = {}
 
 
 class Spec(NamedTuple):
@@ -62,16 +64,23 @@ def _key(value: Any) -> Any:
     return type(value), value
 
 
-class Shapes:
-    def __init__(self) -> None:
-        self._known: dict[Any, Outcome] = {}
+def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    """Raises as the meta kernel does, also if the answer depends on values."""
+    key = op, _key(args), tuple(kwargs), _key(list(kwargs.values())), torch.get_default_dtype()
+    if (outcome := _known.get(key)) is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        outcome = _known[key] = _run_on_meta(op, args, kwargs)
+    return outcome
 
-    def infer(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
-        """Raises as the meta kernel does, also if the answer depends on values."""
-        key = op, _key(args), tuple(kwargs), _key(list(kwargs.values())), torch.get_default_dtype()
-        if (outcome := self._known.get(key)) is None:
-            outcome = self._known[key] = _run_on_meta(op, args, kwargs)
-        return outcome
+
+def meta_result(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the op on meta tensors. A kept answer serves only where it makes new, plain tensors."""
+    schema, tensors = schema_of(op), found((args, kwargs))
+    is_plain = all(type(x) in (Tensor, nn.Parameter) and x.is_meta and x.layout is torch.strided for x in tensors)
+    if schema.is_view or schema.written or not (tensors and is_plain) or "sparse" in schema.name:
+        return meta_kernel(op)(*args, **kwargs)
+    return mapped(Spec.on_meta, infer(op, args, kwargs).result, Spec)
 
 
 def _run_on_meta(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
