@@ -50,6 +50,7 @@ test-jobs: setup
 
 test-long: setup
 	$(BIN)/pytest -m long -n 2 --dist worksteal
+	$(BIN)/pytest -m 'not long' tests/parallel
 
 # PyTorch's op database on 4 ranks, beside PyTorch's DTensor; then the ops' other forms, and each rule by itself.
 conformance: setup

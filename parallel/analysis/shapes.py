@@ -66,6 +66,8 @@ def _key(value: Any) -> Any:
 
 def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     """Raises as the meta kernel does, also if the answer depends on values."""
+    if op.namespace != "aten":  # A custom op's answer may depend on more than its arguments.
+        return _run_on_meta(op, args, kwargs)
     key = op, _key(args), tuple(kwargs), _key(list(kwargs.values())), torch.get_default_dtype()
     if (outcome := _known.get(key)) is None:
         if len(_known) >= _MOST_KNOWN:
@@ -75,10 +77,11 @@ def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
 
 
 def meta_result(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call the op on meta tensors. A kept answer serves only where it makes new, plain tensors."""
+    """Call the op on meta tensors. A kept answer serves only for torch's own ops that make new, plain tensors."""
     schema, tensors = schema_of(op), found((args, kwargs))
     is_plain = all(type(x) in (Tensor, nn.Parameter) and x.is_meta and x.layout is torch.strided for x in tensors)
-    if schema.is_view or schema.written or not (tensors and is_plain) or "sparse" in schema.name:
+    is_special = op.namespace != "aten" or schema.is_view or schema.written or "sparse" in schema.name
+    if is_special or not (tensors and is_plain):
         return meta_kernel(op)(*args, **kwargs)
     return mapped(Spec.on_meta, infer(op, args, kwargs).result, Spec)
 

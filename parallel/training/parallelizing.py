@@ -117,8 +117,10 @@ def _all_ranks() -> DeviceMesh:
 def _take_first_weights(model: nn.Module, axes: Axes) -> None:
     """Ranks that were not seeded alike still train one model."""
     group = axes.joint.group()
+    if group.size == 1 or group.backend_name(axes.joint.device_type) == "dry":
+        return
     tensors = [x for x in (*model.parameters(), *model.buffers()) if not x.is_meta and x.layout == torch.strided]
-    first, *others = group.exchange([checksum(x) for x in tensors] if group.size > 1 else [])
+    first, *others = group.exchange([checksum(x) for x in tensors])
     for at, tensor in enumerate(tensors):
         if any(other[at] != first[at] for other in others):
             group.broadcast(values := tensor.to(axes.joint.device, memory_format=torch.contiguous_format, copy=True))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shardmesh.parallel.analysis.shapes import meta_result
+from shardmesh.parallel.analysis.shapes import infer, meta_result
 
 aten = torch.ops.aten
 
@@ -38,3 +38,12 @@ def test_views_writes_and_errors_are_the_kernels_own_each_time():
         assert meta_result(aten.sin_.default, (x,), {}) is x
         with pytest.raises(RuntimeError, match="same reduction dim"):
             meta_result(aten.mm.default, (x, x), {})
+
+
+def test_a_custom_op_is_asked_each_time_and_may_take_a_dict_and_answer_on_the_cpu():
+    library, widths = torch.library.Library("test_shapes", "DEF"), iter(range(4))
+    library.define("sizes(Tensor x, Dict(str, float) options) -> Tensor")
+    library.impl("sizes", lambda x, options: torch.ones(next(widths), device="cpu"), "Meta")
+    op, args = torch.ops.test_shapes.sizes.default, (torch.empty(3, device="meta"), {"scale": 2.0})
+    assert [meta_result(op, args, {}).tolist() for _ in range(2)] == [[], [1]]
+    assert [infer(op, args, {}).result.shape for _ in range(2)] == [(2,), (3,)]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardmesh import collectives
-from shardmesh.parallel import auto_plan, estimate, fully_shard, parallelize_module
+from shardmesh.parallel import auto_plan, estimate, fully_shard, parallelize, parallelize_module
 from tests.docs.pages import ROOT
 from tests.parallel.auto.families import FAMILIES, batch, build
 from tests.parallel.estimation.jobs import measured_peak, mlps, of_function, trained
@@ -163,3 +163,13 @@ def test_the_manual(capsys):
     page = (ROOT / "docs" / "estimate.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert capsys.readouterr().out.split() == re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0].split()
+
+
+def test_the_one_call_takes_a_model_that_is_not_on_meta():
+    def setup(mesh):
+        x = torch.ones(4, 8)
+        model = parallelize(nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 8, bias=False)), mesh, args=(x,))
+        return model, lambda: model(x).sum().backward()
+
+    alone, halved = estimate(setup, {"dp": 1}, {"dp": 2})
+    assert halved.flops * 2 == alone.flops and halved.parameters < 0.6 * alone.parameters

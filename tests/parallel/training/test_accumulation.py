@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from shardmesh.dtensor.debug import CommDebugMode
 from shardmesh.parallel import PlanError, forward_backward
-from tests.harness import long, on_mesh, seeded
+from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import CLOSE, assert_same_weights, whole
 from tests.parallel.training.support import WORDS, accumulate, assert_same_gradients, pair, regrouped, text
 
@@ -20,7 +20,7 @@ class Batch:
     labels: torch.Tensor
 
 
-@pytest.mark.parametrize("lazy_logits", [True, long(False)])
+@pytest.mark.parametrize("lazy_logits", [True, False])
 @on_mesh(dp=2, tp=2)
 def test_micro_batches_add_the_whole_batchs_gradient_to_what_is_there(mesh, lazy_logits):
     """The last rows have no target."""

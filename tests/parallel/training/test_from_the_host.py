@@ -18,8 +18,8 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("options", OPTIONS)
-@on_mesh(dp=2, tp=2, backends=(long("gloo"), "nccl"))
+@pytest.mark.parametrize("options", [long("recomputed"), long("offloaded"), "local"])
+@on_mesh(dp=2, tp=2)
 def test_training_and_generating(mesh, options):
     torch.set_default_device(None)
     given = batch("CausalLM", 6)

@@ -38,8 +38,7 @@ from tests.parallel.training.support import (
     text,
 )
 
-MESHES = [{"dp": 4}, {"tp": 4}, {"dp": 2, "tp": 2}, {"dp_replicate": 2, "dp": 2}]
-MESHES += [long({"tp": 2, "dp_replicate": 2, "pp": 1})]
+MESHES = [{"dp": 4}, {"tp": 4}, {"dp": 2, "tp": 2}, {"dp_replicate": 2, "dp": 2}, {"tp": 2, "dp_replicate": 2, "pp": 1}]
 
 
 @pytest.mark.parametrize("axes", MESHES, ids=lambda axes: "-".join(axes))
