@@ -1,4 +1,4 @@
-"""The notation of sharding rules. `docs/rules.md` is its manual.
+"""The notation of sharding rules. `docs/layers/rules.md` is its manual.
 
 A rule says how the dims of an op's inputs and outputs correspond, by naming their factors. It never sees a mesh and
 never communicates: `solver.py` turns it into placements.

@@ -114,7 +114,7 @@ def test_a_script_that_exits_with_a_message_is_quoted(tmp_path):
 
 
 def test_the_manuals_example_runs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "collectives.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "layers" / "collectives.md").read_text()
     (tmp_path / "example.py").write_text(page.split("```python\n")[1].split("```")[0] + "print(x.tolist(), y.tolist())")
     with Job(tmp_path, sys.executable, "example.py", PYTHONPATH="") as job:
         assert (job.wait(), job.stdout) == (0, "[0.0, 0.0] [0.0, 0.0]\n")
