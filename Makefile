@@ -31,6 +31,8 @@ JOB_TESTS := tests/launch tests/collectives/test_watchdog.py tests/harness
 test: setup
 	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-ranks test-jobs
 
+# Ranks send many small messages, which cost less in MPI's shared memory than on gloo's sockets.
+test-parallel test-others: export TEST_CPU_BACKEND := mpi
 test-ranks: test-parallel test-others
 
 # Once, or each run would fill the caches of Python and Inductor for itself.
@@ -38,9 +40,8 @@ $(VENV)/.warmed: $(VENV)/.installed
 	$(BIN)/python -c 'from tests.harness import economy as e; e.configure(); e.warm_up_the_compiler()'
 	touch $@
 
-# These send many small messages, which cost less in MPI's shared memory than on gloo's sockets.
 test-parallel: $(VENV)/.warmed
-	TEST_CPU_BACKEND=mpi nice $(BIN)/pytest -m 'not long' tests/parallel
+	nice $(BIN)/pytest -m 'not long' tests/parallel
 
 test-others: $(VENV)/.warmed
 	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) tests/parallel)
@@ -50,7 +51,7 @@ test-jobs: setup
 
 test-long: setup
 	$(BIN)/pytest -m long -n 2 --dist worksteal
-	$(BIN)/pytest -m 'not long' tests/parallel
+	$(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS))
 
 # PyTorch's op database on 4 ranks, beside PyTorch's DTensor; then the ops' other forms, and each rule by itself.
 conformance: setup

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from shardmesh.dtensor import DeviceMesh, DTensor, strict
 from tests.dtensor.oracle import assert_matches_one_device, place, random_placements, whole
 from tests.harness import long, on_ranks, seeded
+from tests.harness.decorators import DEFAULT_BACKENDS
 
 SHAPES = [(4, 6), (12, 2), (2, 3, 4), (5, 4), (6, 1, 4), (24,), (3, 8)]
 
@@ -119,7 +120,7 @@ def test_chains_of_ops_on_four_ranks(group, backend, seed):
     check_chains(group, backend, seed)
 
 
-@on_ranks(3, backends=["gloo"])
+@on_ranks(3, backends=DEFAULT_BACKENDS[:1])
 def test_chains_of_ops_on_three_ranks(group, backend):
     check_chains(group, backend, 2)
 

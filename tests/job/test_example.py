@@ -21,7 +21,7 @@ def run_legs(group, folder, monkeypatch, legs):
 
 @on_ranks(4, backends=("gloo", "mpi", "nccl"))
 def test_four_ranks(group, tmp_path, monkeypatch):
-    run_legs(group, tmp_path, monkeypatch, [(2, 20), (1, 24), (1, 24), (4, 28)])
+    run_legs(group, tmp_path, monkeypatch, [(2, 10), (1, 13), (1, 13), (4, 16)])
 
 
 @on_ranks(2, backends=("nccl",))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections import Counter
 
 import pytest
@@ -92,8 +93,16 @@ def collectives_per_block(family, mesh, sequence_parallel):
     return dict(counts[1] - counts[0])
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True], ids=["tp", "sp"])
-@pytest.mark.parametrize("family", NAMED)
+def both_ways(family, quick):
+    """The test under FSDP trains every family both ways, so here the second way is a repeat."""
+    for way in ("tp", "sp"):
+        yield pytest.param(family, way == "sp", id=f"{family}-{way}", marks=() if way == quick else pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    ("family", "sequence_parallel"),
+    [case for family, quick in zip(NAMED, itertools.cycle(["sp", "tp"])) for case in both_ways(family, quick)],
+)
 @on_mesh(tp=4)
 def test_training_under_tensor_parallelism(mesh, family, sequence_parallel):
     assert_trains_alike(family, *planned(family, mesh, sequence_parallel))
