@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections import Counter
 
 import pytest
@@ -15,7 +14,7 @@ from shardmesh.parallel import auto_plan, fully_shard, parallelize_module
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.model import ModelAnalysis
 from shardmesh.parallel.auto.planner import plan_from
-from tests.harness import on_mesh
+from tests.harness import long, on_mesh
 from tests.parallel.auto.families import FAMILIES, NAMED, batch, build
 from tests.parallel.tensor.support import CLOSE, assert_same_gradients, assert_same_weights
 
@@ -93,16 +92,11 @@ def collectives_per_block(family, mesh, sequence_parallel):
     return dict(counts[1] - counts[0])
 
 
-def both_ways(family, quick):
-    """The test under FSDP trains every family both ways, so here the second way is a repeat."""
-    for way in ("tp", "sp"):
-        yield pytest.param(family, way == "sp", id=f"{family}-{way}", marks=() if way == quick else pytest.mark.long)
+# The test under FSDP trains every family both ways, so here the second way is a repeat.
+WAYS = [(family, index % 2 == 0) for index, family in enumerate(NAMED)]
 
 
-@pytest.mark.parametrize(
-    ("family", "sequence_parallel"),
-    [case for family, quick in zip(NAMED, itertools.cycle(["sp", "tp"])) for case in both_ways(family, quick)],
-)
+@pytest.mark.parametrize(("family", "sequence_parallel"), WAYS + [long(family, not way) for family, way in WAYS])
 @on_mesh(tp=4)
 def test_training_under_tensor_parallelism(mesh, family, sequence_parallel):
     assert_trains_alike(family, *planned(family, mesh, sequence_parallel))
