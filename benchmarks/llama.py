@@ -30,7 +30,7 @@ from benchmarks import kernels, steps, workload
 from shardmesh import collectives
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.dtensor import init_device_mesh
-from shardmesh.parallel import MixedPrecisionPolicy, forward_backward, parallelize
+from shardmesh.parallel import MixedPrecisionPolicy, capture, forward_backward, parallelize
 from shardmesh.parallel.training.meter import peak_teraflops
 
 NODE = 8
@@ -44,20 +44,28 @@ class Variant(NamedTuple):
     axis: str  # It spans a node, and `dp_replicate` the nodes. With "dp" and no `is_hybrid`, it spans all ranks.
     rows: int = 1  # Into which each share's tokens are cut.
     is_hybrid: bool = False
+    fp8: str | None = None  # What the scales are for.
+    is_captured: bool = False
 
 
 PEER = "torch/fsdp"
 VARIANTS = {
     PEER: Variant("dp"),
+    "torch/fsdp-fp8": Variant("dp", fp8="tensor"),
     "shardmesh/fsdp": Variant("dp"),
+    "shardmesh/fsdp-captured": Variant("dp", is_captured=True),
+    "shardmesh/fsdp-fp8-captured": Variant("dp", fp8="row", is_captured=True),
+    "shardmesh/fsdp-fp8": Variant("dp", fp8="row"),
+    "shardmesh/fsdp-fp8-by-tensor": Variant("dp", fp8="tensor"),
     "shardmesh/hybrid": Variant("dp", is_hybrid=True),
-    "shardmesh/tp": Variant("tp"),
-    "shardmesh/tp-4-rows": Variant("tp", rows=4),
+    "shardmesh/tp": Variant("tp", is_captured=True),
+    "shardmesh/tp-4-rows": Variant("tp", rows=4, is_captured=True),
 }
-Backward = Callable[[], object]
+Backward = Callable[[torch.Tensor], object]
 
 
-def with_torch(model: Any, tokens: torch.Tensor, ranks: int, args: argparse.Namespace) -> Backward:
+def with_torch(model: Any, variant: Variant, shape: dict[str, int], args: argparse.Namespace) -> Backward:
+    ranks = shape["dp"]
     if args.launch is None:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -66,6 +74,11 @@ def with_torch(model: Any, tokens: torch.Tensor, ranks: int, args: argparse.Name
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
     api, wire = workload.names_of("torch"), Dry(0, ranks)
     mesh = api.init_device_mesh(args.device, (ranks,))
+    if variant.fp8:
+        from torchao import float8
+
+        config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=args.device == "cpu")
+        float8.convert_to_float8_training(model.model.layers, config=config)
     for block in model.model.layers if args.device == "cuda" else ():
         block.compile()
     for unit in (*model.model.layers, model):
@@ -73,18 +86,24 @@ def with_torch(model: Any, tokens: torch.Tensor, ranks: int, args: argparse.Name
         if args.launch is None:
             unit.set_custom_all_gather(steps.SameWire(lambda out, x: wire.all_gather(out, x, None)))
             unit.set_custom_reduce_scatter(steps.SameWire(lambda out, x: wire.reduce_scatter(out, x, "avg", None)))
-    own = tokens.chunk(ranks)[dist.get_rank()]
-    return lambda: model(own, labels=own).loss.backward()
+
+    def backward(tokens: torch.Tensor) -> None:
+        if variant.fp8:
+            float8.precompute_float8_dynamic_scale_for_fsdp(model)
+        own = tokens.chunk(ranks)[dist.get_rank()]
+        model(own, labels=own).loss.backward()
+
+    return backward
 
 
-def with_shardmesh(model: Any, tokens: torch.Tensor, shape: dict[str, int], args: argparse.Namespace) -> Backward:
+def with_shardmesh(model: Any, variant: Variant, shape: dict[str, int], args: argparse.Namespace) -> Backward:
     if args.launch is None:
         size = torch.Size(shape.values()).numel()
         collectives.init("dry", rank=0, world_size=size, network=collectives.Network(ranks_per_node=NODE))
     mesh = init_device_mesh(args.device, tuple(shape.values()), mesh_dim_names=tuple(shape))
     policy, example = MixedPrecisionPolicy(torch.bfloat16, torch.float32), torch.zeros(2, 16, dtype=torch.long)
-    parallelize(model, mesh, args=(example,), mp_policy=policy, compile=args.device == "cuda")
-    return lambda: forward_backward(model, {"input_ids": tokens, "labels": tokens})
+    parallelize(model, mesh, args=(example,), mp_policy=policy, compile=args.device == "cuda", fp8=variant.fp8 or False)
+    return lambda tokens: forward_backward(model, {"input_ids": tokens, "labels": tokens})
 
 
 def mesh_shape(variant: Variant, args: argparse.Namespace) -> dict[str, int]:
@@ -124,23 +143,31 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     # Words from the first rank's part of the table, since a dry job has no others.
     tokens = torch.randint(config.vocab_size // NODE, (ranks // split * variant.rows, length)).to(device)
-    backward = with_torch(model, tokens, ranks, args) if name == PEER else with_shardmesh(model, tokens, shape, args)
+    backward = (with_torch if name.startswith("torch/") else with_shardmesh)(model, variant, shape, args)
     fill(model, device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    is_captured = variant.is_captured and device.type == "cuda"
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True, capturable=is_captured)
+
+    def train(tokens: torch.Tensor) -> None:
+        backward(tokens)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    run = capture(train, warmup=2) if is_captured else train
 
     def step() -> float:
         start = time.perf_counter()
-        backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        run(tokens)
         if device.type == "cuda":
             torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3
 
-    step(), step()
-    row: dict[str, Any] = {"variant": name, "mesh": shape, "ready_s": time.perf_counter() - began}
+    for _ in range(2):
+        step()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
+    step()  # A captured step allocates only now, while it is recorded.
+    row: dict[str, Any] = {"variant": name, "mesh": shape, "ready_s": time.perf_counter() - began}
     low, median, high = statistics.quantiles([step() for _ in range(args.repeats)], n=4)
     speed = args.tokens / split / median * 1e3
     row |= {"ms": median, "quartiles_ms": [low, high], "tokens_per_second_per_rank": speed}
@@ -182,7 +209,7 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
 
     figure, rows = Figure(figsize=(12, 1.6 + 0.4 * len(rows)), layout="constrained"), rows[::-1]
     (speeds, times), names = figure.subplots(1, 2, sharey=True), [row["variant"] for row in rows]
-    colours = ["tab:orange" if name == PEER else "tab:blue" for name in names]
+    colours = ["tab:orange" if name.startswith("torch/") else "tab:blue" for name in names]
     bars = speeds.barh(names, [row["tokens_per_second_per_rank"] for row in rows], color=colours)
     speeds.bar_label(bars, fmt="{:,.0f}", padding=3)
     speeds.set(xlabel="tokens a second for each rank", xmargin=0.15)

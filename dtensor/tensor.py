@@ -23,6 +23,7 @@ from shardmesh.dtensor.torch_private import (
     copy_metadata,
     is_fake,
     make_wrapper,
+    mend_compiled_strides,
     no_torch_function,
     set_conj,
     set_neg,
@@ -152,7 +153,8 @@ class DTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if not (self._mirror is None or is_fake(self._local_tensor)):
             self._current()
-        layout = self._layout
+        if type(layout := self._layout) is not Layout:
+            mend_compiled_strides()
         return ["_local_tensor"], (layout.mesh, layout.placements, self._mirror is not None, self._data_parallel)
 
     @staticmethod

@@ -58,6 +58,22 @@ def anchor_sizes(sizes: Iterable[Any]) -> None:
                 proxy_tensor.set_proxy_slot(size, mode.tracer, slot)
 
 
+@cache
+def mend_compiled_strides() -> None:
+    """Torch 2.11 gives a wrapper that compiled code returns its symbolic sizes in place of its symbolic strides."""
+    from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+    from torch._functorch._aot_autograd.subclass_utils import compute_symint_placeholders
+
+    def sizes_and_strides(meta: Any, values: Any, *, curr_start_idx: int) -> tuple[Any, ...]:
+        numbers, outer = iter(values[curr_start_idx:]), (*meta.outer_size, *meta.outer_stride)
+        pairs = zip(outer, compute_symint_placeholders(outer), strict=True)
+        filled = tuple([next(numbers) if is_symbolic else number for number, is_symbolic in pairs])
+        return filled[: len(meta.outer_size)], filled[len(meta.outer_size) :]
+
+    if torch.__version__.startswith("2.11."):
+        SubclassCreationMeta.compute_outer_size_and_stride = sizes_and_strides
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """How often the tensor and its views were changed in place; 0 where torch keeps no count."""
     return 0 if tensor.is_inference() else tensor._version

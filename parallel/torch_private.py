@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from shardmesh.dtensor.torch_private import untraced
 __all__ = ["profiler"]
 
 foreach_add, foreach_mul = torch._foreach_add_, torch._foreach_mul_
+scaled_mm, assert_on_device = torch._scaled_mm, torch._assert_async
+# A view that autograd takes for a new tensor, of one that nothing else holds.
+unsafe_view = torch.ops.aten._unsafe_view.default
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # It costs a tenth of `torch.no_grad()`.
@@ -114,14 +118,54 @@ def with_version_of(wrapper: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
 
 def would_only_store_gradient(leaf: torch.Tensor, hooks: int = 0) -> bool:
     """Whether the backward pass now running would just set `leaf.grad`, after this many hooks that the caller knows."""
+    return leaf.grad is None and would_only_accumulate(leaf, hooks)
+
+
+def would_only_accumulate(leaf: torch.Tensor, hooks: int = 0) -> bool:
+    """The same, where it may also add to `leaf.grad`."""
     return (
-        leaf.grad is None
-        and leaf.requires_grad
+        leaf.requires_grad
         and len(leaf._backward_hooks or ()) == hooks
         and not leaf._post_accumulate_grad_hooks
         and _fills_every_gradient()
         and not is_compiled_autograd()
     )
+
+
+def renumber(node: Any, number: int) -> None:
+    """Have the engine take a node as if it had been made at that number."""
+    node._set_sequence_nr(number)
+
+
+def writes_first_argument(op: Any) -> bool:
+    return op._schema.is_mutable and op._schema.arguments[0].is_write
+
+
+def expect_other_sizes(tensor: torch.Tensor, dims: list[int]) -> None:
+    """Have the compiler leave this argument's sizes open, as far as the code lets it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+@cache
+def with_graph_pass(change: Callable[[Any], None]) -> dict[str, Any]:
+    """Options under which Inductor calls `change` on each forward and backward graph."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Pass(CustomGraphPass):
+        __call__ = staticmethod(change)
+
+        def uuid(self) -> bytes:
+            return get_hash_for_files((change.__code__.co_filename,))
+
+    return {"post_grad_custom_pre_pass": Pass()}
+
+
+def repeating_pointwise(is_on: bool) -> AbstractContextManager[None]:
+    """What is compiled inside may compute in the backward pass what it must then write to memory again."""
+    from torch._functorch import config
+
+    bans = ("used_far_apart", "long_fusible_chains", "materialized_backward")
+    return config.patch({f"ban_recompute_{ban}": False for ban in bans}) if is_on else nullcontext()
 
 
 def versions(tensors: list[torch.Tensor], plus: int = 0) -> list[int]:

@@ -41,7 +41,7 @@ def bare_twin(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
         state = {name: value for name, value in vars(inner).items() if is_setting(name) and name not in _REPLACED}
         state |= {name: vars(inner)[name] for name in ("training", "_parameters", "_buffers", "_modules")}
         if (forward := vars(inner).get("_parallel_own_forward", vars(inner).get("forward"))) is not None:
-            state |= {} if "_parallel_style" in vars(inner) else {"forward": forward}
+            state |= {} if vars(inner).keys() & {"_parallel_style", "_parallel_matmul"} else {"forward": forward}
         for tensor in found(state):
             if id(tensor) not in memo:
                 memo[id(tensor)] = tensor if isinstance(tensor, DTensor) or tensor.requires_grad else like(tensor)

@@ -28,7 +28,7 @@ class AccumulationScope:
     def hold(self, kept: Iterable[Unit]) -> None:
         """Before a backward pass that is not the last."""
         for unit in self.units:
-            unit.settings.all_reduce = False
+            unit.settings.all_reduce, unit.settings.keeps_casts = False, True
         for unit in kept:
             vars(unit.settings).update(dict.fromkeys(_CHANGED, False))
 
@@ -43,7 +43,7 @@ class AccumulationScope:
         else:
             self._settle()
         for unit, before in zip(self.units, self._before, strict=True):
-            vars(unit.settings).update(before)
+            vars(unit.settings).update(before, keeps_casts=False)
             if unit.is_pinned and before["reshard_after_backward"]:  # The last micro-batch did not use it.
                 unit.release()
 

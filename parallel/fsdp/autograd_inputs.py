@@ -56,7 +56,7 @@ def run_for_inputs(request: Request, run: Run, units: Iterable[Unit]) -> Any:
 def _mean(entry: Entry, own: Tensor | None) -> DTensor:
     """Differentiable, as the inner step of meta-learning needs."""
     if own is None:
-        own = torch.zeros_like(entry.local())
+        own = torch.zeros_like(entry.local(), dtype=entry.gradient_dtype)
     elif isinstance(own, DTensor):
         inner = entry.gathered_layout
         own = own.full_tensor() if inner is None else own.redistribute(placements=inner.placements).to_local()

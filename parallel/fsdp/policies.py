@@ -63,6 +63,7 @@ class Settings:
     only_sums: bool = False
     separate_group: bool = False
     zeros_for_unused: bool = False
+    keeps_casts: bool = False  # Within one step, when the shards are known not to change.
     reductions_in_flight: int = 1
     all_reduce_hook: Callable[[torch.Tensor], None] | None = None
     all_reduce_hook_stream: torch.cuda.Stream | None = None

@@ -38,6 +38,7 @@ from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, l
 from shardmesh.parallel.torch_private import after_backward, compiles_backward
 
 _NOTHING = contextlib.nullcontext()
+_ALL_REDUCES_IN_FLIGHT = 3
 
 
 class Order:
@@ -133,7 +134,7 @@ class Schedule:
         self.forwards += 1
         self.forward_order = Order(root, "forward")
 
-    def _refresh(self, unit: Unit) -> None:
+    def _refresh(self, unit: Unit, is_exact: bool = False) -> None:
         """Gathered parameters are not trusted from one forward pass to the next, unless the user pinned them."""
         if unit.gathered_in != self.forwards and not unit.users:
             if unit.is_pinned:
@@ -141,7 +142,7 @@ class Schedule:
                 unit.release_if_stale()
             else:
                 unit.release()
-            unit.refresh()
+            unit.refresh(is_exact or (unit.is_pinned and unit.is_exact))
             unit.gathered_in = self.forwards
 
     def _acquire(self, unit: Unit, order: Order, root: Unit, gather: bool = True) -> bool:
@@ -335,11 +336,19 @@ class Schedule:
         syncs = unit.syncs()
         with torch.no_grad() if torch.is_grad_enabled() else _NOTHING:
             if syncs or unit.settings.reduce_scatter:
-                self._deliver(leave=unit.settings.reductions_in_flight - 1)
+                self._make_room(leave=unit.settings.reductions_in_flight - 1)
                 self.in_flight.append(unit.reduce(fully=syncs))
             else:
                 unit.owes_reduction = True
                 unit.accumulate()
+
+    def _make_room(self, leave: int) -> None:
+        """Wait until only `leave` units' whole gradients are held. All-reduces of shards may take a while longer."""
+        has_all_reduces = any(each.summed is not None for reductions in self.in_flight for each in reductions)
+        self._deliver(leave + has_all_reduces * _ALL_REDUCES_IN_FLIGHT)
+        for reductions in list(self.in_flight)[: max(len(self.in_flight) - leave, 0)]:
+            for reduction in reductions:
+                reduction.release()
 
     def _deliver(self, leave: int) -> None:
         while len(self.in_flight) > leave:
@@ -435,7 +444,7 @@ class Schedule:
         if not unit.users and not self.backwards:
             if not self.running:
                 unit.gathered_in = -1
-            self._refresh(unit)
+            self._refresh(unit, is_exact=not self.running)
         unit.gather()
         self.pin(unit)
 

@@ -117,7 +117,15 @@ _holders: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
 
 
 class Slot:
-    """One name under which one module holds a parameter. A module inside two units has its slots in both."""
+    """One name under which one module holds a parameter. A module inside two units has its slots in both.
+
+    Attributes:
+        has_wide_gradient: Whether the module gives the gradient in the dtype of the reduction.
+        encoding: How the weight is cast for a pass, if the module multiplies in fp8.
+    """
+
+    has_wide_gradient = False
+    encoding: Any = None
 
     def __init__(self, module: nn.Module, name: str, sharding: Sharding, sharded: nn.Parameter) -> None:
         self.module, self.name, self.sharding = module, name, sharding

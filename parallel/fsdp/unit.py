@@ -18,6 +18,7 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp.added_parameters import AddedParameters, Place, averaged
 from shardmesh.parallel.fsdp.communication import streams
 from shardmesh.parallel.fsdp.communication.accumulation import Unsynced
+from shardmesh.parallel.fsdp.communication.encoded import EncodedGatherer
 from shardmesh.parallel.fsdp.communication.entry import Entry
 from shardmesh.parallel.fsdp.communication.gather import Gatherer
 from shardmesh.parallel.fsdp.communication.gradients import take_gradients
@@ -73,7 +74,7 @@ class Unit:
         self.reducers: list[Reducer] = []
         self.trainable: list[Entry] = []  # in the reducers' order
         self._reduced: list[Entry] = []  # the same, in the order of `entries`
-        self.is_planned = self.is_gathered = self._is_marked = False
+        self.is_planned = self.is_gathered = self.is_exact = self._is_marked = False
         self.plan = 0  # counts the sets of gathered parameters that it has had
         self.is_shown = False  # whether the module holds the gathered parameters, in place of the shards
         self._before_edits: list[Tensor] = []  # while the user has them: this rank's parts as they were handed out
@@ -107,11 +108,16 @@ class Unit:
         """What the mean of the ranks' gradients is multiplied by."""
         return self.mesh.size() / (self.settings.divide_factor or self.mesh.size())
 
-    def refresh(self) -> None:
-        """Follow what was done to the module's parameters since the last forward."""
+    def refresh(self, is_exact: bool = False) -> None:
+        """Follow what was done to the module's parameters since the last forward. Exact ones are not cast to fp8."""
         self.drop_cleared_gradients()
+        if is_exact != self.is_exact:
+            self.is_exact = is_exact
+            self.is_planned &= not any(slot.encoding for slot in self.slots.values())
         if not (self.is_planned and all(map(Entry.is_current, self.entries))):
             self._plan()
+        for gatherer in () if self.settings.keeps_casts else self.gatherers:
+            gatherer.is_stale = True
         self.additions.refresh()
         copy_views_for_hooks(self, self.additions.hook_tables)
         for entry in self.entries:
@@ -159,10 +165,12 @@ class Unit:
             slot.claim()
         ties = _grouped(named, lambda item: id(item[1].sharded()))
         precision = self.settings.precision
-        self.entries = [Entry(tied[0][0], [slot for _, slot in tied], precision) for tied in ties]
+        self.entries = [Entry(tied[0][0], [slot for _, slot in tied], precision, self.is_exact) for tied in ties]
         with torch.inference_mode(False):
-            alike = _grouped(self.entries, lambda entry: (entry.dtype, entry.group))
-            self.gatherers = [Gatherer(entries, self.mesh.device) for entries in alike]
+            alike = _grouped(self.entries, lambda entry: (entry.wire_dtype, entry.group, entry.encoding))
+            self.gatherers = [
+                (EncodedGatherer if run[0].encoding else Gatherer)(run, self.mesh.device) for run in alike
+            ]
         self._places = [(slot, entry.gathered) for entry in self.entries for slot in entry.slots]
         for entry in self.entries:
             _owners[id(entry.gathered)] = weakref.ref(self)
@@ -300,7 +308,7 @@ class Unit:
 
     def accumulate(self) -> None:
         """Keep this backward's gradients for a later reduction. Autograd does it, unless the dtype is to widen."""
-        widened = [entry for entry in self.trainable if entry.reduce_dtype != entry.dtype]
+        widened = [entry for entry in self.trainable if entry.reduce_dtype != entry.gradient_dtype]
         for entry, gradient in zip(widened, take_gradients(widened), strict=True):
             entry.accumulated = None if gradient is None else gradient.to(entry.reduce_dtype)
 

@@ -28,6 +28,7 @@ from shardmesh.parallel.graphs.conditions import (
     host_state_of,
     parameters_of,
 )
+from shardmesh.parallel.graphs.masks import Masks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,6 +65,7 @@ class _CapturedStep:
         self.arguments: list[tuple[str, Any]] = []
         self.updates: list[tuple[Optimizer, list[bool]]] = []  # each optimizer step, and who had a gradient
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.masks = Masks()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = self._checked_leaves({"args": args, "kwargs": kwargs})
@@ -93,6 +95,7 @@ class _CapturedStep:
         described = [(name, describe_argument(name, leaf)) for name, leaf in zip(self.names, leaves, strict=True)]
         if self.tree is None:
             self.tree, self.arguments = tree, described
+            self.masks.may_be_packed = any("position" in name for name in self.names)
         elif change := first_change(self.arguments, described):
             raise CaptureError(
                 f"{change}. A graph has fixed shapes and constants: pad or drop an odd batch, "
@@ -115,7 +118,7 @@ class _CapturedStep:
             updates.append((optimizer, [parameter.grad is not None for parameter in parameters_of([optimizer])]))
 
         before = host_state_of(self._optimizers())
-        with register_optimizer_step_pre_hook(before_update):
+        with register_optimizer_step_pre_hook(before_update), self.masks.as_in_eager_code():
             output = self.step(*args, **kwargs)
         if not updates:
             raise CaptureError(f"{self.name} stepped no optimizer; every call must be a whole training step")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from shardmesh.parallel.analysis.layers import Projection
 from shardmesh.parallel.logits.lazy import LazyLogits
 from shardmesh.parallel.logits.recipe import Recipe
 from shardmesh.parallel.logits.slices import Vocabulary
-from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.forward import RowsForward, computed
 from shardmesh.parallel.rows.scope import OuterMode, Program, scope
 
@@ -51,7 +51,7 @@ class _LayerForward(RowsForward):
         (x,) = computed(args or tuple(kwargs.values()))
         weight = getattr(self.module, self.layer.weight)
         bias = getattr(self.module, self.layer.bias) if self.layer.bias else None
-        return lazy_linear(x, weight.t() if self.layer.out_dim else weight, bias, self.program.axes, is_global)
+        return lazy_linear(x, weight.t() if self.layer.out_dim else weight, bias, self.program, is_global)
 
 
 class _ProductForward(RowsForward):
@@ -62,16 +62,16 @@ class _ProductForward(RowsForward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         places = [name.rpartition(".") for name in self.weights]
         weights = [getattr(self.program.model.get_submodule(owner), name, None) for owner, _, name in places]
-        with _LazyProducts(weights, self.program.axes, scope.is_local):
+        with _LazyProducts(weights, self.program, scope.is_local):
             return super().run(args, kwargs)
 
 
 class _LazyProducts(OuterMode):
     """Catches `F.linear(x, weight)` and `x @ weight.T`, as a head that is tied by hand is written."""
 
-    def __init__(self, weights: list[Any], axes: Axes, is_local: bool) -> None:
+    def __init__(self, weights: list[Any], program: Program, is_local: bool) -> None:
         super().__init__()
-        self.weights, self.axes, self.is_local = weights, axes, is_local
+        self.weights, self.program, self.is_local = weights, program, is_local
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -81,7 +81,9 @@ class _LazyProducts(OuterMode):
                 not isinstance(matrix, DTensor) and not isinstance(bias, DTensor) and not isinstance(x, LazyLogits)
             )
             if is_plain and matrix.ndim == 2 and any(matrix is w or private.base_of(matrix) is w for w in self.weights):
-                logits = lazy_linear(x, matrix if func is F.linear else matrix.t(), bias, self.axes, not self.is_local)
+                logits = lazy_linear(
+                    x, matrix if func is F.linear else matrix.t(), bias, self.program, not self.is_local
+                )
                 if logits is not None:
                     return logits
         return func(*args, **kwargs)
@@ -90,9 +92,9 @@ class _LazyProducts(OuterMode):
 _PRODUCTS = {F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__}
 
 
-def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, is_global: bool) -> Tensor | None:
+def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program, is_global: bool) -> Tensor | None:
     """`F.linear`, put off. None where that saves nothing, as in generation, or where torch has an error to raise."""
-    classes, features = weight.shape
+    (classes, features), axes = weight.shape, program.axes
     is_small = x.numel() <= features * features * (axes.shares if is_global else 1)
     if x.ndim < 2 or x.shape[-1] != features or not x.numel() or (is_small and not torch.is_grad_enabled()):
         return None
@@ -109,9 +111,9 @@ def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, is_g
     elif isinstance(x, DTensor):
         x = x.full_tensor()
     mesh = weight.device_mesh if isinstance(weight, DTensor) else None
-    words = Vocabulary(classes, 0, None)
+    words = Vocabulary(classes, 0, None, program.is_compiled)
     if mesh is not None:
-        words = Vocabulary(classes, Shard(0).span(classes, mesh.size(), mesh.get_local_rank())[0], mesh.group())
+        words = replace(words, first=Shard(0).span(classes, mesh.size(), mesh.get_local_rank())[0], group=mesh.group())
     own_bias = None if bias is None else _own_classes(bias, dtype)
     hidden = x.to(dtype, copy=True)  # The model may write to its own before the logits are computed.
     return LazyLogits.of(Recipe(hidden, _own_classes(weight, dtype), own_bias, words, axes, mesh, dtype))

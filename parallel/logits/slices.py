@@ -6,7 +6,7 @@ merge as the shards of tensor parallelism do.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from shardmesh.collectives import Group, functional
 from shardmesh.dtensor.dynamo import never_compile
+from shardmesh.parallel.compiling import fused
+from shardmesh.parallel.matmul.products import add_matmul
 
 # The logits of one slice: an eighth of a rank's, within these bounds.
 _LEAST, _MOST = 1 << 16, 1 << 27
@@ -45,22 +47,25 @@ class Vocabulary:
     size: int
     first: int
     group: Group | None
+    is_compiled: bool
     steps: tuple[Step, ...] = ()
 
     def slices(self, positions: int, held: int) -> Iterator[slice]:
         entries = min(max(positions * held // 8, _LEAST), _MOST)
         width = max(entries // max(positions, 1), 1)
-        width -= width % 128 if width > 128 else 0  # Matmuls are fastest at such sizes.
+        if width > 128:  # Matmuls are fastest at multiples of that, and a last, thin slice would be slow.
+            width = -(-held // (128 * round(max(held / width, 1)))) * 128
         return (slice(start, min(start + width, held)) for start in range(0, held, width))
 
-    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None, slopes: list[Any] | None = None) -> Tensor:
+    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            z = F.linear(x, weight, bias)
-            for step in self.steps:
-                z = step(z)
-                if slopes is not None and (slope := step.slope(z)) is not None:
-                    slopes.append(slope)
-        return z
+            return _after(self.steps, F.linear(x, weight, bias))
+
+    def kernel(self, function: Callable[..., Tensor], x: Tensor) -> Callable[..., Tensor]:
+        return fused(function) if self.is_compiled and x.is_cuda else function
+
+    def own_part(self, by_class: Tensor | None, part: slice) -> Tensor | None:
+        return None if by_class is None else by_class[self.first :][part]
 
     def places(self, index: Tensor, part: slice) -> tuple[Tensor, Tensor]:
         """Where these classes are in a slice, and whether they are in it at all."""
@@ -72,6 +77,14 @@ class Vocabulary:
         return own[None] if self.group is None else functional.all_gather(own[None], self.group)
 
 
+def _after(steps: tuple[Step, ...], z: Tensor, slopes: list[Any] | None = None) -> Tensor:
+    for step in steps:
+        z = step(z)
+        if slopes is not None and (slope := step.slope(z)) is not None:
+            slopes.append(slope)
+    return z
+
+
 def _wide(z: Tensor) -> Tensor:
     return z.to(torch.promote_types(z.dtype, torch.float32))
 
@@ -80,10 +93,46 @@ def _part(bias: Tensor | None, part: slice) -> Tensor | None:
     return None if bias is None else bias[part]
 
 
+def _of_slice(
+    raw: Tensor, steps: tuple[Step, ...], at: Tensor, is_here: Tensor, mix: Tensor | None, found: Tensor
+) -> Tensor:
+    """`found`, with one more slice of the vocabulary."""
+    z = _wide(_after(steps, raw))
+    normalizer = torch.logaddexp(found[:, :1], z.logsumexp(1, keepdim=True))
+    mixed = found[:, 1:2] if mix is None else found[:, 1:2] + (z * mix).sum(1, keepdim=True)
+    return torch.cat([normalizer, mixed, found[:, 2:] + torch.where(is_here, z.gather(1, at), 0)], 1)
+
+
+def _gradient_of_slice(
+    raw: Tensor,
+    steps: tuple[Step, ...],
+    at: Tensor,
+    of_picked: Tensor,
+    mix: Tensor | None,
+    of_mixed: Tensor,
+    normalizer: Tensor,
+    of_normalizer: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    slopes: list[Any] = []
+    grad = (_wide(_after(steps, raw, slopes)) - normalizer[:, None]).exp_().mul_(of_normalizer[:, None])
+    if mix is not None:
+        grad.addcmul_(of_mixed[:, None], mix)
+    if torch.compiler.is_compiling() and at.shape[1] == 1:  # A scatter would be a kernel of its own.
+        grad += torch.where(torch.arange(grad.shape[1], device=at.device) == at, of_picked, 0)
+    else:
+        grad.scatter_add_(1, at, of_picked)
+    for slope in slopes:
+        grad.mul_(slope)
+    return grad.to(dtype)
+
+
 class Statistics(torch.autograd.Function):
     """For each row of `x`: the log-sum-exp of its logits, their sum weighted by `mix`, and those at `index`.
 
-    Forward: one all-gather of these few numbers. Backward: none; `x` gets this rank's term of its gradient.
+    The slices are kept for the backward pass if they take no more memory than two copies of the weight, and are
+    otherwise computed again. Forward: one all-gather of these few numbers. Backward: none; `x` gets this rank's term
+    of its gradient.
     """
 
     @staticmethod
@@ -93,12 +142,12 @@ class Statistics(torch.autograd.Function):
         x.new_zeros(()).expand(len(x), words.size).gather(1, index)  # Torch's own error for a class out of range.
         found = _wide(words.logits(x[:0], weight[:0], None)).new_zeros(len(x), 2 + index.shape[1])
         found[:, 0] = -torch.inf
-        for part in words.slices(len(x), len(weight)):
-            z, (at, is_here) = _wide(words.logits(x, weight[part], _part(bias, part))), words.places(index, part)
-            found[:, 0] = torch.logaddexp(found[:, 0], z.logsumexp(1))
-            if mix is not None:
-                found[:, 1] += (z * mix[words.first :][part]).sum(1)
-            found[:, 2:] += torch.where(is_here, z.gather(1, at), 0)
+        keeps, ctx.kept = any(ctx.needs_input_grad) and len(x) <= 2 * x.shape[1], {}
+        with torch.autocast(x.device.type, enabled=False):
+            for part in words.slices(len(x), len(weight)):
+                raw, own_mix = F.linear(x, weight[part], _part(bias, part)), words.own_part(mix, part)
+                found = words.kernel(_of_slice, x)(raw, words.steps, *words.places(index, part), own_mix, found)
+                ctx.kept |= {part.start: raw} if keeps else {}
         found = words.of_all_ranks(found)
         normalizer = found[..., 0].logsumexp(0)
         ctx.words = words
@@ -115,24 +164,20 @@ class Statistics(torch.autograd.Function):
         grad_x = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) if wants_x else None
         grad_weight = torch.empty_like(weight) if wants_weight else None
         grad_bias = torch.empty_like(bias) if wants_bias else None
-        for part in words.slices(len(x), len(weight)):
-            slopes: list[Any] = []
-            grad = _wide(words.logits(x, weight[part], _part(bias, part), slopes))
-            grad.sub_(normalizer[:, None]).exp_().mul_(of_normalizer[:, None])
-            if mix is not None:
-                grad.addcmul_(of_mixed[:, None], mix[words.first :][part])
-            at, is_here = words.places(index, part)
-            grad.scatter_add_(1, at, torch.where(is_here, of_picked, 0))
-            for slope in slopes:
-                grad.mul_(slope)
-            if grad_bias is not None:
-                grad_bias[part] = grad.sum(0)
-            grad = grad.to(x.dtype)
-            with torch.autocast(x.device.type, enabled=False):
+        of_rows = of_mixed.contiguous(), normalizer.detach(), of_normalizer.contiguous()
+        with torch.autocast(x.device.type, enabled=False):
+            for part in words.slices(len(x), len(weight)):
+                if (raw := ctx.kept.pop(part.start, None)) is None:
+                    raw = F.linear(x, weight[part], _part(bias, part))
+                at, is_here = words.places(index, part)
+                picked, own_mix = torch.where(is_here, of_picked, 0), words.own_part(mix, part)
+                grad = words.kernel(_gradient_of_slice, x)(raw, words.steps, at, picked, own_mix, *of_rows, x.dtype)
+                if grad_bias is not None:
+                    grad_bias[part] = grad.sum(0)
                 if grad_x is not None:
-                    grad_x += grad @ weight[part]
+                    add_matmul(grad_x, grad, weight[part])
                 if grad_weight is not None:
-                    grad_weight[part] = grad.t() @ x
+                    torch.mm(grad.t(), x, out=grad_weight[part])
         return None if grad_x is None else grad_x.to(x.dtype), grad_weight, grad_bias, None, None, None
 
 

@@ -16,10 +16,11 @@ from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.compiling import CompiledForward
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.recompute.repeat import RepeatableCall
 from shardmesh.parallel.recompute.selective import selective_contexts
-from shardmesh.parallel.rows.forward import RowsForward, computed
+from shardmesh.parallel.rows.forward import RowsForward, computed, has_cache
 from shardmesh.parallel.rows.scope import OuterMode, Program, scope
 
 
@@ -31,6 +32,7 @@ class BlockOptions:
     keep_matmuls: int
     offload_inputs: bool
     compile: bool
+    fp8: str | None = None
     fitters: tuple[Fitter, Fitter] | None = None
 
 
@@ -59,7 +61,8 @@ class BlockForward(RowsForward):
             self._global_size = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options, function = self.options, self._function()
+        # Code that fills a key-value cache would be compiled anew for each layer.
+        options, function = self.options, self.own_forward if has_cache(args, kwargs) else self._function()
         is_global = self._global_size is not None  # Then `run_on_global` has computed any lazy arguments.
         if not is_global and (options.compile or options.recompute != "none"):
             args, kwargs = computed((args, kwargs))
@@ -87,8 +90,9 @@ class BlockForward(RowsForward):
         if self._compiled is None:
             # Like blocks share the class's function, and so the code that is compiled from it.
             own = self.module._parallel_own_forward
-            shared = partial(torch.compile(type(self.module).forward), self.module)
-            self._compiled = shared if own is None else torch.compile(own)  # type: ignore[arg-type]
+            # In fp8 the inputs of matmuls are small already.
+            compiled = CompiledForward(own or type(self.module).forward, not self.options.fp8)  # type: ignore[arg-type]
+            self._compiled = partial(compiled, self.module) if own is None else compiled
         return self._compiled
 
 

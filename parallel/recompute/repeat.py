@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.parallel.analysis.contents import Contents, replaced
+from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.rows.forward import Arguments
 from shardmesh.parallel.rows.scope import running, scope
 
@@ -47,6 +48,7 @@ class RepeatableCall:
 
         def is_needed(now: Tensor | None, before: Tensor) -> bool:
             is_large = before.numel() > _MOST_ENTRIES and before.layout == torch.strided
+            is_large &= not is_capturing(before.device)
             return not (is_large and now is not None and now.equal(before))
 
         self._buffers = [(table, name, x) for table, name, x in self._buffers if is_needed(table[name], x)]

@@ -13,18 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.collectives.ops import start_collective, wait_collective
 from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.torch_private import DispatchMode, is_fake, untraced
+from shardmesh.parallel.matmul.overlap import multiply_arrivals
 from shardmesh.parallel.rows.generators import generators_of
 
-_MATMULS = frozenset({"mm", "addmm", "_grouped_mm", "_scaled_mm"})
+_MATMULS = frozenset({"mm", "addmm", "_grouped_mm", "_scaled_mm", "scaled_matmul"})
+_COLLECTIVES = frozenset({"wait_collective", "wait_transfer", "gather_matmul", "matmul_scatter"})
+_STARTS = frozenset({"start_collective", "start_transfer"})
+
+
+def _name(op: Any) -> str:
+    return getattr(op, "overloadpacket", op).__name__
 
 
 def _kind(op: Any) -> str | None:
-    if op is wait_collective:
+    if (name := _name(op)) in _COLLECTIVES:
         return "collective"
-    name = getattr(op, "overloadpacket", op).__name__
     if name in _MATMULS:
         return "matmul"
     return "attention" if "attention" in name and "backward" not in name and "math" not in name else None
@@ -47,6 +52,7 @@ class _Counting(DispatchMode):
         if (kind := _kind(op)) is None or any(map(is_fake, found(args))):
             return None
         self.seen[kind] += 1
+        self.seen["matmul"] += _name(op) == "gather_matmul"
         return kind, self.seen[kind]
 
 
@@ -59,19 +65,22 @@ class _Keeping(_Counting):
         result, key = op(*args, **(kwargs or {})), self.key(op, args)
         if key is not None and (key[0] != "matmul" or key[1] <= self.matmuls):
             generators = generators_of(found(result)[0].device) if key[0] == "attention" else []
+            kept = result[-1] if _name(op) == "gather_matmul" and self.seen["matmul"] > self.matmuls else result
             with untraced():
-                self.kept[key] = mapped(torch.clone, result), [(each, each.get_state()) for each in generators]
+                self.kept[key] = mapped(torch.clone, kept), [(each, each.get_state()) for each in generators]
         return result
 
 
 class _Reusing(_Counting):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is start_collective and ("collective", self.seen["collective"] + 1) in self.kept:
+        if _name(op) in _STARTS and ("collective", self.seen["collective"] + 1) in self.kept:
             return args[0].new_empty(1)
         if (key := self.key(op, args)) not in self.kept:
             return op(*args, **kwargs)
         result, states = self.kept[key]
+        if _name(op) == "gather_matmul" and isinstance(result, Tensor):  # Only the gathered input was kept.
+            return multiply_arrivals(result, *args[1:4])
         with untraced():
             for generator, state in states:
                 generator.set_state(state)

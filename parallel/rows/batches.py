@@ -11,12 +11,14 @@ from torch import Tensor
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.autograd.plain_operands import alike, has_values, summary
 from shardmesh.dtensor.nested import found, mapped, named_tensors
+from shardmesh.parallel.analysis.example import checksum
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.scope import Program, scope
 
 # Of a larger tensor of floats, such as images, about this many entries are compared.
 _SAMPLED = 1 << 16
+_MOST_COPIED = 1 << 20
 
 
 def rows_in(tensors: Sequence[Tensor]) -> int | None:
@@ -51,8 +53,11 @@ def require_same_batch(program: Program, batch: Any, name: str) -> None:
 
 
 def _summary(x: Tensor) -> dict[str, Any]:
+    """A few tokens are quicker to copy to the host than to sum on the device."""
     sample = x.reshape(-1)[:: x.numel() // _SAMPLED | 1] if x.is_floating_point() else x
-    return summary(sample) | {"shape": list(x.shape)}
+    if sample.is_floating_point() or sample.is_complex() or sample.numel() > _MOST_COPIED:
+        return summary(sample) | {"shape": list(x.shape)}
+    return {"shape": [*x.shape, checksum(x)], "projections": [], "slack": 0}
 
 
 def count_call(program: Program, batch: Any, is_own: bool) -> None:

@@ -5,6 +5,7 @@ Otherwise the module's own code runs on DTensors, and each of its children gets 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -103,6 +104,8 @@ class RowsForward:
         if not (model._fsdp_unit.users or "_fsdp_unit" in vars(self.module)):  # type: ignore[union-attr]
             return model._fsdp_run(lambda *args, **kwargs: self._enter_model(args, kwargs), args, kwargs)  # type: ignore[operator]
         args, kwargs = computed((args, kwargs))
+        if program.is_compiled and self._would_make_a_cache(args, kwargs):
+            kwargs = kwargs | {"use_cache": False}
         is_own = batches.is_own_batch(program, (args, kwargs))
         if not in_backward():
             batches.require_same_batch(program, dict(enumerate(args)) | kwargs, "the argument ")
@@ -115,6 +118,15 @@ class RowsForward:
             if program.axes.shares > 1 and self.module.training:
                 stack.enter_context(own_generators(program.axes, is_sure_to_draw=False))
             return self.run(*batches.on_device((args, kwargs), program.axes))
+
+    def _would_make_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """In training and unasked, as transformers does. A block that is given one cannot run compiled."""
+        is_default = getattr(getattr(self.module, "config", None), "use_cache", False)
+        if not (is_default and self.module.training and torch.is_grad_enabled()) or has_cache(args, kwargs):
+            return False
+        unfilled = list(inspect.signature(self.__wrapped__).parameters.values())[len(args) :]
+        takes_it = any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in unfilled)
+        return takes_it and kwargs.get("use_cache") is None
 
     def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_outer:
@@ -167,7 +179,7 @@ class RowsForward:
         rows = guess.rows if guess else [None] * len(given)
         written = proof.written if proof else ()
         trains = self.module.training and torch.is_grad_enabled()
-        reads_cache = not trains and any(map(_is_cache, (*arguments[0], *arguments[1].values())))
+        reads_cache = not trains and has_cache(*arguments)
         own = [border.enter(x, its_rows) for x, its_rows in zip(given, rows, strict=True)]
         own = [x.clone() if at in written and x is not given[at] else x for at, x in enumerate(own)]
         if (sides := vars(self.module).get("_parallel_sides")) and sides.inputs and not isinstance(own[0], DTensor):
@@ -263,6 +275,10 @@ def _sizes(tensors: list[Tensor], guess: Guess) -> tuple[tuple[int, ...], ...]:
 def _trained_weights(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
     tables = (inner._parameters for inner in module.modules())
     return [(table, name, x) for table in tables for name, x in table.items() if x is not None and x.requires_grad]
+
+
+def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(_is_cache, (*args, *kwargs.values())))
 
 
 def _is_cache(holder: Any) -> bool:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 import xxhash
 
 from shardmesh.dtensor.random.generators import default_generator, fingerprint_of
 from shardmesh.dtensor.torch_private import untraced
+from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.rows.axes import Axes
+
+_last_call = SimpleNamespace(has_drawn=False)
 
 
 def generators_of(device: torch.device) -> list[torch.Generator]:
@@ -27,6 +31,14 @@ def own_generators(axes: Axes, is_sure_to_draw: bool) -> Iterator[None]:
 
     Afterwards all ranks' generators have moved on alike, however much each drew. If nothing was drawn, they have not.
     """
+    if is_capturing(axes.data.device):
+        if is_sure_to_draw or _last_call.has_drawn:
+            raise RuntimeError(
+                "a CUDA graph cannot give each share of the batch random numbers of its own; "
+                "turn dropout off, or call the step without capture"
+            )
+        yield
+        return
     generators = generators_of(axes.data.device)
     with untraced():
         states = [generator.get_state() for generator in generators]
@@ -37,7 +49,7 @@ def own_generators(axes: Axes, is_sure_to_draw: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        has_drawn = is_sure_to_draw or seeded != list(map(fingerprint_of, generators))
+        has_drawn = _last_call.has_drawn = is_sure_to_draw or seeded != list(map(fingerprint_of, generators))
         with untraced():
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)

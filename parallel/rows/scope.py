@@ -28,6 +28,7 @@ class Program:
     model: nn.Module
     axes: Axes
     local_batches: bool
+    is_compiled: bool = False
     is_gathered: bool = False
     is_generating: bool = False
     rows_seen: dict[tuple[int, bool], int] = field(default_factory=dict)

@@ -28,23 +28,24 @@ def is_styled(module: nn.Module) -> bool:
     return "_parallel_style" in vars(module)
 
 
+def install_forward(module: nn.Module, function: Callable[..., Any]) -> None:
+    """As a method, which Dynamo knows by its code; any other callable ties a graph to it."""
+    vars(module).update(forward=_bound(module, function), __getstate__=partial(_state, module, function))
+
+
 def replace_forward(
     module: nn.Module, style: Any, mesh: DeviceMesh, forward: Callable[..., Any], is_overridden: bool = False
 ) -> None:
-    """Install `forward` behind a method, which Dynamo knows by its code; any other callable ties a graph to it.
-
-    Where a subclass prepares the inputs and outputs, the style's layouts may not say how they are placed.
-    """
+    """Where a subclass prepares the inputs and outputs, the style's layouts may not say how they are placed."""
     (given,), (wanted,) = style.input_layouts, style.output_layouts
     is_known, gives_shards = not is_overridden, style.use_local_output and not wanted.is_replicate()
     vars(module).update(
-        forward=_bound(module),
-        __getstate__=partial(_state, module),
         _parallel_forward=forward,
         _parallel_style=type(style).__name__,
         _parallel_layer=Layer(mesh, is_known and given == WHOLE, is_known and wanted == WHOLE, gives_shards),
         _parallel_sides=_sides(style.use_local_output, *style._sides(module, mesh)) if is_known else None,
     )
+    install_forward(module, _forward)  # Last, since `_sides` runs the module's own.
 
 
 def _sides(is_plain: bool, inputs: Side, outputs: Side) -> Sides:
@@ -79,23 +80,23 @@ def _watched_forward(module: Any, layer: Layer, args: tuple[Any, ...], kwargs: d
     return result
 
 
-def _bound(module: nn.Module) -> MethodType:
-    return MethodType(_forward, module)
+def _bound(module: nn.Module, function: Callable[..., Any] = _forward) -> MethodType:
+    return MethodType(function, module)
 
 
 class _Rebinding:
     """Pickles as `_bound(module)`. A method pickles as a name to look up in the class, which does not have this one."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, method: MethodType) -> None:
+        self.method = method
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bound, (self.module,)
+        return _bound, (self.method.__self__, self.method.__func__)
 
 
-def _state(module: nn.Module) -> dict[str, Any]:
-    state = type(module).__getstate__(module)
-    return state | {"forward": _Rebinding(module)} if state["forward"] == _bound(module) else state
+def _state(module: nn.Module, function: Callable[..., Any] = _forward) -> dict[str, Any]:
+    state, method = type(module).__getstate__(module), _bound(module, function)
+    return state | {"forward": _Rebinding(method)} if state["forward"] == method else state
 
 
 def forward_between(

@@ -81,7 +81,11 @@ def _project(module: nn.Module, step: Step, weight: str, bias: str | None, /, *a
     (x,) = args or kwargs.values()
     # Read at each call: `fully_shard` and `load_state_dict` put other parameters in the module.
     if torch.compiler.is_dynamo_compiling():
+        if hasattr(module, "_parallel_matmul"):
+            return module._parallel_matmul(module, step, x)  # type: ignore[operator]
         return step(x, getattr(module, weight), getattr(module, bias) if bias else None, None)
+    if (matmul := module.__dict__.get("_parallel_matmul")) is not None:
+        return matmul(module, step, x)
     table = table_of(module, weight)
     try:
         parameters = table[weight], table[bias] if bias else None

@@ -20,6 +20,7 @@ from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError, is_count
 from shardmesh.parallel.fsdp.accumulating import AccumulationScope
+from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.fsdp.unit import Unit, sort_leaves
 from shardmesh.parallel.rows import batches as batching
 from shardmesh.parallel.rows.scope import Program, known_alike
@@ -126,6 +127,9 @@ def _loss_and_weight(result: Any, batch: Any, counter: TargetCounter) -> tuple[T
     dtype = torch.promote_types(loss.dtype, torch.float32)
     if isinstance(weight, Tensor) and (weight := _whole(weight.detach())).numel() != 1:
         raise PlanError(f"a loss's weight is one number; got shape {tuple(weight.shape)}")
+    if not is_safe and isinstance(weight, Tensor) and is_capturing(weight.device):
+        private.assert_on_device(weight != 0, "a captured step got a micro-batch whose loss has a weight of zero")
+        is_safe = True
     is_void = not (is_safe or weight)
     weight = weight if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
     return loss.to(dtype), weight.to(loss.device, dtype).reshape(()), nodes, is_void

@@ -11,6 +11,7 @@ import xxhash
 from torch import nn
 
 from shardmesh.dtensor import DTensor
+from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.errors import NotBuiltError, PlanError, is_count
 from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from shardmesh.parallel.recompute.block import BlockOptions
@@ -60,15 +61,26 @@ def _has_optimizer(model: nn.Module) -> bool:
     return any(id(parameter) in own for group in groups for parameter in group["params"])
 
 
-def require_built(ep: int | None, schedule: str | None, fp8: bool) -> None:
+def require_built(ep: int | None, schedule: str | None) -> None:
     if schedule is not None and schedule not in _SCHEDULES:
         raise PlanError(f"schedule is one of {_SCHEDULES}; got {schedule!r}")
     if ep is not None and not is_count(ep):
         raise PlanError(f"ep is a number of ranks; got {ep!r}")
     if ep not in (None, 1):
         raise NotBuiltError("expert parallelism, ep=, is not built yet; dp and tp shard the experts too")
-    if fp8:
-        raise NotBuiltError("fp8=True is not built yet; use mp_policy=MixedPrecisionPolicy(torch.bfloat16)")
+
+
+def checked_fp8(fp8: Any, axes: Axes, example: Example) -> str | None:
+    """What the scales are for, or None without fp8."""
+    if not (isinstance(fp8, bool) or fp8 in ("row", "tensor")):
+        raise PlanError(f'fp8 is True, False, "row" or "tensor"; got {fp8!r}')
+    if fp8 and not (example.args or example.kwargs):
+        raise PlanError("parallelize needs an example call to choose the layers for fp8: give it args= or kwargs=")
+    if fp8 and axes.data.device_type == "cuda":
+        least = tuple(min(axes.joint.group().exchange(torch.cuda.get_device_capability(axes.data.device))))
+        if least < (8, 9):
+            raise PlanError(f"fp8 needs GPUs of compute capability 8.9 or more, such as H100s; one here has {least}")
+    return "row" if fp8 is True else fp8 or None
 
 
 def checked_policies(precision: Any, offload: Any) -> tuple[MixedPrecisionPolicy, OffloadPolicy]:

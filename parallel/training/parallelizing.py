@@ -15,6 +15,7 @@ from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from shardmesh.parallel.logits.head import make_lazy
+from shardmesh.parallel.matmul.fp8 import Fp8Product
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.rows.axes import Axes
@@ -22,11 +23,13 @@ from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.training import checks
+from shardmesh.parallel.training.matmuls import choose_matmuls
 from shardmesh.parallel.training.memory import free_bytes
 from shardmesh.parallel.training.plan import ModelPlan
-from shardmesh.parallel.training.planning import study
+from shardmesh.parallel.training.planning import Findings, study
 
 M = TypeVar("M", bound=nn.Module)
+LARGE_HEAD = 1 << 24
 
 
 def parallelize(
@@ -42,7 +45,7 @@ def parallelize(
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     compile: bool = False,
-    fp8: bool = False,
+    fp8: bool | str = False,
     blocks: Sequence[str | nn.Module] | None = None,
     sequence_parallel: bool = True,
     lazy_logits: bool = True,
@@ -67,7 +70,7 @@ def parallelize(
         mp_policy: As for `fully_shard`.
         offload_policy: As for `fully_shard`.
         compile: Compile the blocks.
-        fp8: Not built yet.
+        fp8: Run the matmuls of the blocks' linear layers in fp8, with scales by "row" or by "tensor". True is "row".
         blocks: The modules, or their names, that are sharded, recomputed and compiled one by one. By default those
             that repeat.
         sequence_parallel: Whether `tp` also splits the positions between its layers.
@@ -81,24 +84,28 @@ def parallelize(
     """
     axes = Axes.of(_all_ranks() if mesh is None else mesh)
     checks.require_unparallelized(model, axes)
-    checks.require_built(ep, schedule, fp8)
+    example = Example.of(args, kwargs)
+    checks.require_built(ep, schedule)
     policies = checks.checked_policies(mp_policy, offload_policy)
-    options = BlockOptions(recompute or "none", keep_matmuls, offload_inputs, compile)
+    options = BlockOptions(
+        recompute or "none", keep_matmuls, offload_inputs, compile, checks.checked_fp8(fp8, axes, example)
+    )
     checks.require_valid(options, memory_limit)
     chosen = None if blocks is None else checks.checked_blocks(model, blocks)
     _take_first_weights(model, axes)
-    found = study(model, axes, Example.of(args, kwargs), chosen, sequence_parallel)
+    found = study(model, axes, example, chosen, sequence_parallel)
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}
     if recompute == "auto":
         room = partial(free_bytes, model, axes, memory_limit)
         options.fitters = Fitter(room), Fitter(room)
-    program = Program(model, axes, local_batches)
+    program = Program(model, axes, local_batches, is_compiled=compile)
 
     if axes.tensor is not None:
         parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
-    for name in [*found.blocks, ""]:
-        fully_shard(model.get_submodule(name), mesh=axes.data, mp_policy=policies[0], offload_policy=policies[1])
+    _shard_weights(model, axes, found, *policies)
+    product = Fp8Product(options.fp8 == "row", compile) if options.fp8 else None
+    choose_matmuls(model, axes, found.layers, product, policies[0])
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
     for name, weights in heads.items():
@@ -106,6 +113,19 @@ def parallelize(
     adopt_model(program)
     vars(model)["_parallel_plan"] = ModelPlan(program, found._replace(heads=heads), options, policies, memory_limit)
     return model
+
+
+def _shard_weights(
+    model: nn.Module, axes: Axes, found: Findings, precision: MixedPrecisionPolicy, offload: OffloadPolicy
+) -> None:
+    """A large output layer is a unit too, so that it is gathered and reduced under the last block's work."""
+    shard = partial(fully_shard, mesh=axes.data, mp_policy=precision, offload_policy=offload)
+    sizes = {name: sum(x.numel() for x in model.get_submodule(name).parameters()) for name in found.lone_heads}
+    heads = [name for name, size in sizes.items() if size >= LARGE_HEAD and found.blocks and axes.shares > 1]
+    for name in [*found.blocks, *heads]:
+        is_needed_at_once = heads and name in (found.blocks[-1], *heads)
+        shard(model.get_submodule(name), reshard_after_forward=False if is_needed_at_once else None)
+    shard(model)
 
 
 def _all_ranks() -> DeviceMesh:

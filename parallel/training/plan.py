@@ -37,6 +37,7 @@ class ModelPlan:
     ) -> None:
         self.blocks, self.heads, self.tensor = found.blocks, list(found.heads), found.tensor
         self._program, self._options, self._policies = program, options, policies
+        self._layers = found.layers
         self._flops, self._example, self._memory_limit = found.flops, found.example, memory_limit
 
     @property
@@ -73,6 +74,7 @@ class ModelPlan:
             "Weights": [", ".join(weights)],
             "Rows": self._rows(),
             "Tensor parallelism": self._styles(),
+            "In fp8": self._in_fp8(),
             "Lazy logits": [name or "(the model)" for name in self.heads],
         }
         lines = [f"{self._program.model._fsdp_plain_class.__name__} on {axes.joint}"]  # type: ignore[union-attr]
@@ -102,6 +104,12 @@ class ModelPlan:
         lines += _folded((name, "is traced at its first call") for name in self.blocks if name not in asked)
         how = {name: "gets all the rows" if is_styled(forwards[name].module) else "runs on DTensors" for name in slow}
         return lines + _folded((name, f"{how[name]}, which is slow: {why}") for name, why in slow.items())
+
+    def _in_fp8(self) -> list[str]:
+        scales = self._options.fp8
+        reasons = [(name, layers.not_in_fp8) for layers in self._layers for name in layers.forms if scales]
+        lines = _folded((name, f"is not: {why}" if why else f"with scales by {scales}") for name, why in reasons)
+        return lines or ["no layer"] * bool(scales)
 
     def _styles(self) -> list[str]:
         plan = self.tensor

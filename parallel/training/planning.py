@@ -22,6 +22,7 @@ from shardmesh.parallel.auto.planner import Plan, plan_from
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.batches import rows_in, size_of
+from shardmesh.parallel.training.matmuls import Layers, find_layers, lone_layers
 from shardmesh.parallel.training.microbatches import rows_between
 
 # Up to this many weights times tokens, the example runs on the real weights, and a tensor-parallel plan is checked
@@ -33,6 +34,8 @@ class Findings(NamedTuple):
     blocks: list[str]
     heads: dict[str, list[str]]
     tensor: Plan
+    layers: list[Layers]
+    lone_heads: list[str]  # The output layers whose weights nothing else holds or reads.
     flops: Flops | None
     example: Example | None  # As far as it was cut down, and without its large tensors' values.
 
@@ -59,8 +62,9 @@ def study(
     tensor = Plan() if analysis is None or axes.tensor is None else plan_from(analysis, axes.tensor, sequence_parallel)
     flops = None if analysis is None else count_flops(analysis.traces[0], *size_of(analysis.example))
     small = None if analysis is None else replaced(like, analysis.example, in_place=False)
-    findings = Findings(blocks, find_heads(traced, blocks, trace), tensor, flops, small)
-    first, *others = axes.joint.group().exchange([findings.blocks, findings.heads, repr(dict(tensor))])
+    heads, layers = find_heads(traced, blocks, trace), find_layers(model, analysis, blocks, tensor)
+    findings = Findings(blocks, heads, tensor, layers, list(lone_layers(model, analysis, heads)), flops, small)
+    first, *others = axes.joint.group().exchange([blocks, heads, repr((dict(tensor), layers, findings.lone_heads))])
     if any(other != first for other in others):
         raise PlanError("the ranks' examples take different paths through the model; give parallelize one example")
     return findings

@@ -40,7 +40,7 @@ class TargetCounter(OuterMode):
         if (known := getattr(result, "_denominator", None)) is not None:
             return known
         if target.is_floating_point():
-            return torch.tensor(target.numel() // target.shape[min(target.ndim - 1, 1)], device=target.device)
+            return torch.full((), target.numel() // target.shape[min(target.ndim - 1, 1)], device=target.device)
         counts = target != ignored
         total = counts.sum() if weight is None else (weight[torch.where(counts, target, 0)] * counts).sum()
         return total.full_tensor() if isinstance(total, DTensor) else total

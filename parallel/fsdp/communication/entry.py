@@ -31,7 +31,7 @@ class Entry:
     `piece` elements. For the usual split of dim 0, the gathered pieces are then the parameter itself.
     """
 
-    def __init__(self, name: str, slots: list[Slot], precision: MixedPrecisionPolicy) -> None:
+    def __init__(self, name: str, slots: list[Slot], precision: MixedPrecisionPolicy, is_exact: bool) -> None:
         self.name, self.slots = name, slots
         self.sharded, self.sharding = slots[0].sharded(), slots[0].sharding
         self.layout = self.sharded._layout
@@ -49,6 +49,10 @@ class Entry:
         floating = self.layout.dtype.is_floating_point
         self.dtype: torch.dtype = (floating and precision.param_dtype) or self.layout.dtype
         self.reduce_dtype: torch.dtype = (floating and precision.reduce_dtype) or self.dtype
+        self.gradient_dtype = self.reduce_dtype if all(slot.has_wide_gradient for slot in slots) else self.dtype
+        self.encoding = None if is_exact or len(slots) > 1 else slots[0].encoding
+        self.wire_dtype = self.dtype if self.encoding is None else torch.uint8
+        self.encoded: Any = None  # The `EncodedGatherer` sets it: the shard's bytes.
 
         mesh, inner = self.sharding.mesh, self.sharding.gathered
         self.gathered_layout = inner and inner.of(inner.mesh, inner.placements, inner.shape, self.dtype)
@@ -76,13 +80,18 @@ class Entry:
 
     def travels_alone(self) -> bool:
         """Whether it is sent unpacked. Only NCCL joins several operations in one launch; `dry` stands for it."""
-        if self.dim != 0 or self.piece * self.group.size * self.dtype.itemsize < LARGE_BYTES:
+        if self.dim != 0 or self.piece * self.group.size * self.wire_dtype.itemsize < LARGE_BYTES:
             return False
         return self.group.backend_name(self.sharding.mesh.device_type) in ("nccl", "dry")
 
     def local(self) -> Tensor:
         """The gathered parameter as a plain tensor."""
-        return self.gathered if self.gathered_layout is None else self.gathered._local_tensor
+        local = self.gathered if self.gathered_layout is None else self.gathered._local_tensor
+        return local if self.encoding is None else local.cast
+
+    def source(self) -> Tensor:
+        """What this rank sends, before any cast."""
+        return self.sharded._local_tensor if self.encoding is None else self.encoded
 
     def pass_attributes(self, source: Tensor, target: Tensor) -> None:
         """Give the gathered parameter the attributes that were set on the shard, or the reverse."""

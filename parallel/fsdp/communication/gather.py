@@ -26,8 +26,11 @@ class Gatherer:
     shrinking the buffer's storage to nothing, and they come back when it is grown and filled again. It starts freed.
     """
 
+    is_stale = True  # Whether the shards may have changed since they were last read.
+    riders: Sequence[Tensor] = ()  # Other buffers, which the next launch gathers in place.
+
     def __init__(self, entries: Sequence[Entry], device: torch.device) -> None:
-        self.group, dtype = entries[0].group, entries[0].dtype
+        self.group, dtype = entries[0].group, entries[0].wire_dtype
         offsets = aligned_offsets((entry.piece * self.group.size for entry in entries), dtype)
         self.buffer = torch.empty(-(-offsets[-1] // self.group.size) * self.group.size, dtype=dtype, device=device)
         self.storage, self.nbytes = self.buffer.untyped_storage(), self.buffer.nbytes
@@ -46,8 +49,8 @@ class Gatherer:
         for entry, offset in zip(entries, offsets, strict=False):
             end = offset + entry.piece * self.group.size
             entry.memory = self.buffer[offset:end]
-            entry.gathered = _gathered_parameter(entry)
-            entry.aliases = watch(entry.gathered, entry)
+            entry.gathered = self._make_parameter(entry)
+            entry.gathered.grad_dtype = entry.gradient_dtype
             if entry.travels_alone():
                 self._plan_alone(entry, entry.memory)
             elif entry.piece:
@@ -63,8 +66,18 @@ class Gatherer:
         self.shard_versions = private.versions(self.shards)
         self.free()
 
+    def _make_parameter(self, entry: Entry) -> Tensor:
+        # `.data` has a version counter of its own, so that filling the buffer does not count as changing it.
+        local, trains = entry.view(entry.memory).data, entry.sharded.requires_grad
+        if entry.gathered_layout is None:
+            parameter = nn.Parameter(local, trains)
+        else:
+            parameter = private.as_parameter(wrap(local, entry.gathered_layout), trains)
+        entry.aliases = watch(parameter, entry)
+        return parameter
+
     def _plan_alone(self, entry: Entry, out: Tensor) -> None:
-        if entry.is_even and entry.dtype == entry.layout.dtype and entry.device.type == out.device.type:
+        if entry.is_even and (entry.source().dtype, entry.source().device.type) == (out.dtype, out.device.type):
             self.outs.insert(len(self.unchanged), out)
             self.unchanged.append(entry)
         else:
@@ -138,28 +151,22 @@ class Gatherer:
         if self.scratch is not None:
             self.scratch.untyped_storage().resize_(self.scratch.nbytes)
         if self.copied:
-            copy_each(self.copies, [entry.sharded._local_tensor for entry in self.copied], True)
-        sends = [entry.sharded._local_tensor.reshape(-1) for entry in self.unchanged] + self.sends
+            copy_each(self.copies, [entry.source() for entry in self.copied], True)
+        sends = [entry.source().reshape(-1) for entry in self.unchanged] + self.sends
+        sends += [rider.view(self.group.size, -1)[self.group.rank] for rider in self.riders]
+        outs = [*self.outs, *self.riders]
         if self.group.size == 1:
             for out, send in zip(self.outs, sends[: len(self.unchanged)], strict=False):
                 out.copy_(send)
         elif custom is not None:
-            for out, send in zip(self.outs, sends, strict=True):
+            for out, send in zip(outs, sends, strict=True):
                 call_custom(custom, out, send, self.group)
         elif sends:
-            self.group.all_gather_many(self.outs, sends)
+            self.group.all_gather_many(outs, sends)
         for targets, sources in self.unpacked:
             copy_each(targets, sources)
         if self.scratch is not None:
             self.scratch.untyped_storage().resize_(0)
-
-
-def _gathered_parameter(entry: Entry) -> Tensor:
-    # `.data` has a version counter of its own, so that filling the buffer does not count as changing it.
-    local = entry.view(entry.memory).data
-    if entry.gathered_layout is None:
-        return nn.Parameter(local, entry.sharded.requires_grad)
-    return private.as_parameter(wrap(local, entry.gathered_layout), entry.sharded.requires_grad)
 
 
 def call_custom(collective: Any, out: Tensor, send: Tensor, group: Group, **options: Any) -> None:

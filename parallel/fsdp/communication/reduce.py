@@ -92,7 +92,7 @@ class Reducer:
         self.launches, places = [Launch()], []
         for index, entry in enumerate(self.entries[: self.large]):
             size, launch = entry.piece * self.group.size, self.launches[-1]
-            if entry.dtype != self.dtype or not entry.is_even:
+            if entry.gradient_dtype != self.dtype or not entry.is_even:
                 if launch.staged and (launch.staged + size) * self.dtype.itemsize > STAGING_BYTES:
                     self.launches.append(launch := Launch())
                 places.append((launch, index, slice(launch.staged, launch.staged + size)))
@@ -105,7 +105,7 @@ class Reducer:
         self.staging.untyped_storage().resize_(0)
 
     def start(self, gradients: list[Tensor | None], settings: Settings, label: str, module: nn.Module) -> Reduction:
-        """Queue a reduce-scatter, and for hybrid sharding an all-reduce, on the reduce side stream."""
+        """Queue a reduce-scatter, and for hybrid sharding an all-reduce, each on its side stream."""
         allocate = torch.empty if settings.all_reduce_hook is None else torch.zeros
         shards = allocate(self.size, dtype=self.dtype, device=self.device)
         had = tuple([gradient is not None for gradient in gradients])
@@ -117,7 +117,7 @@ class Reducer:
         self._had = had
         reduction = Reduction(self, shards, had, settings.zeros_for_unused, [gradients, self.partial])
         stream, name = streams.side_stream("reduce", self.device), f"FSDP::reduce_scatter ({label})"
-        reduction.event = streams.queue(stream, name, module, self._run, reduction, gradients, settings)
+        reduction.sent = streams.queue(stream, name, module, self._run, reduction, gradients, settings)
         return reduction
 
     def _run(self, reduction: Reduction, gradients: list[Tensor | None], settings: Settings) -> None:
@@ -129,13 +129,21 @@ class Reducer:
         if self.partial is not None:
             shards += self.partial
             self.partial = None
-        if self.replicas is not None and not settings.all_reduce:
+        if self.replicas is None:
+            self._finish(reduction, op, settings)
+        elif settings.all_reduce:
+            # Between nodes it is slow, and the next unit's reduce-scatter need not wait for it.
+            stream = streams.side_stream("all_reduce", self.device)
+            reduction.summed = stream.queue(self._finish, reduction, op, settings)
+        else:
             self.partial, reduction.is_final = shards, False
-            return
+
+    def _finish(self, reduction: Reduction, op: str, settings: Settings) -> None:
+        shards = reduction.shards
         if self.replicas is not None:
             self.replicas.all_reduce(shards, op)
         ranks = self.group.size * (self.replicas.size if self.replicas else 1)
-        if (divisor := (factor or ranks) / (1 if sums else ranks)) != 1:
+        if (divisor := (settings.divide_factor or ranks) / (1 if op == "sum" else ranks)) != 1:
             shards[: self.offsets[-1]].div_(divisor)
         if settings.all_reduce_hook is not None:
             SideStream(settings.all_reduce_hook_stream).run(settings.all_reduce_hook, shards[: self.offsets[-1]])
@@ -143,7 +151,7 @@ class Reducer:
         if isinstance(first.sharding.offload, CPUOffloadPolicy):
             shard, pinned = first.sharded._local_tensor, first.sharding.is_pinned
             host = shard.new_empty(self.size, dtype=self.dtype, pin_memory=pinned)
-            reduction.held.append(shards)
+            reduction.on_device = shards
             reduction.shards = host.copy_(shards, non_blocking=True)
 
     def _reduce_scatter(self, outs: list[Tensor], sends: list[Tensor], op: str, settings: Settings) -> None:
@@ -227,14 +235,23 @@ class Reduction:
     zeros_for_unused: bool
     held: list[object]
     is_final: bool = True
-    event: torch.cuda.Event | None = None
+    sent: torch.cuda.Event | None = None  # The end of the reduce-scatter.
+    summed: torch.cuda.Event | None = None  # The end of the all-reduce between replicas, if there is one.
+    on_device: Tensor | None = None  # Held while `shards` are copied to the host.
+
+    def release(self) -> None:
+        """Free the whole gradients."""
+        if self.sent is not None:
+            self.sent.wait()
+        self.held.clear()
 
     def wait(self) -> None:
-        if self.event is not None:
-            self.event.wait()
+        self.release()
+        if (last := self.summed or self.sent) is not None:
+            last.wait()
             if self.shards.is_cpu:
-                self.event.synchronize()
-        self.held.clear()
+                last.synchronize()
+        self.on_device = None
 
     def deliver(self, is_late: bool = False) -> None:
         """Add the shards to the parameters' gradients. Being on the compute stream, it races with no other writer."""

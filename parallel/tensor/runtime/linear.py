@@ -37,6 +37,15 @@ class _Matmul(Step):
         way = move_of(tensor, self.mesh, WHOLE, placement)
         return tensor if way.send is None and isinstance(tensor, DTensor) else way(tensor, False)
 
+    @cached_property
+    def placement(self) -> Placement:
+        """The weight's."""
+        raise NotImplementedError
+
+    def fits(self, weight: Any) -> bool:
+        """Whether the weight needs no move."""
+        return weight._layout is self.fitting or self.weight(weight, self.placement) is weight
+
     def weight(self, tensor: Any, placement: Placement) -> Any:
         """`parameter`, which notes in `fitting` a layout that needs no move."""
         found = self.parameter(tensor, placement)
@@ -50,8 +59,12 @@ class Columns(_Matmul):
     """No collective of its own: see `entry` for the input's."""
 
     @cached_property
-    def placements(self) -> tuple[Placement, Placement]:
-        return replace(self.features, dim=self.out_dim), replace(self.features, dim=0)
+    def placement(self) -> Placement:
+        return replace(self.features, dim=self.out_dim)
+
+    @cached_property
+    def bias_placement(self) -> Placement:
+        return replace(self.features, dim=0)
 
     @cached_property
     def stays(self) -> bool:
@@ -61,8 +74,12 @@ class Columns(_Matmul):
         """`layer` tells this layer from the others that read `x`. Compiled code, which like blocks share, has none."""
         x, terms = twin_of(x, self.mesh, self.given, layer or id(weight))
         if getattr(weight, "_layout", None) is not self.fitting:
-            weight = self.weight(weight, self.placements[0])
-        y = _linear(x, weight, None if bias is None else self.parameter(bias, self.placements[1]), self, terms)
+            weight = self.weight(weight, self.placement)
+        y = _linear(x, weight, None if bias is None else self.parameter(bias, self.bias_placement), self, terms)
+        return y if self.stays else self.leave(y, weight)
+
+    def leave(self, y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """From this rank's features to the output."""
         if self.stays:
             return y
         return hand_over(y, move_of(y, self.mesh, self.features, self.wanted, weight.shape[self.out_dim]), self.plain)
@@ -83,6 +100,14 @@ class Rows(_Matmul):
     def run(self, x: torch.Tensor, weight: DTensor, bias: DTensor | None, layer: int | None) -> torch.Tensor:
         if getattr(weight, "_layout", None) is not self.fitting:
             weight = self.weight(weight, self.placement)
+        return _linear(self.enter(x, weight), weight, None if bias is None else self.parameter(bias, WHOLE), self, None)
+
+    def way_out(self, shape: tuple[int, ...], dtype: torch.dtype) -> Move:
+        """From a rank's term of this shape to the output."""
+        return move_of(torch.empty(shape, dtype=dtype, device="meta"), self.mesh, PENDING, self.wanted)
+
+    def enter(self, x: torch.Tensor, weight: DTensor) -> torch.Tensor:
+        """From the input to this rank's features."""
         if isinstance(x, DTensor) or not self.takes_features:
             x = move_of(x, self.mesh, self.given, self.features)(x, True)
         width = weight._local_tensor.shape[1 - self.out_dim]
@@ -92,7 +117,7 @@ class Rows(_Matmul):
                 f"but its input has {x.shape[-1]}; make the layers before it column-parallel, or pass "
                 "input_layouts=Replicate() if the input is whole"
             )
-        return _linear(x, weight, None if bias is None else self.parameter(bias, WHOLE), self, None)
+        return x
 
 
 class _Linear(torch.autograd.Function):
@@ -106,7 +131,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         matrix = weight._current().t() if step.out_dim else weight._current()
         # A saved tensor may come back as another object, so this is the one whose `grad` may be set.
-        owner = weight if type(x) is torch.Tensor and weight.is_leaf else None
+        owner = weight if type(x) is torch.Tensor and weight.is_leaf and weight.grad_dtype is weight.dtype else None
         facts = x.shape, step.out_dim, owner, None if bias is None else bias._layout
         if type(step) is Columns:
             y = F.linear(x, matrix, None if bias is None else bias._current())
@@ -163,8 +188,12 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _wrapped(grad: torch.Tensor, layout: Layout) -> torch.Tensor:
-    if grad.dtype is not layout.dtype:
-        grad = grad.to(layout.dtype)
+    return as_gradient(grad if grad.dtype is layout.dtype else grad.to(layout.dtype), layout)
+
+
+def as_gradient(grad: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The DTensor for a parameter of this layout, in the gradient's own dtype."""
+    layout = layout if grad.dtype is layout.dtype else layout.with_dtype(grad.dtype)
     if grad.requires_grad or layout.stride[-1] != 1:
         return Move(layout, layout.placements[0]).stay(grad, False)
     return wrap(grad, layout)

@@ -41,6 +41,10 @@ class Step:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
 
+def step_of(key: str) -> Step:
+    return _steps[key]
+
+
 @dynamo.allow_in_graph
 def _run_step(key: str, *arguments: Any) -> torch.Tensor:
     return _steps[key].run(*arguments)

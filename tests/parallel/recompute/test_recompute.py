@@ -28,7 +28,7 @@ def step(model):
 @on_mesh(dp=2, tp=2)
 def test_dropout_replays_and_each_kind_repeats_what_it_should(mesh):
     reference = Gpt(functools.partial(Block, dropout=0.3))
-    kinds = [("none", 0), ("full", 0), ("selective", 0), ("selective", 2), ("selective", 9)]
+    kinds = [("none", 0), ("full", 0), ("selective", 0), ("selective", 1), ("selective", 9)]
     results, products, collectives = zip(
         *(step(pair(mesh, reference, recompute=kind, keep_matmuls=kept)[0]) for kind, kept in kinds), strict=True
     )
@@ -128,7 +128,7 @@ def test_auto_recomputes_no_more_blocks_than_memory_asks(mesh):
 def test_compiled_blocks(mesh, kind, monkeypatch):
     graphs = []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 

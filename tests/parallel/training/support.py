@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.parallel import parallelize
 from shardmesh.parallel.auto.planner import plan_from
+from shardmesh.parallel.estimation.torch_private import run_own_kernel
 from shardmesh.parallel.training import planning
 from tests.dtensor.oracle import assert_own_parts_close
 from tests.parallel.tensor.support import CLOSE
@@ -122,6 +123,9 @@ class Work(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented
+        if op.namespace == "shardmesh" and "matmul" in op.__name__:
+            with self:
+                return run_own_kernel(op, args, kwargs or {})
         result = op(*args, **(kwargs or {}))
         if made := [x for x in tree_leaves(result) if type(x) is torch.Tensor and not x.is_meta]:
             self.largest = max(self.largest, *(x.untyped_storage().nbytes() // x.itemsize for x in made))

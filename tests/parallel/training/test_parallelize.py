@@ -116,7 +116,8 @@ def test_a_step_takes_few_more_collectives_than_wrapping_by_hand(mesh):
         forward_backward(model, given)
     with CommDebugMode() as theirs:
         by_hand(**{name: x.chunk(2)[mesh.get_local_rank("dp")] for name, x in given.items()}).loss.backward()
-    assert ours.get_total_counts() <= theirs.get_total_counts() + 4
+    regions = 4  # Each keeps only a shard of its input, and gathers it again in the backward pass.
+    assert ours.get_total_counts() <= theirs.get_total_counts() + 4 + regions
 
 
 @on_mesh(dp=2, tp=2)
@@ -224,7 +225,7 @@ def test_bad_input_raises_on_every_rank_and_changes_nothing(mesh):
         ({"dp": 2, "pp": 2}, {}, "pipeline parallelism, the axis 'pp', is not built yet"),
         ({"cp": 4}, {}, "context parallelism"),
         ({"dp": 4}, {"ep": 2}, "expert parallelism"),
-        ({"dp": 4}, {"fp8": True}, "not built yet"),
+        ({"dp": 4}, {"fp8": True}, "needs an example"),
         ({"dp": 4}, {"recompute": "all"}, "recompute is one of"),
         ({"dp": 4}, {"schedule": "gpipe"}, "schedule is one of"),
         ({"dp": 4}, {"keep_matmuls": 2}, "selective"),

@@ -1,0 +1,62 @@
+"""How `compile=True` uses torch's compiler."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardmesh.dtensor.nested import found
+from shardmesh.dtensor.tensor import local_of
+from shardmesh.parallel import torch_private as private
+
+
+@cache
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of our own pointwise functions, compiled for any number of rows. Fixed widths make its kernels faster."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def run(*args: Any) -> Any:
+        for x in args:
+            if isinstance(x, torch.Tensor) and x.ndim:
+                private.expect_other_sizes(x, [0])
+        return compiled(*args)
+
+    return run
+
+
+class CompiledForward:
+    """A block's forward, compiled for any number of rows and any length.
+
+    With `repeats_pointwise`, the input of a matmul is not kept if pointwise ops make it from what is kept anyway.
+    """
+
+    def __init__(self, function: Callable[..., Any], repeats_pointwise: bool) -> None:
+        options = private.with_graph_pass(_keep_gradients_wide)
+        self._compiled, self._repeats_pointwise = torch.compile(function, options=options), repeats_pointwise
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for x in found((args, kwargs)):
+            if not isinstance(x, torch.nn.Parameter):
+                for part in (x, local_of(x)):
+                    private.expect_other_sizes(part, list(range(x.ndim)))
+        with private.repeating_pointwise(self._repeats_pointwise):
+            return self._compiled(*args, **kwargs)
+
+
+def _keep_gradients_wide(graph: fx.Graph) -> None:
+    """The tracer rounds each weight's gradient to the weight's dtype. Autograd does that itself, if it is wanted."""
+    output = graph.output_node()
+    for result in output.all_input_nodes:
+        if result.target is torch.ops.prims.convert_element_type.default and len(result.users) == 1:
+            source = wide = result.all_input_nodes[0]
+            while source.target in (operator.getitem, torch.ops.aten.split_with_sizes.default):
+                source = source.all_input_nodes[0]
+            # Only in a backward pass do our ops get a last argument, which says what they must come after.
+            if getattr(source.target, "namespace", None) == "shardmesh" and isinstance(source.args[-1], fx.Node):
+                output.replace_input_with(result, wide)
+                graph.erase_node(result)
