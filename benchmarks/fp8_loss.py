@@ -3,13 +3,13 @@
     python -m benchmarks.fp8_loss
     shardmesh run --nproc-per-node 2 -m benchmarks.fp8_loss
 
-Every variant starts from the same weights and gets the same batches. One run in bfloat16 from other weights shows how
-much chance alone changes. Without a GPU the model is tiny.
+For each seed, every variant starts from the same weights and gets the same batches. Without a GPU the model is tiny.
 """
 
 import argparse
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from examples import corpus
 from shardmesh import collectives
 from shardmesh.parallel import MixedPrecisionPolicy, forward_backward, parallelize
 
-VARIANTS = {"bf16": (False, 0), "fp8 by row": ("row", 0), "fp8 by tensor": ("tensor", 0), "bf16, seed 1": (False, 1)}
+VARIANTS = {"bf16": False, "row": "row", "tensor": "tensor"}
 PAGE, LAST_STEPS = 2048, 50
 
 
@@ -53,20 +53,26 @@ def trained(fp8: Any, seed: int, args: argparse.Namespace) -> dict[str, float]:
     return {"training": torch.stack(losses[-LAST_STEPS:]).mean().item(), "held out": torch.stack(tests).mean().item()}
 
 
+def comparison(runs: list[dict[str, float]], peers: list[dict[str, float]]) -> Iterator[str]:
+    for kind in runs[0]:
+        own, theirs = (torch.tensor([run[kind] for run in each]) for each in (runs, peers))
+        by_seed = " ".join(f"{ratio - 1:+.2%}" for ratio in own / theirs)
+        yield f"  {kind} {own.mean():.4f} ({own.mean() / theirs.mean() - 1:+.2%}; by seed {by_seed})"
+
+
 def main(argv: list[str] | None = None) -> None:
     parser, has_gpu = argparse.ArgumentParser(description=__doc__), torch.cuda.is_available()
-    for name, large, small in (("steps", 500, 60), ("layers", 4, 2), ("width", 256, 32), ("rows", 16, 8)):
+    sizes = {"steps": (500, 60), "layers": (4, 2), "width": (256, 32), "rows": (16, 8), "seeds": (3, 1)}
+    for name, (large, small) in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=large if has_gpu else small, help="default: %(default)s")
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS), help="default: all")
     parser.add_argument("--out", type=Path, help="a folder for fp8_loss.json")
     args, rows = parser.parse_args(argv), {}
     is_first = collectives.init().rank == 0
     for name in args.variants:
-        rows[name] = trained(*VARIANTS[name], args)
-        first = next(iter(rows.values()))
-        figures = (f"  {kind} {loss:.4f} ({loss / first[kind] - 1:+.2%})" for kind, loss in rows[name].items())
+        rows[name] = [trained(VARIANTS[name], seed, args) for seed in range(args.seeds)]
         if is_first:
-            print(f"{name:<14}", *figures, flush=True)
+            print(f"{name:<7}", *comparison(rows[name], rows[args.variants[0]]), flush=True)
     if args.out and is_first:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "fp8_loss.json").write_text(json.dumps(rows, indent=1))

@@ -36,7 +36,7 @@ class CompiledForward:
     """
 
     def __init__(self, function: Callable[..., Any], repeats_pointwise: bool) -> None:
-        options = private.with_graph_pass(_keep_gradients_wide)
+        options = private.with_graph_pass(_improve)
         self._compiled, self._repeats_pointwise = torch.compile(function, options=options), repeats_pointwise
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,6 +46,20 @@ class CompiledForward:
                     private.expect_other_sizes(part, list(range(x.ndim)))
         with private.repeating_pointwise(self._repeats_pointwise):
             return self._compiled(*args, **kwargs)
+
+
+def _improve(graph: fx.Graph) -> None:
+    _keep_gradients_wide(graph)
+    _join_gradients_in_place(graph)
+
+
+def _join_gradients_in_place(graph: fx.Graph) -> None:
+    """For `side_by_side`. Inductor's own choice is one kernel with masks, which reads shared inputs once a part."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
+        readers = {reader.target for flat in node.users for reader in flat.users}
+        is_plain = node.args[1:] == (1,) and len({part.meta["val"].dtype for part in node.all_input_nodes}) == 1
+        if is_plain and readers == {torch.ops.prims.inductor_force_stride_order.default}:
+            node.target = private.concatenate_in_place
 
 
 def _keep_gradients_wide(graph: fx.Graph) -> None:

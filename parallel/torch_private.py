@@ -160,6 +160,16 @@ def with_graph_pass(change: Callable[[Any], None]) -> dict[str, Any]:
     return {"post_grad_custom_pre_pass": Pass()}
 
 
+def concatenate_in_place(inputs: list[Any], dim: int) -> Any:
+    """A target for a `cat` node: each input's kernel then writes straight into the result."""
+    from torch._inductor import ir
+
+    return ir.TensorBox(ir.ConcatKernel.create(inputs, dim))
+
+
+concatenate_in_place._inductor_lowering_function = True  # type: ignore[attr-defined]
+
+
 def repeating_pointwise(is_on: bool) -> AbstractContextManager[None]:
     """What is compiled inside may compute in the backward pass what it must then write to memory again."""
     from torch._functorch import config

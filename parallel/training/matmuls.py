@@ -18,6 +18,7 @@ from shardmesh.parallel.fsdp.slots import slots_of
 from shardmesh.parallel.matmul.fp8 import ALIGNMENT, Fp8Product
 from shardmesh.parallel.matmul.layers import replace_matmuls
 from shardmesh.parallel.matmul.products import Product
+from shardmesh.parallel.recompute.block import BlockOptions
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.tensor.styles import ColwiseParallel
 
@@ -26,7 +27,7 @@ LARGE = 1 << 22
 
 
 class Layers(NamedTuple):
-    """One linear layer, or like column-parallel ones that read one input, and so share its collectives."""
+    """One linear layer, or like ones that read one input, and so can share its collectives, casts and gradient."""
 
     forms: dict[str, Projection]  # By their names.
     not_in_fp8: str | None  # The reason.
@@ -53,7 +54,7 @@ def find_layers(model: nn.Module, analysis: ModelAnalysis | None, blocks: list[s
             form, style = forms[name], plan.get(name)
             is_aligned = not any(size % ALIGNMENT for size in getattr(model.get_submodule(name), form.weight).shape)
             reason = "it chooses experts" if name in choosing else None if is_aligned else _UNALIGNED
-            kind = "columns" if isinstance(style, ColwiseParallel) else name
+            kind = None if style is None else ColwiseParallel if isinstance(style, ColwiseParallel) else name
             found.setdefault((at, form.out_dim, kind, reason), Layers({}, reason)).forms[name] = form
     return list(found.values())
 
@@ -62,10 +63,11 @@ _UNALIGNED = f"its sizes are not multiples of {ALIGNMENT}"
 
 
 def choose_matmuls(
-    model: nn.Module, axes: Axes, found: list[Layers], fp8: Fp8Product | None, precision: MixedPrecisionPolicy
+    model: nn.Module, axes: Axes, found: list[Layers], options: BlockOptions, precision: MixedPrecisionPolicy
 ) -> None:
     """After the layers are split and sharded."""
     wide = torch.float32 if precision.param_dtype and precision.reduce_dtype == torch.float32 else None
+    fp8 = Fp8Product(options.fp8 == "row", options.compile) if options.fp8 else None
     for forms, not_in_fp8 in found:
         layers = [(model.get_submodule(name), form) for name, form in forms.items()]
         slots = [slots_of(module)[form.weight] for module, form in layers]
@@ -73,6 +75,8 @@ def choose_matmuls(
         is_large = max(slot.sharded().numel() for slot in slots) >= LARGE
         if encoding or is_split or (wide and is_large):
             mesh = axes.tensor if is_split and axes.tensor else axes.data
-            replace_matmuls(layers, mesh, encoding or Product(), wide)
+            # In eager code, putting their gradients side by side is a copy, which one matmul alone does not repay.
+            for together in [layers] if encoding or is_split or options.compile else [[each] for each in layers]:
+                replace_matmuls(together, mesh, encoding or Product(), wide)
             for slot in slots:
                 slot.has_wide_gradient, slot.encoding = wide is not None, None if layers[0][1].out_dim else encoding

@@ -15,7 +15,6 @@ from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from shardmesh.parallel.logits.head import make_lazy
-from shardmesh.parallel.matmul.fp8 import Fp8Product
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.rows.axes import Axes
@@ -104,8 +103,7 @@ def parallelize(
     if axes.tensor is not None:
         parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
     _shard_weights(model, axes, found, *policies)
-    product = Fp8Product(options.fp8 == "row", compile) if options.fp8 else None
-    choose_matmuls(model, axes, found.layers, product, policies[0])
+    choose_matmuls(model, axes, found.layers, options, policies[0])
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
     for name, weights in heads.items():

@@ -20,7 +20,8 @@ from shardmesh.parallel.fsdp.communication.entry import Entry, aligned_offsets
 from shardmesh.parallel.fsdp.communication.gather import call_custom
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, Settings
 
-# Gradients that must be cast or padded go through at most this much scratch space a launch, unless one is larger.
+# Gradients that must be cast or padded go through this much scratch space a launch. A larger one is cast on the compute
+# stream: on the side stream, each of its many kernels would wait for a matmul to end, and hold up the wire.
 STAGING_BYTES = 256 << 20
 
 
@@ -90,9 +91,12 @@ class Reducer:
     def _plan_launches(self) -> None:
         """Group the large entries into launches. The packed ones go with the last."""
         self.launches, places = [Launch()], []
+        self.cast_early: list[int] = []
         for index, entry in enumerate(self.entries[: self.large]):
             size, launch = entry.piece * self.group.size, self.launches[-1]
-            if entry.gradient_dtype != self.dtype or not entry.is_even:
+            if entry.is_even and size * self.dtype.itemsize > STAGING_BYTES:
+                self.cast_early.append(index)
+            elif entry.gradient_dtype != self.dtype or not entry.is_even:
                 if launch.staged and (launch.staged + size) * self.dtype.itemsize > STAGING_BYTES:
                     self.launches.append(launch := Launch())
                 places.append((launch, index, slice(launch.staged, launch.staged + size)))
@@ -115,6 +119,10 @@ class Reducer:
                 f"the last eager backward gave gradients to other parameters of {label} than this one"
             )
         self._had = had
+        for index in self.cast_early:
+            if (gradient := gradients[index]) is not None and gradient.dtype != self.dtype:
+                gradients[index] = wide = gradient.new_empty(gradient.shape, dtype=self.dtype)
+                copy_each([wide], [gradient])
         reduction = Reduction(self, shards, had, settings.zeros_for_unused, [gradients, self.partial])
         stream, name = streams.side_stream("reduce", self.device), f"FSDP::reduce_scatter ({label})"
         reduction.sent = streams.queue(stream, name, module, self._run, reduction, gradients, settings)

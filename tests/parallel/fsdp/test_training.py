@@ -65,6 +65,9 @@ def test_large_parameters_travel_unpacked(mesh, hidden, mixed):
         patch.setattr(reduce, "STAGING_BYTES", 600)
         model = sharded_copy(reference, mesh, mp_policy=MixedPrecisionPolicy(None, torch.float64 if mixed else None))
         assert_trains_alike(model, reference, mesh, width=8)
+        patch.setattr(reduce, "STAGING_BYTES", 100)  # Now no even gradient fits.
+        model = sharded_copy(reference, mesh, mp_policy=MixedPrecisionPolicy(None, torch.float64))
+        assert_trains_alike(model, reference, mesh, width=8)
         model = sharded_copy(reference, mesh, mp_policy=MixedPrecisionPolicy(torch.float64))
         assert_trains_alike(model, reference, mesh, width=8)
 
