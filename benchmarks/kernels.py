@@ -10,7 +10,7 @@ KINDS = {
     "communication": ("nccl", "spin_kernel"),
     "attention": ("sdpa", "flash", "fmha"),
     "matmul": ("nvjet", "gemm", "cutlass"),
-    "fused": ("triton",),
+    "fused": ("triton", "_turn"),
     "optimizer": ("multi_tensor",),
     "copies": ("memcpy", "memset", "copy"),
     "other": ("",),

@@ -63,8 +63,3 @@ def connect_gloo(store: dist.Store, rank: int, size: int, loopback: bool) -> Any
     options._devices = [_gloo_device(loopback)]
     options._timeout, options._threads = FOREVER, 1
     return gloo(store, rank, size, options)
-
-
-def spin_device(cycles: int) -> None:
-    """Keep the current CUDA stream busy, with one thread."""
-    torch.cuda._sleep(cycles)

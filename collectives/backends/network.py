@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from shardmesh.collectives.backends.base import DONE, Work
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.collectives.journal import Entry
 from shardmesh.collectives.streams import SideStream
-from shardmesh.collectives.torch_private import spin_device
 
 
 @dataclass(frozen=True)
@@ -54,27 +52,16 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self._side = SideStream.on(device, priority=-1)
-        self._cycles_a_second = 0.0 if self._side.stream is None else _clock_rate(device)
         self._free_at = 0.0
 
     def occupy(self, seconds: float) -> Work:
         if self._side.stream is not None:
-            done: Any = self._side.queue(spin_device, round(seconds * self._cycles_a_second))
+            from shardmesh.collectives.backends.spin_kernel import spin
+
+            done: Any = self._side.queue(spin, seconds)
             return Work(done.wait)
         self._free_at = end = max(self._free_at, time.monotonic()) + seconds
         return Work(lambda: time.sleep(max(end - time.monotonic(), 0)))
-
-
-@cache
-def _clock_rate(device: torch.device) -> float:
-    start, end, cycles = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), 50_000_000
-    with torch.cuda.device(device):
-        for _ in range(2):  # The first run raises the clock.
-            start.record()
-            spin_device(cycles)
-            end.record()
-            end.synchronize()
-    return cycles / start.elapsed_time(end) * 1e3
 
 
 class Modelled(Dry):

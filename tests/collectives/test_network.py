@@ -83,8 +83,10 @@ def test_bad_input():
 def test_on_cuda_only_a_stream_that_waits_is_held_up(clock):
     world = collectives.init("dry", rank=0, world_size=2, network=Network(latency=1.0))
     x, stream = torch.ones(4, device="cuda"), torch.cuda.current_stream()
+    start, end = stream.record_event(torch.cuda.Event(True)), torch.cuda.Event(True)
     work = world.all_reduce(x, async_op=True)
     stream.synchronize()
     work.wait()
     assert not stream.query() and clock.now == 0
-    stream.synchronize()
+    stream.record_event(end).synchronize()
+    assert start.elapsed_time(end) >= 999
