@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,9 +55,8 @@ VARIANTS = {
     "torch/fsdp-fp8": Variant("dp", fp8="tensor"),
     "shardmesh/fsdp": Variant("dp"),
     "shardmesh/fsdp-captured": Variant("dp", is_captured=True),
-    "shardmesh/fsdp-fp8-captured": Variant("dp", fp8="row", is_captured=True),
     "shardmesh/fsdp-fp8": Variant("dp", fp8="row"),
-    "shardmesh/fsdp-fp8-by-tensor": Variant("dp", fp8="tensor"),
+    "shardmesh/fsdp-fp8-captured": Variant("dp", fp8="row", is_captured=True),
     "shardmesh/hybrid": Variant("dp", is_hybrid=True),
     "shardmesh/tp": Variant("tp", is_captured=True),
     "shardmesh/tp-4-rows": Variant("tp", rows=4, is_captured=True),
@@ -251,7 +251,9 @@ def main(argv: list[str] | None = None) -> None:
         return dist.destroy_process_group()
     rows: dict[str, dict[str, Any]] = {}
     for name in (name for name in VARIANTS if name in args.variants):
-        if (found := in_a_process(name, argv, args)) is not None:
+        if name == "torch/fsdp-fp8" and not find_spec("torchao"):
+            print(f"{name} is left out: it needs `pip install torchao`", flush=True)
+        elif (found := in_a_process(name, argv, args)) is not None:
             rows[name], speed = found, "tokens_per_second_per_rank"
             found["times_peer"] = found[speed] / rows[PEER][speed] if PEER in rows else None
             print(line(found), flush=True)

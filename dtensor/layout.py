@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
-from shardmesh.dtensor.torch_private import anchor_sizes
+from shardmesh.dtensor.torch_private import anchor_sizes, size_hint
 
 # The splits of one dim, outermost first, each with its mesh axis.
 Cuts = tuple[tuple[int, Shard], ...]
@@ -68,7 +70,7 @@ class Layout:
             with _interning:
                 return _interned.get(fields) or _interned.setdefault(fields, Layout(*fields))
         except TypeError:
-            return SymbolicLayout(*fields)
+            return SymbolicLayout(mesh, placements, shape, dtype, _traceable(shape, stride))
 
     @staticmethod
     def whole(mesh: DeviceMesh, like: torch.Tensor) -> Layout:
@@ -145,6 +147,13 @@ class SymbolicLayout(Layout):
     @property
     def local_shape(self) -> torch.Size:  # type: ignore[override]
         return self.local_shape_at(self.mesh._here())
+
+
+def _traceable(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
+    """The same strides, as products that the tracer saw made. It cannot rebuild a meta kernel's `length**2`."""
+    order = memory_order([*map(size_hint, shape)], [*map(size_hint, stride)])
+    products = {str(step): step for step in accumulate((shape[dim] for dim in reversed(order)), operator.mul)}
+    return tuple([products.get(str(step), step) for step in stride])
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -14,6 +14,9 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
 
+# One class's blocks may differ in kind, and each kind is compiled apart for evaluation, for masks and for one row.
+_MOST_COMPILATIONS = 64
+
 
 @cache
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +27,8 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         for x in args:
             if isinstance(x, torch.Tensor) and x.ndim:
                 private.expect_other_sizes(x, [0])
-        return compiled(*args)
+        with private.allowing_compilations(_MOST_COMPILATIONS):
+            return compiled(*args)
 
     return run
 
@@ -44,7 +48,7 @@ class CompiledForward:
             if not isinstance(x, torch.nn.Parameter):
                 for part in (x, local_of(x)):
                     private.expect_other_sizes(part, list(range(x.ndim)))
-        with private.repeating_pointwise(self._repeats_pointwise):
+        with private.allowing_compilations(_MOST_COMPILATIONS), private.repeating_pointwise(self._repeats_pointwise):
             return self._compiled(*args, **kwargs)
 
 

@@ -170,6 +170,12 @@ def concatenate_in_place(inputs: list[Any], dim: int) -> Any:
 concatenate_in_place._inductor_lowering_function = True  # type: ignore[attr-defined]
 
 
+def allowing_compilations(count: int) -> AbstractContextManager[None]:
+    """Of each function inside. Past its limit, Dynamo only logs that it runs a function uncompiled."""
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=max(config.recompile_limit, count))
+
+
 def repeating_pointwise(is_on: bool) -> AbstractContextManager[None]:
     """What is compiled inside may compute in the backward pass what it must then write to memory again."""
     from torch._functorch import config

@@ -74,7 +74,7 @@ class Output:
         if layout.local_shape != local.shape:
             raise RuntimeError(f"a rule expects {tuple(layout.local_shape)} of {layout} here, but got {local.shape}")
         self.layout, self.local_shape = layout, local.shape
-        self.local_stride = dense_strides(local.shape, memory_order(shape, stride))
+        self.local_stride = dense_strides(local.shape, memory_order(shape, layout.stride))
         return layout
 
 

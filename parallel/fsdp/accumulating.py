@@ -23,6 +23,8 @@ class AccumulationScope:
 
     def __enter__(self) -> AccumulationScope:
         self._settle()
+        for unit in self.units:  # Also those that the first micro-batch will not use.
+            unit.expire_casts()
         return self
 
     def hold(self, kept: Iterable[Unit]) -> None:

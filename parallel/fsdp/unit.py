@@ -116,13 +116,18 @@ class Unit:
             self.is_planned &= not any(slot.encoding for slot in self.slots.values())
         if not (self.is_planned and all(map(Entry.is_current, self.entries))):
             self._plan()
-        for gatherer in () if self.settings.keeps_casts else self.gatherers:
-            gatherer.is_stale = True
+        if not self.settings.keeps_casts:
+            self.expire_casts()
         self.additions.refresh()
         copy_views_for_hooks(self, self.additions.hook_tables)
         for entry in self.entries:
             entry.pass_attributes(entry.sharded, entry.gathered)
         self._follow_freezing()
+
+    def expire_casts(self) -> None:
+        """The shards may have changed, so the next gather must cast them to fp8 again."""
+        for gatherer in self.gatherers:
+            gatherer.is_stale = True
 
     def _follow_freezing(self) -> list[Entry]:
         """Returns the entries that need gradients."""

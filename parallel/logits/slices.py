@@ -51,10 +51,11 @@ class Vocabulary:
     steps: tuple[Step, ...] = ()
 
     def slices(self, positions: int, held: int) -> Iterator[slice]:
-        entries = min(max(positions * held // 8, _LEAST), _MOST)
-        width = max(entries // max(positions, 1), 1)
-        if width > 128:  # Matmuls are fastest at multiples of that, and a last, thin slice would be slow.
-            width = -(-held // (128 * round(max(held / width, 1)))) * 128
+        """Their number is near a power of two, since each width is compiled for itself."""
+        count = max(min(positions * held // _LEAST, 8), -(-positions * held // _MOST), 1)
+        width = max(-(-held >> (count - 1).bit_length()), 1)
+        if width > 128:  # Matmuls are fastest at multiples of that.
+            width = -(-width // 128) * 128
         return (slice(start, min(start + width, held)) for start in range(0, held, width))
 
     def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -78,10 +78,14 @@ def _turned(parts: Sequence[Operand]) -> Operand:
 
 @dataclass(frozen=True)
 class Fp8Product(Product):
-    """With one scale for a whole gradient, that gets the dtype with the wider range."""
+    """With one scale for a whole gradient, that gets the dtype with the wider range.
+
+    A rank's gradients are `shares` times those of one device. So that they round alike, that goes into their scales.
+    """
 
     by_rows: bool
     is_compiled: bool = False
+    shares: int = 1
     speed = 2
     can_be_sliced = False
 
@@ -91,7 +95,11 @@ class Fp8Product(Product):
     def of_gradient(self, grads: Sequence[Tensor]) -> Operand:
         if torch.is_grad_enabled():
             raise RuntimeError("a matmul in fp8 has no second derivative; give parallelize fp8=False")
-        return cast(grads, self.by_rows, _PRECISE if self.by_rows else _WIDE)
+        dtype = _PRECISE if self.by_rows else _WIDE
+        if self.shares.bit_count() == 1:
+            return cast(grads, self.by_rows, dtype)
+        data, scale = cast([grad.float() / self.shares for grad in grads], self.by_rows, dtype)
+        return Operand(data, scale * self.shares)  # type: ignore[operator]
 
     def of_weight(self, weight: Tensor) -> Operand:
         return Operand(weight.cast, weight.scale) if isinstance(weight, Fp8Weight) else cast([weight], self.by_rows)

@@ -59,7 +59,7 @@ class _Matmul:
 
 
 def _stands_apart(module: nn.Module) -> bool:
-    return has_users_hooks(private.hook_tables(module).values()) or hasattr(module, "_parallel_own_forward")
+    return has_users_hooks(private.hook_tables(module).values()) or hasattr(module, "_parallel_has_border")
 
 
 class _Ahead:

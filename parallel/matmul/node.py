@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -180,7 +180,7 @@ class _Backward:
         operand, whole, grad_x = self._operand(grads), None, None
         if any(self.call.weights[at].requires_grad for at in self.used):
             whole = Transfer("all_gather", shard.data, group)
-            gathered = _once(lambda: product.of_input(whole.result()))
+            gathered = cache(lambda: product.of_input(whole.result()))
             backlog.add(self._leave_jobs(operand, gathered))
         if (term := self._input_gradient(operand)) is not None:
             summed = Transfer("reduce_scatter", term, group)
@@ -217,11 +217,6 @@ class _Backward:
             runs = [(self.used, grad)]
         call.jobs = [(at, Job(partial(_weight_gradients, call, at, part, x), call.width(at))) for at, part in runs]
         return [job for _, job in call.jobs]
-
-
-def _once(make: Callable[[], Operand]) -> Callable[[], Operand]:
-    made: list[Operand] = []
-    return lambda: made[0] if made else (made.append(make()), made[0])[1]  # type: ignore[func-returns-value]
 
 
 def _weight_gradients(call: Linears, places: list[int], grad: Operand, x: Callable[[], Operand]) -> Sequence[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -93,7 +93,14 @@ class BlockForward(RowsForward):
             # In fp8 the inputs of matmuls are small already.
             compiled = CompiledForward(own or type(self.module).forward, not self.options.fp8)  # type: ignore[arg-type]
             self._compiled = partial(compiled, self.module) if own is None else compiled
-        return self._compiled
+        return self._run_compiled
+
+    def _run_compiled(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for inner in self.module.modules():
+                if type(forward := vars(inner).get("forward")) is RowsForward:  # Left by a call on a slow path.
+                    stack.enter_context(forward.stepping_aside())
+            return self._compiled(*args, **kwargs)  # type: ignore[misc]
 
 
 def _size(arguments: Any) -> int:

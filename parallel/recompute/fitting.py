@@ -6,14 +6,13 @@ Sizes are measured once and agreed, and scaled from then on, so ranks that commu
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardmesh.collectives import Group
-from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel.analysis.example import seeded_generators
 from shardmesh.parallel.engine import Request, watch_backward
@@ -67,14 +66,20 @@ def _saved_bytes(block: nn.Module, call: RepeatableCall) -> int:
     saved: list[Tensor] = []
     with seeded_generators(block), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), _never):
         call.again(*call.inputs)
-    weights = {_address(x) for x in found(list(block.parameters()))}
-    sizes = {_address(x): local_of(x).untyped_storage().nbytes() for x in saved if x.layout == torch.strided}
+    weights, sizes = _storages(block.parameters()), _storages(saved)
     saved.clear()
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def _address(x: Tensor) -> int:
-    return local_of(x).untyped_storage().data_ptr()
+def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """The bytes at each address. A wrapper, such as a DTensor or a weight in fp8, counts as what it holds."""
+    sizes: dict[int, int] = {}
+    for x in tensors:
+        if hasattr(x, "__tensor_flatten__"):
+            sizes |= _storages(getattr(x, name) for name in x.__tensor_flatten__()[0])
+        elif x.layout == torch.strided:
+            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+    return sizes
 
 
 def _never(_: Any) -> Tensor:

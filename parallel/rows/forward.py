@@ -56,6 +56,7 @@ class RowsForward:
         # What a recomputation needs to do as the last forward did.
         self._was_local: bool | None = None
         self._was_hooked = False
+        self._had_method = isinstance(own, MethodType)
         own = partial(own.__func__, own.__self__) if isinstance(own, MethodType) else own
         vars(module).update(forward=self, _parallel_own_forward=own)
 
@@ -78,6 +79,18 @@ class RowsForward:
     def own_forward(self, *args: Any, **kwargs: Any) -> Any:
         own = self.module._parallel_own_forward
         return type(self.module).forward(self.module, *args, **kwargs) if own is None else own(*args, **kwargs)  # type: ignore[operator]
+
+    @contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """For a compiled call on a rank's rows. Dynamo would tie its code to this object, and so to one block."""
+        table, self._was_local = vars(self.module), True
+        standing = table.pop("forward")
+        if (own := table["_parallel_own_forward"]) is not None:
+            table["forward"] = MethodType(own.func, *own.args) if self._had_method else own
+        try:
+            yield
+        finally:
+            table["forward"] = standing
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The module's work, on whichever kind of tensors `scope` says."""
@@ -217,6 +230,7 @@ class RowsForward:
         switches = [switch for inner in inside for switch in vars(inner).get("_parallel_switches", ())]
         weights = _trained_weights(self.module) if border.is_idle and torch.is_grad_enabled() else []
         try:
+            vars(self.module)["_parallel_has_border"] = True
             for switch in switches:
                 switch.forced += 1
             for table, name, weight in weights:
@@ -226,6 +240,7 @@ class RowsForward:
                     stack.enter_context(own_generators(border.axes, is_sure_to_draw=True))
                 yield
         finally:
+            vars(self.module).pop("_parallel_has_border", None)
             for switch in switches:
                 switch.forced -= 1
             for table, name, weight in weights:

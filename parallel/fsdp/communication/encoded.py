@@ -26,7 +26,7 @@ class EncodedGatherer(Gatherer):
         super().__init__(entries, device)
 
     def _make_parameter(self, entry: Entry) -> Tensor:
-        scale = self.scales[self.entries.index(entry)]
+        scale = self.scales[self.entries.index(entry)].data  # Writing it again is no change that autograd should see.
         local = self.encoding.parameter(entry.view(entry.memory).data, scale, entry.dtype)
         whole = local if entry.gathered_layout is None else wrap(local, entry.gathered_layout)
         return private.as_parameter(whole, entry.sharded.requires_grad)

@@ -181,10 +181,13 @@ class _ApplyMove(torch.autograd.Function):
         ctx.was_plain = was_plain = not isinstance(x, DTensor)
         ctx.back = way.back if not pending else way.back_summing if was_plain or way.send else way.back_pending
         ctx.leaf = x if x.is_leaf and not was_plain else None
+        ctx.set_materialize_grads(ctx.back.send is not None)  # Other ranks may have a gradient to send.
         return way.raw(x, plain)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
         if (leaf := ctx.leaf) is None or ctx.back.send is not None:
             return ctx.back.of_gradient(grad, ctx.was_plain), None, None, None
         # Autograd copies a gradient that others hold before it stores it, but cannot see that through a new wrapper.

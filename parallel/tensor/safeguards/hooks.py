@@ -59,9 +59,8 @@ class Membership(NamedTuple):
 class RegionSwitch:
     """Whether one such region runs on DTensors for now."""
 
-    forced = 0  # How many running modules need it to, since the region's values enter or leave them.
-
     def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.forced = 0  # How many running modules need it to, since the region's values enter or leave them.
         self.tables: list[dict[int, Any]] = []
         for module in modules:
             self.tables += private.hook_tables(module).values()

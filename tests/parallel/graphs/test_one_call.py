@@ -1,12 +1,13 @@
 """`capture` around `forward_backward`."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from shardmesh.parallel import capture, forward_backward
+from shardmesh.parallel import capture, forward_backward, torch_private
 from tests.harness import on_mesh
 from tests.parallel.auto.families import FAMILIES, batch, build
 from tests.parallel.matmul.support import Decoder, as_if_large
@@ -44,6 +45,28 @@ def test_llama(mesh, axes, is_padded):
     for at, given in enumerate(batches if is_padded else ()):
         given["attention_mask"] = (torch.arange(16) < 16 - (at % 3) * torch.arange(4)[:, None]).long()
     assert_captured_alike(regrouped(mesh, **axes), build(*FAMILIES["llama-even"]), batches, {})
+
+
+@on_mesh(dp=2, **GPU)
+def test_rows_that_are_packed_only_after_the_recording(mesh):
+    batches = [batch("CausalLM", 4, 16, seed) | {"use_cache": False} for seed in range(8)]
+    for at, given in enumerate(batches):
+        given["position_ids"] = torch.arange(16).repeat(4, 1) % (16 if at < 5 else at)
+    assert_captured_alike(mesh, build(*FAMILIES["llama-even"]), batches, {})
+
+
+@on_mesh(dp=2, **GPU)
+def test_a_replay_with_a_weight_of_zero_fails_its_assertion(mesh):
+    """The real assertion would end the process's use of the GPU, so its condition is kept."""
+    model, _ = pair(mesh)
+    step = capture(trainer(model, loss_fn=lambda m, given: (m(**given), (given["labels"] != -100).sum())))
+    with mock.patch.object(torch_private, "assert_on_device") as asserted:
+        for _ in range(4):
+            step(text())
+    condition = asserted.call_args.args[0]
+    assert condition.item()
+    step(text() | {"labels": torch.full((4, 8), -100)})
+    assert not condition.item()
 
 
 @pytest.mark.parametrize("options", [{"fp8": True}, {"recompute": "selective"}, {"local_batches": True}], ids=str)

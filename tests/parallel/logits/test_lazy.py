@@ -164,3 +164,13 @@ def test_no_rank_makes_more_than_a_slice_of_its_logits(mesh, product):
     assert mine.largest <= 48 * 16 * words / 8
     assert_close(loss, accumulate(reference, [given]), **CLOSE)
     assert_same_gradients(model, reference)
+
+
+def test_slices_cover_the_vocabulary_in_few_widths():
+    words, widths = slices.Vocabulary(128256, 0, None, True), set()
+    for positions in range(100, 66000, 499):
+        parts = list(words.slices(positions, words.size))
+        assert [part.start for part in parts] + [words.size] == [0] + [part.stop for part in parts]
+        assert positions * parts[0].stop < 1.05 * 2**27
+        widths |= {part.stop - part.start for part in parts}
+    assert len(widths) <= 8

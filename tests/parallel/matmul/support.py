@@ -54,9 +54,9 @@ class Decoder(nn.Module):
         self.words, self.blocks = nn.Embedding(WORDS, WIDTH), nn.ModuleList(Block(bias, mlp) for _ in range(layers))
         self.norm, self.head = nn.RMSNorm(WIDTH, 1e-5), nn.Linear(WIDTH, WORDS, bias)
 
-    def forward(self, input_ids, labels):
+    def forward(self, input_ids, labels, depth=None):
         x = self.words(input_ids)
-        for block in self.blocks:
+        for block in list(self.blocks)[:depth]:
             x = block(x)
         return F.cross_entropy(self.head(self.norm(x))[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
 

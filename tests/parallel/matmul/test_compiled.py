@@ -78,3 +78,12 @@ def test_lengths_that_do_not_divide_take_one_more_compilation(mesh):
     for length in (16, 11, 12, 15, 9):
         assert_same_backward(model, reference, lambda each: each(**text(4, length)))  # noqa: B023
     assert (compilations(Block), dict(counters["graph_break"])) == (2, {})
+
+
+@on_mesh(tp=2, **INDUCTOR)
+def test_a_bias_on_attention_that_is_split_by_heads(mesh):
+    """Its strides hold the square of the length."""
+    reference = build(*FAMILIES["t5"])
+    model, _ = pair(mesh, reference, batch("Seq2SeqLM"), compile=True)
+    for length in (16, 12):
+        assert_same_backward(model, reference, lambda each: each(**batch("Seq2SeqLM", 4, length)).loss)  # noqa: B023

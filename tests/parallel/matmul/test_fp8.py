@@ -12,6 +12,7 @@ from shardmesh.parallel import PlanError, forward_backward, gathered, plan_of
 from shardmesh.parallel.matmul.fp8 import Fp8Product, cast
 from tests.harness import on_mesh, seeded
 from tests.parallel.matmul.support import WIDTH, Decoder, as_if_large, relative_errors
+from tests.parallel.tensor.support import whole
 from tests.parallel.training.support import pair, regrouped, text
 
 
@@ -86,13 +87,44 @@ def test_weights_are_cast_once_a_step_and_travel_as_bytes_but_are_saved_as_they_
         assert abs(model(**text()) - before) > 0.01
         reference.blocks[0].mlp.down.weight.mul_(30)
         with gathered(model):
-            assert_close(model(**text()), reference(**text()), rtol=0.02, atol=0)
+            for name, x in model.named_parameters():
+                assert torch.equal(whole(x), reference.get_parameter(name))
+            model(**text())
         assert_close(model(**text()), reference(**text()), rtol=0.02, atol=0)
         assert not vars(model.blocks[0].mlp.up.weight).keys() & {"cast", "scale"}
         model.blocks[0].unshard()
         assert torch.equal(model.blocks[0].mlp.up.weight, reference.blocks[0].mlp.up.weight)
     for name, x in model.state_dict().items():
         assert torch.equal(x.full_tensor(), reference.state_dict()[name])
+
+
+@on_mesh(dp=3)
+def test_gradients_are_rounded_alike_on_three_ranks(mesh):
+    one, exact = pair(DeviceMesh(mesh.device_type, [mesh.get_rank()], mesh_dim_names=("dp",)), Decoder(), fp8=True)
+    model, _ = pair(mesh, exact, fp8=True)
+    for each in (one, model):
+        each(**text(6, 12)).backward()
+    assert max(relative_errors(model, one).values()) < (0.01 if mesh.device_type == "cpu" else 0.06)
+
+
+@on_mesh(dp=2)
+def test_a_block_that_the_first_micro_batch_skips_has_its_new_weights(mesh):
+    model, _ = pair(mesh, Decoder(), fp8=True)
+    batches = [text() | {"depth": 1}, text()]
+    before = forward_backward(model, *batches)
+    model.blocks[1].mlp.down.weight.data.mul_(30)
+    after = forward_backward(model, *batches)
+    assert_close(after, sum(forward_backward(model, each) for each in batches) / 2)
+    assert abs(after - before) > 0.01
+
+
+@pytest.mark.parametrize("recompute", ["none", "auto"])
+@on_mesh(dp=2)
+def test_two_forwards_share_one_backward(mesh, recompute):
+    (model, _), (apart, _) = (pair(mesh, each, fp8=True, recompute=recompute) for each in [Decoder()] * 2)
+    (model(**text()) - model(**text(seed=1))).backward()
+    apart(**text()).backward(), (-apart(**text(seed=1))).backward()
+    assert max(relative_errors(model, apart).values()) < 1e-4
 
 
 class Routed(nn.Module):

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shardmesh.parallel import estimate, forward_backward, parallelize
+from shardmesh import collectives
+from shardmesh.parallel import estimate, forward_backward, parallelize, plan_of
 from tests.harness import on_mesh
-from tests.parallel.matmul.support import Decoder, as_if_large
+from tests.parallel.matmul.support import Decoder, Mlp, as_if_large
 from tests.parallel.tensor.support import whole
 from tests.parallel.training.support import Block, Gpt, assert_same_backward, pair, text
 
@@ -39,6 +40,36 @@ def test_frozen_layers(mesh):
     for layer in (reference.words, reference.blocks[0].attention, reference.blocks[1].attention.k):
         layer.requires_grad_(False)
     assert_same_backward(*pair(mesh, reference), lambda each: each(**text(4, 16)))
+
+
+class WithDetachedGate(Mlp):
+    def forward(self, x):
+        return self.down(self.gate(x).detach() * self.up(x))
+
+
+@on_mesh(tp=2)
+def test_a_layer_that_the_loss_does_not_use_gets_no_gradient(mesh):
+    model, reference = pair(mesh, Decoder(bias=True, mlp=WithDetachedGate))
+    assert_same_backward(model, reference, lambda each: each(**text()))
+    assert [x.grad for x in model.blocks[0].mlp.gate.parameters()] == [None, None]
+
+
+@on_mesh(dp=2, tp=2)
+def test_layers_share_their_collectives_again_after_a_slow_path(mesh):
+    def collectives_of_a_forward():
+        records = []
+        with collectives.observe(records.append):
+            model(**text())
+        return len(records)
+
+    model, _ = pair(mesh, Decoder())
+    model(**text())
+    before = collectives_of_a_forward()
+    with model.blocks[0].attention.o.register_forward_hook(lambda *_: None):
+        model(**text())
+        assert "blocks.0.attention" in plan_of(model).slow
+    model(**text())
+    assert collectives_of_a_forward() == before
 
 
 @on_mesh(dp=2, tp=2)

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -136,4 +137,10 @@ def test_compiled_blocks(mesh, kind, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     model, reference = pair(mesh, Gpt(layers=3), compile=True, recompute=kind)
     assert_same_backward(model, reference, lambda each: each(**text()))
-    assert 1 <= len(graphs) < 3
+    assert len(graphs) == 1
+    with ExitStack() as hooks:  # For one call, they put the blocks on a slow path.
+        for block in model.blocks:
+            hooks.enter_context(block.norm.register_forward_hook(lambda *_: None))
+        model(**text())
+    assert_same_backward(model, reference, lambda each: each(**text()))
+    assert len(graphs) == 1
