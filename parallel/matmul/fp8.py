@@ -99,7 +99,7 @@ class Fp8Product(Product):
         if self.shares.bit_count() == 1:
             return cast(grads, self.by_rows, dtype)
         data, scale = cast([grad.float() / self.shares for grad in grads], self.by_rows, dtype)
-        return Operand(data, scale * self.shares)  # type: ignore[operator]
+        return Operand(data, scale * self.shares)  # type: ignore[operator, arg-type]
 
     def of_weight(self, weight: Tensor) -> Operand:
         return Operand(weight.cast, weight.scale) if isinstance(weight, Fp8Weight) else cast([weight], self.by_rows)

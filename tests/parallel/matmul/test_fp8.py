@@ -109,10 +109,10 @@ def test_gradients_are_rounded_alike_on_three_ranks(mesh):
 
 @on_mesh(dp=2)
 def test_a_block_that_the_first_micro_batch_skips_has_its_new_weights(mesh):
-    model, _ = pair(mesh, Decoder(), fp8=True)
+    model, _ = pair(mesh, Decoder(layers=3), fp8=True)  # The second is prefetched all the same.
     batches = [text() | {"depth": 1}, text()]
     before = forward_backward(model, *batches)
-    model.blocks[1].mlp.down.weight.data.mul_(30)
+    model.blocks[2].mlp.down.weight.data.mul_(30)
     after = forward_backward(model, *batches)
     assert_close(after, sum(forward_backward(model, each) for each in batches) / 2)
     assert abs(after - before) > 0.01
