@@ -46,6 +46,12 @@ def size_hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
+def are_equal(first: Any, second: Any) -> bool:
+    """For sizes or shapes that the tracer may not know, such as a meta kernel's."""
+    with proxy_tensor.disable_proxy_modes_tracing():
+        return bool(first == second)
+
+
 def anchor_sizes(sizes: Iterable[Any]) -> None:
     """Tie symbolic sizes to the graph being traced, before any arithmetic is done on them.
 

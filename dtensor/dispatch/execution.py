@@ -21,6 +21,7 @@ from shardmesh.dtensor.propagation.schema import Form, Slot
 from shardmesh.dtensor.propagation.solver import Solution
 from shardmesh.dtensor.random.generators import check_in_step
 from shardmesh.dtensor.tensor import DTensor, wrap, wrap_view
+from shardmesh.dtensor.torch_private import are_equal
 
 # A plan takes a call's values as given, and the same with local tensors in place of DTensors.
 Plan = Callable[[Sequence[Any], list[Any]], Any]
@@ -66,7 +67,7 @@ class Output:
         if local.layout != torch.strided or local.is_nested or local.is_quantized:
             raise NotImplementedError("a DTensor cannot be sparse, nested or quantized; use full_tensor() first")
         shape = torch.Size([self.split.get(dim, size) for dim, size in enumerate(local.shape)])
-        if self.meta is not None and self.meta.shape == shape:
+        if self.meta is not None and are_equal(self.meta.shape, shape):
             stride = self.meta.stride()
         else:
             stride = contiguous_strides(shape) if self.split else local.stride()

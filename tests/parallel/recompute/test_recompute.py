@@ -129,12 +129,18 @@ def test_auto_recomputes_no_more_blocks_than_memory_asks(mesh):
 def test_compiled_blocks(mesh, kind, monkeypatch):
     graphs = []
 
-    def backend(graph, inputs, options):
+    def backend(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._dynamo.reset()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
+    real = torch.compile
+
+    def compile(function, options=None, **rest):
+        """Only blocks have options. On a GPU the loss is compiled too."""
+        return real(function, backend=backend, fullgraph=True) if options else real(function, **rest)
+
+    monkeypatch.setattr(torch, "compile", compile)
     model, reference = pair(mesh, Gpt(layers=3), compile=True, recompute=kind)
     assert_same_backward(model, reference, lambda each: each(**text()))
     assert len(graphs) == 1
