@@ -16,7 +16,7 @@ import torch
 
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
-from shardmesh.dtensor.torch_private import anchor_sizes, are_equal, size_hint
+from shardmesh.dtensor.torch_private import anchor_sizes, same_among, size_hint
 
 # The splits of one dim, outermost first, each with its mesh axis.
 Cuts = tuple[tuple[int, Shard], ...]
@@ -152,9 +152,8 @@ class SymbolicLayout(Layout):
 def _traceable(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
     """The same strides, as products that the tracer saw made. It cannot rebuild a meta kernel's `length**2`."""
     order = memory_order([*map(size_hint, shape)], [*map(size_hint, stride)])
-    products = {size_hint(step): step for step in accumulate((shape[dim] for dim in reversed(order)), operator.mul)}
-    pairs = ((step, step if isinstance(step, int) else products.get(size_hint(step), step)) for step in stride)
-    return tuple([product if are_equal(step, product) else step for step, product in pairs])
+    products = list(accumulate((shape[dim] for dim in reversed(order)), operator.mul))
+    return tuple([same_among(step, products) for step in stride])
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

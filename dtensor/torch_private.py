@@ -52,6 +52,15 @@ def are_equal(first: Any, second: Any) -> bool:
         return bool(first == second)
 
 
+def same_among(size: Any, others: Iterable[Any]) -> Any:
+    """The first of `others` that equals a symbolic size in every example, or else that size."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    alike = (other for other in others if isinstance(size, torch.SymInt) and size_hint(other) == size_hint(size))
+    with proxy_tensor.disable_proxy_modes_tracing():
+        return next((other for other in alike if statically_known_true(size == other)), size)
+
+
 def anchor_sizes(sizes: Iterable[Any]) -> None:
     """Tie symbolic sizes to the graph being traced, before any arithmetic is done on them.
 

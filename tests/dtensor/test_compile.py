@@ -147,3 +147,18 @@ def test_gradients_pass_gathered_views_at_both_edges(mesh):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert_close(results(around(compiled), *operands(mesh)), results(around(function), *operands(mesh)))
+
+
+@on_mesh(tp=2)
+def test_a_size_stays_open_though_a_stride_happens_to_equal_another(mesh):
+    def turned(x):
+        return x.permute(1, 2, 0).sin() + x.sum(2, keepdim=True).expand(-1, -1, 4).permute(1, 2, 0)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(turned, backend=counter, fullgraph=True)
+    for length in (4, 6):
+        x = dtensor.distribute_tensor(seeded(2, length, 4), mesh, [Shard(0)])
+        for each in (x, x._local_tensor):
+            torch._dynamo.maybe_mark_dynamic(each, 1)
+        assert_close(whole(compiled(x)), whole(turned(x)))
+    assert counter.frame_count == 1
