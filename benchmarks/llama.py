@@ -237,7 +237,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--launch", metavar="FLAGS", help="for `shardmesh run`, to use real ranks")
     parser.add_argument("--out", type=Path, help="a folder for llama.json and llama.png")
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
-    is_gpu = parser.parse_args(argv).device == "cuda"
+    given = parser.parse_args(argv)
+    if given.repeats < 2:
+        parser.error(f"--repeats is {given.repeats}, but quartiles need at least 2 timed steps")
+    is_gpu = given.device == "cuda"
     parser.set_defaults(layers=32 if is_gpu else 2, tokens=8192 if is_gpu else 32)
     return parser.parse_args(argv)
 

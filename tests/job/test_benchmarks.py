@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import checkpoints, kernels, scaling
+from benchmarks import checkpoints, kernels, llama, scaling
 from tests.job.one_device import ROOT
 
 
@@ -29,6 +29,12 @@ def test_llama_runs_alone_and_on_real_ranks(tmp_path, launch, ranks):
     assert (peer["mesh"], ours["mesh"]) == ({"dp": ranks}, {"dp_replicate": 1, "tp": ranks})
     assert ours["times_peer"] == pytest.approx(peer["ms"] / ours["ms"] / ranks)
     assert (tmp_path / "llama.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_llama_refuses_too_few_steps_before_it_runs_any(capsys):
+    with pytest.raises(SystemExit):
+        llama.main(["--repeats=1"])
+    assert "at least 2 timed steps" in capsys.readouterr().err
 
 
 def test_communication_is_exposed_only_where_nothing_else_runs():
