@@ -22,6 +22,7 @@ from shardmesh.collectives.streams import SideStream
 from shardmesh.collectives.torch_private import is_profiling
 
 Sizes = Sequence[int] | None
+Messages = Sequence[tuple[Tensor, int]]
 
 _CPU = torch.device("cpu")
 
@@ -163,44 +164,73 @@ class Group:
 
     def send(self, tensor: Tensor, peer: int, async_op: bool = False) -> Work:
         """Send to one rank, which must call `recv`. The other members take no part."""
-        return self._pass("send", tensor, self.rank, peer, peer, async_op)
+        self._check_message("send", tensor, peer)
+        return self._pass("send", [tensor], peer, async_op)
 
     def recv(self, tensor: Tensor, peer: int, async_op: bool = False) -> Work:
         """Overwrite `tensor` with what `peer` sends."""
-        return self._pass("recv", tensor, peer, self.rank, peer, async_op)
+        self._check_message("recv", tensor, peer)
+        return self._pass("recv", [tensor], peer, async_op)
 
-    def _pass(self, kind: str, tensor: Tensor, source: int, target: int, peer: int, async_op: bool) -> Work:
+    def send_recv(self, sends: Messages = (), receives: Messages = (), async_op: bool = False) -> Work:
+        """Several sends and receives, each a tensor and a peer, that make progress together in any order of the lists.
+
+        Between two ranks, tensors arrive in the order in which they were sent, whichever calls the two make.
+        """
+        batches: dict[tuple[str, int], list[Tensor]] = {}
+        for kind, messages in (("recv", receives), ("send", sends)):
+            for tensor, peer in messages:
+                self._check_message(kind, tensor, peer)
+                batches.setdefault((kind, peer), []).append(tensor)
+        if len(devices := {tensor.device for batch in batches.values() for tensor in batch}) > 1:
+            raise ValueError(f"send_recv needs all tensors on one device, but got {sorted(map(str, devices))}")
+        work = Work.all_of([self._pass(kind, batch, peer, True) for (kind, peer), batch in batches.items()])
+        if not async_op:
+            work.wait()
+        return work
+
+    def _check_message(self, kind: str, tensor: Tensor, peer: int) -> None:
         check_buffer(tensor)
         check_member(peer, self.size, "peer")
         self._check_membership()
         if peer == self.rank:
             raise ValueError(f"rank {peer} cannot {kind} with itself as the peer; copy the tensor instead")
-        for observer in tuple(observers):
-            observer(Record(kind, self, tensor.nbytes))
-        if self._job.dry and kind == "recv":
-            as_bytes(tensor).zero_()
-        # Each direction between two ranks is a group of its own, in which the sender broadcasts.
-        link = group_of(self._job, (self.ranks[source], self.ranks[target]), f"{self._label}/send")
-        if is_profiling():
-            with ProfilerRanges.around(kind, self, tensor.nbytes):
-                return link._transfer(tensor, async_op)
-        return link._transfer(tensor, async_op)
 
-    def _transfer(self, tensor: Tensor, async_op: bool) -> Work:
+    def _pass(self, kind: str, tensors: list[Tensor], peer: int, async_op: bool) -> Work:
+        for tensor in tensors:
+            for observer in tuple(observers):
+                observer(Record(kind, self, tensor.nbytes))
+            if self._job.dry and kind == "recv":
+                as_bytes(tensor).zero_()
+        # Each direction between two ranks is a group of its own, with its own communicator and stream. NCCL runs one
+        # communicator's calls in turn, so a send there would hold up the receive that lets the peer get to it.
+        ends = (self.rank, peer) if kind == "send" else (peer, self.rank)
+        link = group_of(self._job, tuple(self.ranks[end] for end in ends), f"{self._label}/send")
+        if is_profiling():
+            with ProfilerRanges.around(kind, self, sum(tensor.nbytes for tensor in tensors)):
+                return link._transfer(tensors, async_op)
+        return link._transfer(tensors, async_op)
+
+    def _transfer(self, tensors: list[Tensor], async_op: bool) -> Work:
         if self._first_send is not None:
             self._first_send.result()
             self._first_send = None
-        entry = self._journal.note(("send", tensor.device.type, tensor.dtype, tensor.shape, None))
+        device = tensors[0].device
+        entries = [self._journal.note(("send", device.type, x.dtype, x.shape, None)) for x in tensors]
 
         def start() -> Work:
-            backend = self._backends.get(tensor.device) or self._connect(tensor.device, entry)
-            return backend.run(entry, "broadcast", (tensor, 0), async_op)
+            backend = self._backends.get(device) or self._connect(device, entries[0])
+            return backend.pass_on(entries, tensors, async_op)
 
-        if not async_op or tensor.device in self._backends or self._job.dry:
-            return start()
-        # Connecting blocks until the peer does, which in a ring of async sends would be never.
-        self._first_send = started = SideStream.on(tensor.device).queue_from_thread(start)
-        return Work(lambda: started.result().wait())
+        if not async_op or device in self._backends or self._job.dry:
+            work = start()
+        else:
+            # Connecting blocks until the peer does, which in a ring of async sends would be never.
+            self._first_send = started = SideStream.on(device).queue_from_thread(start)
+            work = Work(lambda: started.result().wait(), lambda: started.done() and started.result().is_completed())
+        if work is not DONE:
+            work._call = self._journal, entries[-1]
+        return work
 
     def barrier(self, async_op: bool = False) -> Work:
         """Block until every member has called this. It is the hosts that meet: queued CUDA work goes on."""

@@ -69,8 +69,7 @@ class _TorchWork(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        # The libraries underneath cannot all be asked without waiting.
-        return self.wait()
+        return all(work.is_completed() for work in self.works) and self.wait()
 
     def result(self) -> Any:
         self.wait()
@@ -120,7 +119,9 @@ def _into(outs: Sequence[Tensor], start: Callable[[Tensor], Work], keep: bool = 
 
 
 def _all_of(works: Sequence[_TorchWork]) -> _TorchWork:
-    return _TorchWork([Work(work.wait) for work in works], [out for work in works for out in work.value], None)
+    return _TorchWork(
+        [Work(work.wait, work.is_completed) for work in works], [out for work in works for out in work.value], None
+    )
 
 
 class GroupAdapter(dist.ProcessGroup):

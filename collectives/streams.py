@@ -83,7 +83,7 @@ class SideStream:
 
         if self.stream is not None:
             self._fork(self.stream)
-        threading.Thread(target=run, name="shardmesh-connect", daemon=True).start()
+        threading.Thread(target=run, name="shardmesh-waiter", daemon=True).start()
         return future
 
     def synchronize(self) -> None:

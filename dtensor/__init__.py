@@ -13,7 +13,7 @@ from shardmesh.dtensor.factories import empty, full, ones, rand, randn, zeros
 from shardmesh.dtensor.local_map import local_map
 from shardmesh.dtensor.mesh import DeviceMesh, init_device_mesh
 from shardmesh.dtensor.parameters import unset_buffers  # noqa: F401
-from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
+from shardmesh.dtensor.placements import LayoutError, Owner, Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.propagation.notation import Meta, factors
 from shardmesh.dtensor.propagation.registry import rule
 from shardmesh.dtensor.random.generators import manual_seed
@@ -26,6 +26,7 @@ __all__ = [
     "GatherWarning",
     "LayoutError",
     "Meta",
+    "Owner",
     "Partial",
     "Placement",
     "Replicate",

@@ -8,14 +8,14 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
 import torch
 
 from shardmesh.dtensor.mesh import DeviceMesh
-from shardmesh.dtensor.placements import LayoutError, Partial, Placement, Replicate, Shard
+from shardmesh.dtensor.placements import LayoutError, Owner, Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.torch_private import anchor_sizes, same_among, size_hint
 
 # The splits of one dim, outermost first, each with its mesh axis.
@@ -43,7 +43,9 @@ class Layout:
         self.cuts = cuts_by_dim(placements, len(shape))
         # An axis of one rank neither splits nor postpones anything.
         real = [placement for placement, size in zip(placements, mesh.shape, strict=True) if size > 1]
-        self.is_split = any(placement.is_shard() for placement in real)
+        self.owner = next((placement for placement in real if isinstance(placement, Owner)), None)
+        self.owner_axis = -1 if self.owner is None else placements.index(self.owner)
+        self.is_split = self.owner is not None or any(placement.is_shard() for placement in real)
         self.is_pending = any(placement.is_partial() for placement in real)
         self.is_whole = not (self.is_split or self.is_pending)
 
@@ -92,6 +94,25 @@ class Layout:
             return self
         return self.with_placements([Replicate() if p.is_partial() else p for p in self.placements])
 
+    def unowned(self) -> Layout:
+        """This layout with replicas along the axis of its owners."""
+        if self.owner is None:
+            return self
+        return self.with_placements([Replicate() if p is self.owner else p for p in self.placements])
+
+    def within(self, axis: int) -> Layout:
+        """As the ranks at one place along `axis` hold the tensor. It must not be split or pending along it."""
+        placements = [Replicate() if at == axis else p for at, p in enumerate(self.placements)]
+        return Layout.of(_narrowed(self.mesh, axis), placements, self.shape, self.dtype, self.stride)
+
+    def is_held_at(self, coordinate: Sequence[int]) -> bool:
+        return self.owner is None or coordinate[self.owner_axis] in self.owner.ranks
+
+    @cached_property
+    def is_held(self) -> bool:
+        """Whether this rank is among the owners, if there are any."""
+        return self.owner is None or self.is_held_at(self.mesh._here())
+
     def contiguous(self) -> Layout:
         return Layout.of(self.mesh, self.placements, self.shape, self.dtype)
 
@@ -108,10 +129,11 @@ class Layout:
     @property
     def is_even(self) -> bool:
         """Whether all ranks' parts have one shape."""
-        return self.local_shape_at([0] * self.mesh.ndim) == self.local_shape_at([n - 1 for n in self.mesh.shape])
+        first, last = [0] * self.mesh.ndim, [n - 1 for n in self.mesh.shape]
+        return self.owner is None and self.local_shape_at(first) == self.local_shape_at(last)
 
     def local_shape_at(self, coordinate: Sequence[int]) -> torch.Size:
-        sizes = list(self.shape)
+        sizes = list(self.shape) if self.is_held_at(coordinate) else [0] * len(self.shape)
         for dim, cuts in enumerate(self.cuts):
             for axis, shard in cuts:
                 sizes[dim] = shard.local_size(sizes[dim], self.mesh.shape[axis], coordinate[axis])
@@ -124,7 +146,7 @@ class Layout:
     def ranges(self, coordinate: Sequence[int] | None = None) -> tuple[tuple[range, ...], ...]:
         """For each dim, the runs of global indices that a rank holds, in local order. An empty dim has none."""
         coordinate = self.mesh._here() if coordinate is None else coordinate
-        dims = zip(self.shape, self.cuts, strict=True)
+        dims = zip(self.shape if self.is_held_at(coordinate) else [0] * len(self.shape), self.cuts, strict=True)
         return tuple(held_ranges(size, cuts, self.mesh.shape, coordinate) for size, cuts in dims)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,6 +155,11 @@ class Layout:
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{dtype}{list(self.shape)}|{''.join(map(str, self.placements))}"
+
+
+@lru_cache(maxsize=64)
+def _narrowed(mesh: DeviceMesh, axis: int) -> DeviceMesh:
+    return mesh._derive([(0,) if at == axis else steps for at, steps in enumerate(mesh._axes)], mesh.mesh_dim_names)
 
 
 def _rebuild(*fields: Any) -> Layout:
@@ -221,9 +248,14 @@ def checked_placements(mesh: DeviceMesh, placements: Sequence[Placement] | None,
     if isinstance(placements, Placement) or len(placements) != mesh.ndim:
         raise LayoutError(f"{mesh} needs a list of {mesh.ndim} placements, one for each axis; got {placements!r}")
     checked = []
-    for placement in placements:
-        if not isinstance(placement, Shard | Replicate | Partial):
-            raise TypeError(f"a placement is a Shard, Replicate or Partial of shardmesh.dtensor; got {placement!r}")
+    for placement, size in zip(placements, mesh.shape, strict=True):
+        if not isinstance(placement, Shard | Replicate | Partial | Owner):
+            kinds = "Shard, Replicate, Partial or Owner"
+            raise TypeError(f"a placement is a {kinds} of shardmesh.dtensor; got {placement!r}")
+        if isinstance(placement, Owner):
+            if placement.ranks[-1] >= size or any(isinstance(other, Owner) for other in checked):
+                raise LayoutError(f"{tuple(placements)} on {mesh}: one axis may have an Owner, of places along it")
+            placement = placement if size > 1 else Replicate()
         if isinstance(placement, Shard) and not 0 <= placement.dim < ndim:
             if not -ndim <= placement.dim < 0:
                 advice = f"use a dim from {-ndim} to {ndim - 1}" if ndim else "use Replicate()"

@@ -1,4 +1,4 @@
-"""How one mesh axis holds a tensor: split along a dim, replicated, or as terms of a pending reduction."""
+"""How one mesh axis holds a tensor: split along a dim, replicated, on some ranks, or as a pending reduction."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class LayoutError(ValueError, RuntimeError):
 
 
 class Placement(metaclass=ConstantMeta):
-    """The base of `Shard`, `Replicate` and `Partial`."""
+    """The base of `Shard`, `Replicate`, `Partial` and `Owner`."""
 
     def is_shard(self, dim: int | None = None) -> bool:
         """Whether this is a `Shard`, of `dim` if that is given."""
@@ -68,6 +68,31 @@ class Partial(Placement):
 
     def __str__(self) -> str:
         return f"P({self.reduce_op})"
+
+
+@dataclass(frozen=True, repr=False)
+class Owner(Placement):
+    """Only these ranks of the axis hold the tensor, as a pipeline's stage holds its weights.
+
+    On the others the local tensor is empty, or for a scalar means nothing, and an op computes nothing.
+
+    Args:
+        ranks: A place along the axis, or several, which then hold replicas. It is kept as a sorted tuple.
+    """
+
+    ranks: Any
+
+    def __post_init__(self) -> None:
+        ranks = [self.ranks] if isinstance(self.ranks, int) else list(self.ranks)
+        if not ranks or not all(type(rank) is int and rank >= 0 for rank in ranks):
+            raise LayoutError(f"Owner takes a place along an axis, or several, such as Owner(0); got {self.ranks!r}")
+        object.__setattr__(self, "ranks", tuple(sorted(set(ranks))))
+
+    def __repr__(self) -> str:
+        return f"Owner({self.ranks if self.ranks[1:] else self.ranks[0]})"
+
+    def __str__(self) -> str:
+        return f"O({','.join(map(str, self.ranks))})"
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,7 +16,7 @@ from shardmesh.dtensor.mesh import _rebuild as rebuild_mesh
 from shardmesh.dtensor.movement.aliasing import Mirror, WriteCounter, sever, write_counter_of
 from shardmesh.dtensor.movement.redistribute import arrange, move
 from shardmesh.dtensor.pickling import ForeignPart, is_same_part
-from shardmesh.dtensor.placements import Partial, Placement, Replicate, Shard
+from shardmesh.dtensor.placements import Owner, Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.torch_private import (
     add_mark_key,
     allow_foreach,
@@ -248,4 +248,5 @@ def _unpickle(
 
 allow_foreach(DTensor)
 # What a pickled DTensor names, so that `torch.load` reads it with its default of `weights_only=True`.
-torch.serialization.add_safe_globals([_rebuild, _unpickle, rebuild_layout, rebuild_mesh, Shard, Replicate, Partial])
+torch.serialization.add_safe_globals([_rebuild, _unpickle, rebuild_layout, rebuild_mesh])
+torch.serialization.add_safe_globals([Shard, Replicate, Partial, Owner])

@@ -48,7 +48,7 @@ class Local(NamedTuple):
         if self.layout is None:
             yield whole(self.data.shape), self.data
             return
-        for sides in itertools.product(*_sides(self.layout)):
+        for sides in itertools.product(*_sides(self.layout)) if self.layout.is_held else ():
             place = tuple(local for _, local in sides)
             yield tuple(side for side, _ in sides), self.data[slices(place)]
 
@@ -153,11 +153,15 @@ def position_of(mesh: DeviceMesh) -> tuple[str, int]:
 @functools.lru_cache(maxsize=1024)
 def tiling_of(layout: Layout) -> tuple[str, Tiling]:
     """A layout's tiling, and a name for it that is the same on every rank."""
-    sizes, strides = layout.mesh.shape, row_major_strides(layout.mesh.shape)
+    strides, owner = row_major_strides(layout.mesh.shape), layout.owner
+    places = [
+        owner.ranks if owner and axis == layout.owner_axis else range(n) for axis, n in enumerate(layout.mesh.shape)
+    ]
+    layout = layout.unowned()
     split = [placement.dim if isinstance(placement, Shard) else None for placement in layout.placements]
 
     def positions_along(dim: int | None) -> Iterator[tuple[tuple[int, ...], int]]:
-        for at in itertools.product(*(range(n if d == dim else 1) for n, d in zip(sizes, split, strict=True))):
+        for at in itertools.product(*(along if d == dim else [0] for along, d in zip(places, split, strict=True))):
             yield at, sum(i * stride for i, stride in zip(at, strides, strict=True))
 
     runs = [

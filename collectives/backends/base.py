@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.collectives.journal import Entry
+from shardmesh.collectives.journal import Entry, Journal
 
 # How many elements of a buffer belong to each rank; None when all have the same.
 Counts = Sequence[int] | None
@@ -20,10 +20,11 @@ class CommunicationError(RuntimeError):
 class Work:
     """A collective under way. Until `wait` returns, leave its inputs unchanged and its outputs unread."""
 
-    __slots__ = ("_finish",)
+    __slots__ = ("_call", "_finish", "_test")
 
-    def __init__(self, finish: Callable[[], object] | None = None) -> None:
-        self._finish = finish
+    def __init__(self, finish: Callable[[], object] | None = None, test: Callable[[], bool] | None = None) -> None:
+        self._finish, self._test = finish, test
+        self._call: tuple[Journal, Entry] | None = None  # For a send or a receive.
 
     @classmethod
     def all_of(cls, works: Sequence["Work"]) -> "Work":
@@ -33,7 +34,14 @@ class Work:
             for work in works:
                 work.wait()
 
-        return cls(finish)
+        return cls(finish, lambda: all(work.is_completed() for work in works))
+
+    def is_completed(self) -> bool:
+        """Whether it is done, on the device too, without blocking. If so, there is no need to `wait`."""
+        if self._test is not None and not self._test():
+            return False
+        self.wait()
+        return True
 
     def wait(self) -> None:
         """Block until the collective is done; for CUDA tensors, make the current stream wait instead."""
@@ -63,6 +71,11 @@ class Backend(ABC):
     @abstractmethod
     def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
         """Call the named collective, and unless `async_op`, wait for it."""
+
+    def pass_on(self, entries: Sequence[Entry], tensors: Sequence[Tensor], async_op: bool) -> Work:
+        """In a group of two: the first rank sends these tensors, and the second receives them."""
+        pairs = zip(entries, tensors, strict=True)
+        return Work.all_of([self.run(entry, "broadcast", (tensor, 0), async_op) for entry, tensor in pairs])
 
     def replayed(self) -> Work:
         """Stands for the collectives of a CUDA graph, which the device runs without the host."""

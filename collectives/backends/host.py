@@ -34,6 +34,10 @@ class HostBackend(Pairwise):
     def complete(self, requests: list[Any]) -> None:
         """Block until the requests are done."""
 
+    @abstractmethod
+    def poll(self, requests: list[Any]) -> bool:
+        """Whether `complete` would return at once."""
+
     def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
         self.entry = entry
         work = getattr(self, method)(*args)
@@ -68,7 +72,7 @@ class HostBackend(Pairwise):
             if then is not None:
                 then()
 
-        return Work(finish)
+        return Work(finish, lambda: id(requests) not in self.in_flight or self.poll(requests))
 
     def _failure(self, entry: Entry, error: RuntimeError) -> CommunicationError:
         return CommunicationError(f"{entry[2][0]} on group {self.journal.name} lost contact with a rank: {error}")

@@ -36,6 +36,9 @@ class Mpi(HostBackend):
                     requests.append(start([piece, MPI.BYTE], peer, (digest + nbytes) % _TAGS))
         return requests
 
+    def poll(self, requests: list[Any]) -> bool:
+        return MPI.Request.Testall(requests)
+
     def complete(self, requests: list[Any]) -> None:
         # MPI's own wait spins, which starves ranks that share a core. MPI moves data only while it is polled,
         # so the naps stay short when there is much to move.

@@ -118,7 +118,11 @@ class Nccl(Pairwise):
             done.wait(current_stream(self.index))
             del self.in_flight[done]
 
-        return Work(finish)
+        return Work(finish, done.query)
+
+    def pass_on(self, entries: Sequence[Entry], tensors: Sequence[Tensor], async_op: bool) -> Work:
+        messages = [(1 - self.rank, tensor) for tensor in tensors]
+        return self.run(entries[-1], "transfer", ([], messages) if self.rank else (messages, []), async_op)
 
     def _enqueue(self, entry: Entry, method: str, args: tuple[Any, ...]) -> None:
         stream = current_stream(self.index)

@@ -59,9 +59,9 @@ class Link:
             from shardmesh.collectives.backends.spin_kernel import spin
 
             done: Any = self._side.queue(spin, seconds)
-            return Work(done.wait)
+            return Work(done.wait, done.query)
         self._free_at = end = max(self._free_at, time.monotonic()) + seconds
-        return Work(lambda: time.sleep(max(end - time.monotonic(), 0)))
+        return Work(lambda: time.sleep(max(end - time.monotonic(), 0)), lambda: time.monotonic() >= end)
 
 
 class Modelled(Dry):

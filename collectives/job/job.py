@@ -36,6 +36,7 @@ class Job:
         self.backends: list[tuple[Journal, Backend]] = []
         # Ends the job, for a reason that goes on from "rank N". The watchdog provides it.
         self.suspect: Callable[[str], None] = lambda reason: None
+        self.doing = ""  # What the main thread is at, for the watchdog's report.
         # torch's stubs lack half of a store's methods.
         self._store: Any = store
         self._threads = threading.local()

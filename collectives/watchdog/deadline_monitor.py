@@ -78,7 +78,8 @@ class DeadlineMonitor:
         return {**beat, **heartbeat(self.job.all_journals(), self.waits, self._finished)}
 
     def state(self) -> dict[str, Any]:
-        return {**self.heartbeat(), **answer(self.job.all_journals()), "errors": self.errors, **self.failure}
+        own = {"errors": self.errors, "doing": self.job.doing, **self.failure}
+        return {**self.heartbeat(), **answer(self.job.all_journals()), **own}
 
     def run(self) -> None:
         before, calm_at = time.monotonic(), 0.0

@@ -257,7 +257,8 @@ def _deadlock(states: Sequence[State]) -> Fault | None:
 
     def stuck(state: State) -> bool:
         waits = [wait for wait in state.pending() if wait.on_host]
-        return state.blocked and len(waits) == 1 and parse_name(waits[0].group)[1] in ("", "/send")
+        is_main = len(waits) == 1 and (bool(state.doing) or parse_name(waits[0].group)[1] in ("", "/send"))
+        return state.blocked and is_main
 
     edges = _awaited(states, SETTLED_SECONDS)
     return _cycle(

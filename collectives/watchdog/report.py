@@ -22,7 +22,7 @@ def make_report(fault: Fault, states: Sequence[State]) -> dict[str, Any]:
     return {
         "rank": fault.rank,
         "kind": fault.kind,
-        "summary": f"rank {fault.rank} {fault.summary}",
+        "summary": f"rank {fault.rank} {fault.summary}" + (f" (it is in {guilty.doing})" if guilty.doing else ""),
         "detail": fault.detail,
         "process": guilty.process,
         "exit_code": guilty.code,
@@ -46,8 +46,9 @@ def _situation(state: State, guilty: State | None) -> tuple[str, str, str]:
     if state.exited or state.code == 0:
         return "exited", state.last, ""
     if state.answered:
+        notes = [state.doing, *state.errors]
         return (
-            "; ".join(["waiting" if state.waits or state.in_torch else "running", *state.errors]),
+            "; ".join(["waiting" if state.waits or state.in_torch else "running", *filter(None, notes)]),
             state.last,
             state.stack,
         )

@@ -53,6 +53,7 @@ class State:
     process: str = ""
     stack: str = ""
     handling: str = ""
+    doing: str = ""
     blocked: bool = False
     errors: list[str] = field(default_factory=list)
     steps: list[Any] = field(default_factory=list)

@@ -43,13 +43,18 @@ def forget_gathered() -> None:
     _recent.clear()
 
 
-def gather(x: DTensor, mark: DataParallel) -> Tensor:
-    """`x` whole along the data-parallel axes: a plain tensor, or a DTensor on the remaining axes."""
-    layout = mark.gathered(x._layout)
+def gather(x: DTensor, mark: DataParallel, among_owners: bool = False) -> Tensor:
+    """`x` whole along the data-parallel axes: a plain tensor, or a DTensor on the remaining axes.
+
+    If it has owners, all ranks get it, or `among_owners` only those, which alone then call this.
+    """
+    layout = mark.gathered(x._layout if among_owners else x._layout.unowned())
     local = GatherWeight.apply(x, layout, mark, False)
     if mark.inner is None:
         return local
-    return DTensor.from_local(local, mark.inner, layout.placements[mark.mesh.ndim :], shape=layout.shape)
+    return DTensor.from_local(
+        local, mark.inner, layout.placements[mark.mesh.ndim :][: mark.inner.ndim], shape=layout.shape
+    )
 
 
 def as_in_its_module(weight: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from torch import Tensor
 
 from shardmesh.dtensor.dispatch.call import Call, main_mesh, needed_moves, operand
 from shardmesh.dtensor.dispatch.execution import LocalPlan, Move, Output, Plan
+from shardmesh.dtensor.dispatch.owned import plan_owned
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.movement.redistribute import arrange, move
-from shardmesh.dtensor.placements import LayoutError, Partial, Replicate, Shard
-from shardmesh.dtensor.propagation.schema import Slot
+from shardmesh.dtensor.placements import LayoutError, Owner, Partial, Replicate, Shard
+from shardmesh.dtensor.propagation.schema import Form, Slot
 from shardmesh.dtensor.propagation.solver import Operand, Problem
 from shardmesh.dtensor.rules.pointwise import pointwise_rule
 from shardmesh.dtensor.tensor import DTensor, wrap
@@ -37,6 +39,8 @@ def plan_foreach(call: Call) -> Plan:
     # A tensor that the whole list shares, such as a learning rate or a clipping factor, is used whole.
     shared = [slot for slot in items.pop(None, []) if slot in call.tensors]
     layouts = {slot: call.sharded[slot]._layout for slot in shared if slot in call.sharded}
+    if not all(_has_one_owner(call, slots) for slots in items.values()):
+        return plan_owned(call) if len(items) == 1 else partial(_item_by_item, form)
     moves = [Move(slot, layout, layout.replicated()) for slot, layout in layouts.items() if not layout.is_whole]
     outputs, plain = [], []
     for slots in items.values():
@@ -50,6 +54,28 @@ def plan_foreach(call: Call) -> Plan:
     if name.startswith("_amp_"):
         return _with_shared_verdict(plan, [tensor._layout for tensor in call.sharded.values()])
     return _counting_writes(plan, {slot.position for slot in call.writes}) if call.writes else plan
+
+
+def _has_one_owner(call: Call, slots: list[Slot]) -> bool:
+    """Whether the item has no owners, or its tensors are all placed alike, so that each rank's parts fit."""
+    layouts = [call.sharded[slot]._layout if slot in call.sharded else None for slot in slots]
+    if not any(layout and layout.owner for layout in layouts):
+        return True
+    first = layouts[0]
+    return (first is not None and not first.is_pending) and all(
+        (layout.mesh, layout.placements, layout.shape) == (first.mesh, first.placements, first.shape)
+        if layout and not layout.is_whole
+        else not call.tensors[slot].ndim
+        for slot, layout in zip(slots, layouts, strict=True)
+    )
+
+
+def _item_by_item(form: Form, given: Sequence[Any], _: list[Any]) -> Any:
+    results = [
+        form.call(form.schema.op, [value[at : at + 1] if isinstance(value, list) else value for value in given])
+        for at in range(len(given[0]))
+    ]
+    return [item for result in results for item in result] if form.schema.returned else None
 
 
 def _counting_writes(plan: Plan, lists: set[Any]) -> Plan:
@@ -79,6 +105,8 @@ def _plan_item(call: Call, name: str, slots: list[Slot], shared: int) -> tuple[l
     first = layouts[0]
     like: Any
     alike = [x.is_whole if not x.shape else (x.placements, x.shape) == (first.placements, first.shape) for x in layouts]
+    if first.owner is not None:
+        return [], Output(mesh, first.placements, dict(enumerate(first.shape)), _Like(first), is_view=False)
     if all(alike) and not first.is_pending and (first.shape or not any(x.shape for x in layouts)):
         moves, placements, like = [], first.placements, _Like(first)
     else:
@@ -143,11 +171,11 @@ def _norms(name: str, self: list[Tensor], ord: float, dtype: torch.dtype | None 
     for index, x in enumerate(self):
         if isinstance(x, DTensor) and (0 < ord < math.inf or (ord == math.inf and x.numel())):
             layout = x._layout.settled()
-            axes = tuple(placement.is_shard() for placement in layout.placements)
+            axes = tuple(isinstance(placement, Shard | Owner) for placement in layout.placements)
             local = move(x._local_tensor, x._layout, layout)
-            buckets[layout.mesh, axes, x.dtype, x.device].append(
-                (index, local if local.numel() else local.new_zeros(1))
-            )
+            counts = layout.owner is None or layout.mesh.get_local_rank(layout.owner_axis) == layout.owner.ranks[0]
+            part = local if counts and local.numel() else local.new_zeros(1)
+            buckets[layout.mesh, axes, x.dtype, x.device].append((index, part))
         else:
             norm = torch.linalg.vector_norm(x, ord, dtype=dtype)
             norms[index] = norm**ord if powers else norm

@@ -36,7 +36,7 @@ def tensors_beside(op: Any, operands: list[Tensor], mark: Any) -> Iterator[Tenso
     for x in operands:
         if not isinstance(x, DTensor):
             yield x
-        elif x._data_parallel is None and x.device_mesh != mark.mesh:
+        elif x._data_parallel is None and x.device_mesh != mark.mesh and x._layout.owner is None:
             shared = set(x.device_mesh.group().ranks).intersection(mark.mesh.group().ranks)
             is_larger = joins_larger and x.ndim and x.device_mesh.size() > len(shared) == mark.mesh.size()
             if is_larger or (len(shared) == 1 and (mark.mesh.size() > 1 or x.device_mesh == mark.inner)):

@@ -14,6 +14,7 @@ from shardmesh.dtensor.autograd.plain_operands import keep_gradient_plain
 from shardmesh.dtensor.dispatch.call import Call, changed_at
 from shardmesh.dtensor.dispatch.execution import LocalPlan, Output, Plan, admit_plain
 from shardmesh.dtensor.dispatch.foreach import plan_foreach
+from shardmesh.dtensor.dispatch.owned import plan_owned
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.movement.route import route
 from shardmesh.dtensor.placements import LayoutError, Replicate, Shard
@@ -38,6 +39,8 @@ def _choose(call: Call) -> Plan:
     schema = call.schema
     if schema.is_foreach:
         return plan_foreach(call)
+    if not schema.is_view_in_place and any(tensor._layout.owner for tensor in call.sharded.values()):
+        return plan_owned(call)
     if any(tensor._layout.mesh != call.mesh for tensor in call.sharded.values()):
         return _across_meshes(call)
     if schema.is_view_in_place:

@@ -11,7 +11,7 @@ from shardmesh.collectives import functional
 from shardmesh.dtensor.layout import Layout, dense_strides, memory_order
 from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.movement.redistribute import arrange
-from shardmesh.dtensor.placements import LayoutError, Placement, Shard
+from shardmesh.dtensor.placements import LayoutError, Owner, Placement, Shard
 from shardmesh.dtensor.torch_private import is_fake
 
 _UNEVEN = "DTensor.from_local takes shards as even; for uneven ones, give it the global shape= or run_check=True"
@@ -21,6 +21,8 @@ def even_shape(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement])
     """The global shape if every rank's part has this one's shape, which the watchdog is asked to confirm."""
     shape = list(local.shape)
     for placement, size in zip(placements, mesh.shape, strict=True):
+        if isinstance(placement, Owner):
+            raise LayoutError(f"under {placement!r}, DTensor.from_local needs the global shape=")
         if isinstance(placement, Shard):
             shape[placement.dim] *= size
     if type(local) is Tensor or not is_fake(local):

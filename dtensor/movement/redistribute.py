@@ -12,7 +12,7 @@ from shardmesh.collectives import Group, functional
 from shardmesh.dtensor import debug_hooks
 from shardmesh.dtensor.layout import Layout, memory_order
 from shardmesh.dtensor.movement.route import Step, route
-from shardmesh.dtensor.placements import Partial, Shard
+from shardmesh.dtensor.placements import Owner, Partial, Placement, Shard
 
 
 def move(local: Tensor, source: Layout, target: Layout, *, borrow: bool = False) -> Tensor:
@@ -65,6 +65,10 @@ def identity(reduce_op: str, dtype: torch.dtype) -> bool | int | float:
 def _take_step(local: Tensor, step: Step) -> Tensor:
     group = step.before.mesh.group(step.axis)
     match step.before.placements[step.axis], step.after.placements[step.axis]:
+        case Owner() as old, new:
+            return _from_owners(local, old, new, step.after, group)
+        case _ if not step.after.is_held:
+            return local.new_zeros(step.after.local_shape)
         case Partial() as pending, Shard() as new:
             return _reduce_scatter(local, pending.reduce_op, new, group)
         case Partial() as pending, _:
@@ -79,6 +83,20 @@ def _take_step(local: Tensor, step: Step) -> Tensor:
             # One rank keeps the value: dividing it among the ranks would round it.
             return torch.full_like(local, identity(pending.reduce_op, local.dtype))
     return local
+
+
+def _from_owners(local: Tensor, old: Owner, new: Placement, after: Layout, group: Group) -> Tensor:
+    """A broadcast, or a send to each new owner."""
+    source, has_it = old.ranks[0], group.rank in old.ranks
+    local = local.contiguous() if has_it else local.new_zeros(after.local_shape)
+    if not isinstance(new, Owner):
+        return functional.broadcast(local, group, source)
+    for target in () if local.is_meta else sorted(set(new.ranks) - set(old.ranks)):
+        if group.rank == source:
+            group.send(local, target)
+        elif group.rank == target:
+            group.recv(local, source)
+    return local.clone() if after.is_held else local.new_zeros(after.local_shape)
 
 
 def _share(whole: Tensor, shard: Shard, parts: int, index: int) -> Tensor:

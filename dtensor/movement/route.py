@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shardmesh.dtensor.layout import Layout, SymbolicLayout
-from shardmesh.dtensor.placements import Placement, Replicate, Shard
+from shardmesh.dtensor.placements import Owner, Placement, Replicate, Shard
 from shardmesh.dtensor.torch_private import size_hint
 
 
@@ -22,6 +22,8 @@ class Step(NamedTuple):
     @property
     def collective(self) -> str | None:
         old, new = self.before.placements[self.axis], self.after.placements[self.axis]
+        if isinstance(old, Owner):
+            return "send" if isinstance(new, Owner) else "broadcast"
         if old.is_partial():
             return "reduce_scatter" if new.is_shard() else "all_reduce"
         if old.is_shard():
@@ -37,7 +39,7 @@ class Step(NamedTuple):
 
 
 def largest_shard_bytes(layout: Layout) -> int:
-    return math.prod(map(size_hint, layout.local_shape_at((0,) * layout.mesh.ndim))) * layout.dtype.itemsize
+    return math.prod(map(size_hint, layout.unowned().local_shape_at((0,) * layout.mesh.ndim))) * layout.dtype.itemsize
 
 
 def route(source: Layout, target: Layout) -> tuple[Step, ...]:
@@ -95,7 +97,11 @@ def _next_change(now: _State, goal: _State) -> tuple[int, Placement] | None:
             ready.append(wanted[len(stack)])
     differing = [axis for axis, placement in enumerate(now.placements) if placement != goal.placements[axis]]
     held = now.placements
+    owners = [(axis, goal.placements[axis]) for axis in differing if isinstance(goal.placements[axis], Owner)]
     changes: list[tuple[int, Placement]] = [
+        *(change for change in owners if isinstance(held[change[0]], Owner)),
+        *((axis, Replicate()) for axis in differing if isinstance(held[axis], Owner)),
+        *(change for change in owners if held[change[0]].is_replicate()),
         *(cut for cut in ready if held[cut[0]].is_replicate()),
         *(cut for cut in ready if held[cut[0]].is_partial()),
         *(cut for cut in ready if cut[0] in stale),

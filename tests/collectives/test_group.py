@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -254,3 +255,27 @@ def test_bad_arguments_raise_before_anything_is_sent(group):
             call()
     group.all_reduce(one := torch.ones(1))
     assert one.item() == 2
+
+
+@on_ranks(4, backends=ALL)
+def test_sends_and_receives_in_one_call_progress_together(group):
+    after, before = (group.rank + 1) % 4, (group.rank - 1) % 4
+    sends = [(seeded(1 << 18, seed=group.rank), after), (seeded(3, seed=group.rank), before), (seeded(2), after)]
+    outs = [torch.empty(1 << 18), torch.empty(3), torch.empty(2)]
+    for _ in range(2):
+        group.send_recv(sends, list(zip(outs, (before, after, before), strict=True)))
+        assert_close(outs, [seeded(1 << 18, seed=before), seeded(3, seed=after), seeded(2)])
+        outs = [torch.zeros_like(out) for out in outs]
+
+
+@on_ranks(4, backends=ALL)
+def test_a_receive_can_be_polled(group):
+    for _ in range(2):  # While the link connects, and afterwards.
+        out, sent = torch.zeros(5), seeded(5)
+        work = group.recv(out, 0, async_op=True) if group.rank == 1 else None
+        assert work is None or not work.is_completed()
+        group.barrier()
+        work = group.send(sent, 1, async_op=True) if group.rank == 0 else work
+        while work is not None and not work.is_completed():
+            time.sleep(0.001)
+        assert out.equal(sent) == (group.rank == 1)
