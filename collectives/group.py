@@ -196,9 +196,10 @@ class Group:
         if peer == self.rank:
             raise ValueError(f"rank {peer} cannot {kind} with itself as the peer; copy the tensor instead")
 
-    def _pass(self, kind: str, tensors: list[Tensor], peer: int, async_op: bool) -> Work:
+    def _pass(self, kind: str, tensors: list[Tensor], peer: int, async_op: bool, is_control: bool = False) -> Work:
+        """As with `exchange`, observers do not see control traffic."""
         for tensor in tensors:
-            for observer in tuple(observers):
+            for observer in () if is_control else tuple(observers):
                 observer(Record(kind, self, tensor.nbytes))
             if self._job.dry and kind == "recv":
                 as_bytes(tensor).zero_()
@@ -206,7 +207,7 @@ class Group:
         # communicator's calls in turn, so a send there would hold up the receive that lets the peer get to it.
         ends = (self.rank, peer) if kind == "send" else (peer, self.rank)
         link = group_of(self._job, tuple(self.ranks[end] for end in ends), f"{self._label}/send")
-        if is_profiling():
+        if is_profiling() and not is_control:
             with ProfilerRanges.around(kind, self, sum(tensor.nbytes for tensor in tensors)):
                 return link._transfer(tensors, async_op)
         return link._transfer(tensors, async_op)

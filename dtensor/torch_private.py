@@ -39,6 +39,7 @@ _MARK_NAME = "TESTING_ONLY_GenericWrapper"
 _MARK_KEY = torch._C._dispatch_key_parse(_MARK_NAME)  # type: ignore[arg-type]
 _MARK = torch._C.DispatchKeySet(_MARK_KEY)
 _marked_libraries: dict[str, torch.library.Library] = {}
+_function_watchers: list[Callable[[Any, Any, Any], Any]] = []
 
 
 def size_hint(size: Any) -> int:
@@ -239,6 +240,9 @@ def before_autograd_on_marked(
 
     @never_compile
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for see in _function_watchers:
+            if (result := see(function, args, kwargs)) is not NotImplemented:
+                return result
         for value in args:
             # The ops of compiled code came to `run_op` as it was traced.
             if type(value) is wrapper and value._data_parallel is not None and not hasattr(function, "_aot_id"):
@@ -246,6 +250,12 @@ def before_autograd_on_marked(
         return super(base, function).apply(*args, **kwargs)
 
     base.apply = classmethod(apply)
+
+
+def around_functions(see: Callable[[Any, Any, Any], Any]) -> None:
+    """Once tensors are marked, `see(function, args, kwargs)` may run a custom autograd function, or say NotImplemented."""
+    if see not in _function_watchers:
+        _function_watchers.append(see)
 
 
 @cache

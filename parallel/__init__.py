@@ -13,6 +13,7 @@ from shardmesh.parallel.fsdp import (
 )
 from shardmesh.parallel.graphs import capture
 from shardmesh.parallel.loading.loader import DataLoader
+from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
 from shardmesh.parallel.tensor.loss import loss_parallel
 from shardmesh.parallel.tensor.plan import parallelize_module
@@ -38,6 +39,7 @@ __all__ = [
     "OffloadPolicy",
     "ParallelStyle",
     "ParameterParallel",
+    "PipelineSchedule",
     "PlanError",
     "PrepareModuleInput",
     "PrepareModuleInputOutput",

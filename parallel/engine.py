@@ -7,6 +7,7 @@ subclass; the C++ engine behind it stays the same.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -37,15 +38,17 @@ Watcher = Callable[[Request], Callable[[Any], None] | None]
 class _Engine(_TorchEngine):
     around: Callable[[Request, Run], Any] | None = None
     watchers: tuple[Watcher, ...] = ()
+    outside: Callable[[Request], AbstractContextManager[None]] | None = None
 
     @never_compile
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         request = Request(*args, **kwargs)
         is_outermost = not (in_backward() or torch.compiler.is_compiling())
-        endings = [watcher(request) for watcher in self.watchers] if is_outermost else []
-        result = self._run(request) if self.around is None else self.around(request, self._run)
-        for ending in filter(None, endings):
-            ending(result)
+        with self.outside(request) if self.outside is not None and is_outermost else nullcontext():
+            endings = [watcher(request) for watcher in self.watchers] if is_outermost else []
+            result = self._run(request) if self.around is None else self.around(request, self._run)
+            for ending in filter(None, endings):
+                ending(result)
         return result
 
     def _run(self, request: Request) -> Any:
@@ -61,6 +64,11 @@ def _engine() -> _Engine:
 def run_backward_through(around: Callable[[Request, Run], Any]) -> None:
     """Have `around(request, run)` make each run of the engine, nested ones too. It is FSDP's."""
     _engine().around = around
+
+
+def run_backward_inside(outside: Callable[[Request], AbstractContextManager[None]]) -> None:
+    """Enter `outside(request)` around each outermost run of the engine and all that watch it. It is the pipeline's."""
+    _engine().outside = outside
 
 
 def watch_backward(watcher: Watcher) -> None:

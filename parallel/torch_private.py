@@ -46,7 +46,7 @@ def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 def has_saved_tensor_hooks() -> bool:
     """In a backward pass, non-reentrant checkpointing recomputes under such hooks, and the reentrant kind does not."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return _saving_hooks() is not None
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -135,6 +135,15 @@ def would_only_accumulate(leaf: torch.Tensor, hooks: int = 0) -> bool:
 def renumber(node: Any, number: int) -> None:
     """Have the engine take a node as if it had been made at that number."""
     node._set_sequence_nr(number)
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def refuse_pointer(tensor: torch.Tensor) -> None:
+    """Make native code that asks for a wrapper's memory raise, where it would get a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
 
 
 def writes_first_argument(op: Any) -> bool:
@@ -248,6 +257,58 @@ def without_modes() -> Iterator[None]:
         for context in (untraced(), torch._C._DisableAutocast(), torch.inference_mode(False)):
             stack.enter_context(context)  # type: ignore[arg-type]
         yield
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_checkpointing() -> bool:
+    """Whether the forward of one of torch's non-reentrant checkpoints is running."""
+    return (hooks := _saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+@contextmanager
+def _without_saving_hooks(is_unwanted: Callable[[], bool]) -> Iterator[None]:
+    with ExitStack() as stack:
+        while _saving_hooks() is not None and is_unwanted():
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *_saving_hooks())
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        yield
+
+
+def outside_checkpoint() -> AbstractContextManager[None]:
+    """What runs inside saves its tensors as if there were no checkpoint around it."""
+    return _without_saving_hooks(is_checkpointing) if is_checkpointing() else nullcontext()
+
+
+class ThreadState:
+    """The modes, autocast and hooks on saved tensors that this thread has now."""
+
+    def __init__(self) -> None:
+        self._functions, self._dispatches = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        self._hooks = _saving_hooks()
+        self._casts = {
+            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")
+        }
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Leave for a while what has been entered since."""
+        with ExitStack() as stack:
+            while torch._C._len_torch_function_stack() > self._functions:
+                stack.enter_context(torch.overrides._pop_mode_temporarily())
+            while torch._C._len_torch_dispatch_stack() > self._dispatches:
+                stack.enter_context(torch.utils._python_dispatch._pop_mode_temporarily())
+            stack.enter_context(_without_saving_hooks(lambda: _saving_hooks() != self._hooks))
+            stack.callback(ThreadState()._set_autocast)
+            self._set_autocast()
+            yield
+
+    def _set_autocast(self) -> None:
+        for kind, (is_on, dtype) in self._casts.items():
+            torch.set_autocast_enabled(kind, is_on)
+            torch.set_autocast_dtype(kind, dtype)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardmesh.dtensor.nested import NEVER_ENTERED, Walk, entries, put, rebuilt
@@ -33,12 +34,16 @@ class Contents:
         tensors: Each once, in order.
         form: Equal for values that differ only in their tensors and in numbers other than zero.
         places: Each tensor as often as it is held, with the outermost object around it that is no plain container.
+        numbers: What `form` leaves out of the numbers, and the dtypes and slices.
+        containers: The ids of the containers and objects that can be written to.
     """
 
     def __init__(self, value: Any) -> None:
         self.tensors: list[Tensor] = []
         self.places: list[tuple[Tensor, Any]] = []
         self.form: list[Any] = []
+        self.numbers: list[Any] = []
+        self.containers: set[int] = set()
         self._seen: dict[int, int] = {}
         self._visit(value, None)
 
@@ -48,6 +53,7 @@ class Contents:
             self.places.append((value, holder))
         if kind in _SCALARS:
             self.form.append(value if kind is str or value is None else bool(value))
+            self.numbers.append(value)
         elif id(value) in self._seen:
             self.form.append((self._seen[id(value)],))
         elif isinstance(value, Tensor):
@@ -58,6 +64,10 @@ class Contents:
             parts = _parts(value) or {}
             if kind is not tuple:
                 self._seen[id(value)] = len(self.form)
+            if isinstance(value, slice | torch.dtype):
+                self.numbers.append(repr(value))
+            elif not isinstance(value, (tuple, *NEVER_ENTERED)):
+                self.containers.add(id(value))
             self.form.append((kind, *parts))
             is_container = holder is not None or isinstance(value, tuple | list | Mapping)
             for part in parts.values():

@@ -33,7 +33,7 @@ def count_flops(trace: Trace, rows: int, length: int) -> Flops:
     trained = frozen = attention = 0.0
     causal = {op.call for op in trace.ops if op.name == "tril" or getattr(op.call.module, "is_causal", None) is True}
     for op in trace.ops:
-        if flops := _flops(op):
+        if flops := flops_of(op):
             weights = [weight for x in op.inputs if len(x.shape) > 1 and (weight := weight_behind(x))]
             if not weights:
                 attention += flops / 2 if op.call in causal or op.arguments.get("is_causal") else flops
@@ -45,7 +45,7 @@ def count_flops(trace: Trace, rows: int, length: int) -> Flops:
     return Flops(trained / tokens, frozen / tokens, attention / tokens / max(length, 1))
 
 
-def _flops(op: Op) -> int:
+def flops_of(op: Op) -> int:
     if op.name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"):
         left = op.inputs[op.name in ("addmm", "baddbmm")]
         return 2 * math.prod(op.outputs[0].shape) * left.shape[-1]

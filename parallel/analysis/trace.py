@@ -135,7 +135,7 @@ class Trace(DispatchMode):
                 is_layer = module is not self.module and next(module.parameters(recurse=False), None) is not None
                 stack.enter_context(module.register_forward_pre_hook(self._opener(name), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(self._close, prepend=is_layer))
-            with _leaving_no_garbage(), _Watching(self), self:
+            with leaving_no_garbage(), _Watching(self), self:
                 result = self.module(*args, **kwargs)
             cached |= set(map(id, _in_caches([result, *((call.arguments, call.result) for call in self.calls)])))
             cached |= {id(private.base_of(x)) for x in self._values if id(x) in cached}
@@ -144,13 +144,9 @@ class Trace(DispatchMode):
         return self
 
     def _take_from_lists(self, cached: set[int]) -> None:
-        """Code that collects auxiliary losses in a global list must not find a trace's among them."""
-        if tensors := tuple(x for x, value in self._values.items() if value.maker and id(x) not in cached):
-            items = (*tensors, *(holder for holder in gc.get_referrers(*tensors) if type(holder) is tuple))
-            self.logs = [holder for holder in gc.get_referrers(*items) if type(holder) is list]
-            ids = set(map(id, items))
-            for log in self.logs:
-                log[:] = [item for item in log if id(item) not in ids]
+        self.logs = take_from_lists(
+            tuple(x for x, value in self._values.items() if value.maker and id(x) not in cached)
+        )
 
     @property
     def ops(self) -> list[Op]:
@@ -205,6 +201,17 @@ class Trace(DispatchMode):
         return result
 
 
+def take_from_lists(tensors: tuple[torch.Tensor, ...]) -> list[list[Any]]:
+    """Code that collects auxiliary losses in a global list must not find a trace's among them. Returns those lists."""
+    if not tensors:
+        return []
+    items = (*tensors, *(holder for holder in gc.get_referrers(*tensors) if type(holder) is tuple))
+    logs, ids = [holder for holder in gc.get_referrers(*items) if type(holder) is list], set(map(id, items))
+    for log in logs:
+        log[:] = [item for item in log if id(item) not in ids]
+    return logs
+
+
 class _Watching(TorchFunctionMode):
     """Notes the methods that read a tensor without an op."""
 
@@ -221,7 +228,7 @@ class _Watching(TorchFunctionMode):
 
 
 @contextmanager
-def _leaving_no_garbage() -> Iterator[None]:
+def leaving_no_garbage() -> Iterator[None]:
     """Afterwards a tensor that was made inside is alive only if the model's code kept it."""
 
     def alias(x: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -25,8 +25,21 @@ SMALL = 1 << 16
 _REPLACED = ("forward", "generate", "__getstate__")
 
 
-def bare_twin(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
-    """The twin is in float32, and has no styles, no sharding and no hooks but those that compute a weight.
+def _on_meta(parameter: Tensor) -> Tensor:
+    return nn.Parameter(blank(parameter.shape, parameter.dtype), parameter.requires_grad)
+
+
+def _small_copy(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, DTensor) or tensor.requires_grad else like(tensor)
+
+
+def bare_twin(
+    module: nn.Module,
+    others: Iterable[nn.Module],
+    of_parameter: Callable[[Tensor], Tensor] = _on_meta,
+    of_tensor: Callable[[Tensor], Tensor] = _small_copy,
+) -> nn.Module:
+    """The twin has no styles, no sharding and no hooks but those that compute a weight. By default it is in float32.
 
     References to `others`, the modules around it, are kept as they are.
     """
@@ -34,7 +47,7 @@ def bare_twin(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
     for inner in module.modules():
         memo[id(inner)] = object.__new__(getattr(inner, "_fsdp_plain_class", type(inner)))
         for parameter in inner.parameters(recurse=False):
-            memo[id(parameter)] = nn.Parameter(blank(parameter.shape, parameter.dtype), parameter.requires_grad)
+            memo[id(parameter)] = of_parameter(parameter)
     for inner in module.modules():
         twin = memo[id(inner)]
         nn.Module.__init__(twin)
@@ -44,7 +57,7 @@ def bare_twin(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
             state |= {} if vars(inner).keys() & {"_parallel_style", "_parallel_matmul"} else {"forward": forward}
         for tensor in found(state):
             if id(tensor) not in memo:
-                memo[id(tensor)] = tensor if isinstance(tensor, DTensor) or tensor.requires_grad else like(tensor)
+                memo[id(tensor)] = of_tensor(tensor)
         vars(twin).update(copy.deepcopy(state, memo))
         for key, hook in private.hook_tables(inner)["forward_pre"].items():
             if type(hook).__module__.startswith("torch.nn.utils."):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.fsdp.unit import Unit
@@ -19,7 +20,7 @@ class AccumulationScope:
 
     def __init__(self, units: Sequence[Unit]) -> None:
         self.units = units
-        self._before = [{name: getattr(unit.settings, name) for name in _CHANGED} for unit in units]
+        self._before = {unit: {name: getattr(unit.settings, name) for name in _CHANGED} for unit in units}
 
     def __enter__(self) -> AccumulationScope:
         self._settle()
@@ -34,17 +35,35 @@ class AccumulationScope:
         for unit in kept:
             vars(unit.settings).update(dict.fromkeys(_CHANGED, False))
 
-    def release(self) -> None:
-        """Before the last backward pass."""
-        for unit, before in zip(self.units, self._before, strict=True):
-            vars(unit.settings).update(before, reduce_scatter=True, all_reduce=True)
+    def keep_gathered(self) -> None:
+        """After a forward pass that another may follow. A kept unit is then gathered only once."""
+        for unit in self.units:
+            if unit.is_gathered and not (unit.is_pinned or unit.settings.reshard_after_backward):
+                schedule.pin(unit)
+
+    @contextmanager
+    def without_gathering(self) -> Iterator[None]:
+        """For a backward pass that reads no weights."""
+        units = [unit for unit in self.units if unit.settings.unshard_in_backward]
+        try:
+            for unit in units:
+                unit.settings.unshard_in_backward = False
+            yield
+        finally:
+            for unit in units:
+                unit.settings.unshard_in_backward = True
+
+    def release(self, units: Iterable[Unit]) -> None:
+        """Before the last backward pass through these."""
+        for unit in units:
+            vars(unit.settings).update(self._before[unit], reduce_scatter=True, all_reduce=True)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error is not None:
             schedule.reset(*self.units)
         else:
             self._settle()
-        for unit, before in zip(self.units, self._before, strict=True):
+        for unit, before in self._before.items():
             vars(unit.settings).update(before, keeps_casts=False)
             if unit.is_pinned and before["reshard_after_backward"]:  # The last micro-batch did not use it.
                 unit.release()

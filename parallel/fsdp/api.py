@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,7 @@ from shardmesh.parallel.fsdp import state_dict
 from shardmesh.parallel.fsdp.module import FSDPModule, sharded_class
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, Settings
 from shardmesh.parallel.fsdp.schedule import schedule
-from shardmesh.parallel.fsdp.slots import Sharding, Slot, claim_slots, members_of, slots_of
+from shardmesh.parallel.fsdp.slots import Owners, Sharding, Slot, claim_slots, members_of, slots_of
 from shardmesh.parallel.fsdp.unit import Unit
 
 PlacementFn = Callable[[nn.Parameter], Shard | None]
@@ -61,15 +61,30 @@ def fully_shard(
         if not isinstance(policy, kind):
             raise TypeError(f"{name}_policy is a {kind.__name__} of shardmesh.parallel; got {policy!r}")
     settings = Settings(mp_policy, offload_policy, _checked_reshard(reshard_after_forward, mesh))
+    make_unit(modules, mesh, settings, shard_placement_fn, ignored_params or ())
+    return module
+
+
+def make_unit(
+    modules: list[nn.Module],
+    mesh: DeviceMesh,
+    settings: Settings,
+    placement_fn: PlacementFn | None = None,
+    ignored: Iterable[Tensor] = (),
+    owners: Mapping[tuple[nn.Module, str], Owners] | None = None,
+) -> None:
+    """`fully_shard` after its checks. In a pipeline, `owners` has the stages for each module's each parameter."""
     members = dict(members_of(modules))
-    found = _find_parameters(members, ignored_params or ())
+    found = _find_parameters(members, ignored)
     # Everything that can fail comes before the first change to the module.
     plans: dict[int, Sharding] = {}
     for path, (owner, name, parameter) in found.items():
         if id(parameter) not in plans:
             tied = vars(parameter).get("_fsdp_sharding")  # An earlier unit may have split it for another module.
             known = slot.sharding if (slot := slots_of(owner).get(name)) else tied
-            plans[id(parameter)] = _plan(path, parameter, known, mesh, shard_placement_fn, offload_policy)
+            plans[id(parameter)] = _plan(
+                path, parameter, known, mesh, placement_fn, settings.offload, owners[owner, name] if owners else None
+            )
     slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
     _move_buffers(members.values(), mesh.device)
 
@@ -85,7 +100,6 @@ def fully_shard(
         each.__class__ = sharded_class(type(each))  # type: ignore[arg-type]
         if hasattr(each, "generate"):
             private.announce_sharding(each)
-    return module
 
 
 def _checked_modules(given: Any) -> list[nn.Module]:
@@ -150,6 +164,7 @@ def _plan(
     mesh: DeviceMesh,
     placement_fn: PlacementFn | None,
     offload: OffloadPolicy,
+    owners: Owners | None,
 ) -> Sharding:
     if known is not None:
         if known.mesh != mesh or known.offload != offload:
@@ -172,7 +187,9 @@ def _plan(
         if not -max(ndim, 1) <= placement.dim < max(ndim, 1):
             raise ValueError(f"shard_placement_fn gave {placement!r} for {path!r}, which has {ndim} dims")
     try:
-        return Sharding.plan(parameter, mesh, (placement.dim if placement else 0) % ndim if ndim else None, offload)
+        return Sharding.plan(
+            parameter, mesh, (placement.dim if placement else 0) % ndim if ndim else None, offload, owners
+        )
     except LayoutError as error:
         if not isinstance(parameter, DTensor):
             raise

@@ -16,7 +16,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -97,6 +97,7 @@ class Schedule:
         # Those that an optimizer's step concerns: they are kept gathered, or hold gradients back.
         self.waiting_for_step: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self.hears_optimizers = False
+        self.is_busy = False  # Its own ops on parameters are none of the model's.
 
     @property
     def is_between_passes(self) -> bool:
@@ -108,26 +109,42 @@ class Schedule:
     @dynamo.never_compile
     def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Casts | None, Any, Any]:
         """Before a unit's forward. `more_follow` says that another module of the unit should be called next."""
-        if self.backwards:
-            order = self._backward_order(unit)
-        else:
-            if not self.running:
-                self._begin_forward(unit)
-            assert self.forward_order is not None
-            order = self.forward_order
-            self._refresh(unit)
         call = Call(unit, self.running[-1] if self.running else None, more_follow)
-        call.root.family[unit] = None
         precision, casts = unit.settings.precision, None
         if precision.param_dtype and precision.cast_forward_inputs and may_cast(precision.param_dtype, args, kwargs):
             casts = Casts(precision.param_dtype, (args, kwargs))
             args, kwargs = casts.arguments
-        if not unit.is_planned:
-            unit.refresh()
-        call.more_follow |= self._acquire(unit, order, call.root)
-        call.plan, call.first_node = unit.plan, self.timelines.own.switch_to(call)
-        self.running.append(call)
+        self._start(call)
         return call, casts, args, kwargs
+
+    def _start(self, call: Call) -> None:
+        unit, self.is_busy = call.unit, True
+        try:
+            if not (self.backwards or self.running):
+                self._begin_forward(unit)
+            order = self._backward_order(unit) if self.backwards else self.forward_order
+            if not self.backwards:
+                self._refresh(unit)
+            call.root.family[unit] = None
+            if not unit.is_planned:
+                unit.refresh()
+            call.more_follow |= self._acquire(unit, order, call.root)  # type: ignore[arg-type]
+        finally:
+            self.is_busy = False
+        call.plan, call.first_node, call.end = unit.plan, self.timelines.own.switch_to(call), -1
+        self.running.append(call)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside, the running forward counts as ended, so that others and backward passes can run."""
+        calls = list(self.running)
+        for call in reversed(calls):
+            self.leave(call, None, (), None)
+        try:
+            yield
+        finally:
+            for call in calls:
+                self._start(call)
 
     def _begin_forward(self, root: Unit) -> None:
         forget_gathered()
@@ -171,7 +188,7 @@ class Schedule:
     @dynamo.never_compile
     def leave(self, call: Call, casts: Casts | None, given: Any, output: Any, failed: bool = False) -> Any:
         """After a unit's forward on the arguments `given`. Returns the output to pass on."""
-        unit = call.unit
+        unit, self.is_busy = call.unit, True
         try:
             if failed:
                 return None
@@ -193,6 +210,7 @@ class Schedule:
                 self._after_forward(call)
                 if not self.running:
                     self._end_forward(unit)
+            self.is_busy = False
 
     def _set_aside(self, unit: Unit) -> None:
         if not unit.users:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardmesh.dtensor import DeviceMesh, DTensor, Replicate, Shard
+from shardmesh.dtensor import DeviceMesh, DTensor, Owner, Replicate, Shard
 from shardmesh.dtensor.autograd.averaging import DataParallel
 from shardmesh.dtensor.dispatch.data_parallel import gather, mark_weight
 from shardmesh.dtensor.layout import Layout
@@ -29,6 +29,13 @@ if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit
 
 
+class Owners(NamedTuple):
+    """The stages of a pipeline that hold a parameter. Stage `s` is on rank `s` of `mesh`, counted round and round."""
+
+    mesh: DeviceMesh
+    stages: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Sharding:
     """How one parameter is split. Tied slots share one, also across units.
@@ -37,7 +44,7 @@ class Sharding:
         mesh: The data-parallel mesh.
         dim: The dim that its last axis splits; None for a scalar, which every rank keeps.
         gathered: The parameter's layout before `fully_shard`, if it was a DTensor.
-        layout: The layout of the shards: the axes of `mesh`, then those of `gathered`.
+        layout: The layout of the shards: the axes of `mesh`, then those of `gathered`, then that of `owners`.
     """
 
     mesh: DeviceMesh
@@ -46,9 +53,12 @@ class Sharding:
     layout: Layout
     offload: OffloadPolicy
     slots: list[Slot] = field(default_factory=list)
+    owners: Owners | None = None
 
     @staticmethod
-    def plan(parameter: Tensor, mesh: DeviceMesh, dim: int | None, offload: OffloadPolicy) -> Sharding:
+    def plan(
+        parameter: Tensor, mesh: DeviceMesh, dim: int | None, offload: OffloadPolicy, owners: Owners | None
+    ) -> Sharding:
         gathered = parameter._layout if isinstance(parameter, DTensor) else None
         inner = gathered.placements if gathered else ()
         placements: list[Placement] = [Replicate()] * mesh.ndim
@@ -56,9 +66,11 @@ class Sharding:
             # We cut last: each rank's shard is a run of the rows that tensor parallelism left to it.
             before = [p.order + 1 for p in inner if isinstance(p, Shard) and p.dim == dim]
             placements[-1] = Shard(dim, order=max(before, default=0))
-        joint = DeviceMesh._concatenate([mesh, gathered.mesh]) if gathered else mesh
-        layout = Layout.of(joint, (*placements, *inner), parameter.shape, parameter.dtype)
-        return Sharding(mesh, dim, gathered, layout, offload)
+        meshes = [mesh, *(each.mesh for each in (gathered, owners) if each is not None)]
+        last = [Owner([stage % owners.mesh.size() for stage in owners.stages])] if owners else []
+        joint = DeviceMesh._concatenate(meshes) if meshes[1:] else mesh
+        layout = Layout.of(joint, (*placements, *inner, *last), parameter.shape, parameter.dtype)
+        return Sharding(mesh, dim, gathered, layout, offload, owners=owners)
 
     @property
     def device(self) -> torch.device:
@@ -88,7 +100,9 @@ class Sharding:
     def first_shard(self, parameter: Tensor) -> nn.Parameter:
         """The parameter that replaces the one this was planned for. Replicas take their first rank's values."""
         local = self.own_part(local_of(parameter).detach())
-        if not local.is_meta and (self.dim is None or self.mesh.ndim == 2):
+        if not self.layout.is_held:
+            local = local.new_zeros(self.layout.local_shape)
+        elif not local.is_meta and (self.dim is None or self.mesh.ndim == 2):
             local = local.to(self.mesh.device, memory_format=torch.contiguous_format, copy=True)
             self.mesh.group(None if self.dim is None else 0).broadcast(local)
         sharded = private.as_parameter(self._keep(local, self.layout), parameter.requires_grad)

@@ -168,6 +168,7 @@ class Unit:
         for name, slot in named:
             self._check(name, slot)
             slot.claim()
+        named = [(name, slot) for name, slot in named if slot.sharding.layout.is_held]
         ties = _grouped(named, lambda item: id(item[1].sharded()))
         precision = self.settings.precision
         self.entries = [Entry(tied[0][0], [slot for _, slot in tied], precision, self.is_exact) for tied in ties]
@@ -381,6 +382,12 @@ class Unit:
             reducer.partial = None
         self.owes_reduction = False
         self.mark_gradients()
+
+
+def slot_behind(tensor: Tensor) -> Slot | None:
+    """A slot whose shard or gathered parameter this is."""
+    unit = ref() if (ref := _owners.get(id(tensor))) else None
+    return holder_of(tensor) if unit is None else next((slot for slot, x in unit._places if x is tensor), None)
 
 
 def owners_of(tensors: Iterable[Tensor]) -> list[Unit]:

@@ -62,7 +62,8 @@ class _ProductForward(RowsForward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         places = [name.rpartition(".") for name in self.weights]
         weights = [getattr(self.program.model.get_submodule(owner), name, None) for owner, _, name in places]
-        with _LazyProducts(weights, self.program, scope.is_local):
+        mode, pipeline = _LazyProducts(weights, self.program, scope.is_local), self.program.pipeline
+        with mode if pipeline is None else pipeline.seeing_values(mode):
             return super().run(args, kwargs)
 
 

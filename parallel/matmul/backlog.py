@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from shardmesh.parallel import torch_private as private
@@ -33,6 +34,16 @@ class Backlog:
     def __init__(self) -> None:
         self._jobs: list[Job] = []
         self._pass = -1
+        self.put_off: list[Any] | None = None  # If it is a list, the layers' calls leave their jobs there instead.
+
+    @contextmanager
+    def putting_off(self, is_on: bool) -> Iterator[list[Any]]:
+        """Backward passes inside leave the weights' gradients to `finish_weights`, which takes this list."""
+        self.put_off = (calls := []) if is_on else None
+        try:
+            yield calls if is_on else []
+        finally:
+            self.put_off = None
 
     def _waiting(self) -> list[Job]:
         now = private.backward_pass()

@@ -28,10 +28,17 @@ from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
 
 
 def replace_matmuls(
-    layers: Sequence[tuple[nn.Module, Projection]], mesh: DeviceMesh, product: Product, gradient: torch.dtype | None
+    layers: Sequence[tuple[nn.Module, Projection]],
+    mesh: DeviceMesh,
+    product: Product,
+    gradient: torch.dtype | None,
+    puts_off: bool = False,
 ) -> None:
-    """For like layers that read one input, in the order of their calls. Their weights get gradients of this dtype."""
-    step = _Multiply(mesh, product, layers[0][1].out_dim, gradient)
+    """For like layers that read one input, in the order of their calls. Their weights get gradients of this dtype.
+
+    With `puts_off`, they are replaced also where nothing else is gained than that those gradients can wait.
+    """
+    step = _Multiply(mesh, product, layers[0][1].out_dim, gradient, puts_off)
     for at, (module, _) in enumerate(layers):
         vars(module)["_parallel_matmul"] = _Matmul(step, layers[at][1], tuple(layers[at + 1 :]))
         if not is_styled(module):
@@ -96,6 +103,7 @@ class _Multiply(Step):
     product: Product
     out_dim: int
     gradient: torch.dtype | None
+    puts_off: bool = False
 
     def run(self, key: str | None, x: Tensor, *parameters: Any) -> Tensor:
         """`key` is that of the layer's style. `parameters` are its weight and bias, then those of later layers."""
@@ -147,7 +155,7 @@ class _Multiply(Step):
     def _columns(self, style: Columns, x: Tensor, weights: Any, biases: Any, dtype: torch.dtype) -> list[Tensor] | None:
         way, ranks = move_of(x, self.mesh, style.given, WHOLE), self.mesh.size()
         dim = _split_positions(way, way.source)
-        if dim is None and type(self.product) is Product:
+        if dim is None and type(self.product) is Product and not self.puts_off:
             return None
         biases = [None if bias is None else move_of(bias, self.mesh, WHOLE, None)(bias, True) for bias in biases]
         if dim is None:
@@ -161,7 +169,7 @@ class _Multiply(Step):
         shape = (*x.shape[:-1], weight.shape[self.out_dim])
         way, ranks = style.way_out(shape, dtype), self.mesh.size()
         dim = _split_positions(way, way.target)
-        if dim is None and type(self.product) is Product:
+        if dim is None and type(self.product) is Product and not self.puts_off:
             return None
         x, plain = style.enter(x, weight), style.plain and way.can_be_plain
         if dim is None:

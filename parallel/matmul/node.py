@@ -52,6 +52,7 @@ class Linears:
     exchange: Literal["gather", "scatter"] | None = None
     group: Any = None
     jobs: list[tuple[list[int], Job]] = field(default_factory=list)  # Each with the places of its weights.
+    is_put_off: bool = False  # Until after the backward pass.
 
     def __call__(self, x: Tensor, biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         token = _apply_weights(self, *self.weights)
@@ -82,6 +83,9 @@ class _Weights(torch.autograd.Function):
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         call = ctx.call
         gradients: list[Tensor | None] = [None] * len(call.weights)
+        if call.is_put_off and backlog.put_off is not None:
+            backlog.put_off.append((call, private.number_of(ctx)))
+            return None, *gradients
         jobs, call.jobs = call.jobs, []
         for places, job in jobs:
             for at, local in zip(places, job.take(), strict=False):
@@ -122,6 +126,16 @@ class _Outputs(torch.autograd.Function):
 
 
 _apply_weights, _apply_outputs = private.direct_apply(_Weights), private.direct_apply(_Outputs)
+
+
+def finish_weights(put_off: list[tuple[Linears, int]]) -> None:
+    """A backward pass of the jobs alone. Their nodes get their old numbers, by which FSDP knows whose they are."""
+    tokens = []
+    for call, number in put_off:
+        tokens.append(token := _apply_weights(call, *call.weights))
+        private.renumber(token.grad_fn, number)
+    if tokens:
+        torch.autograd.backward(tokens, [token.detach() for token in tokens])
 
 
 def _outputs(
@@ -216,7 +230,9 @@ class _Backward:
         if is_narrow and len(runs) == len(self.used) and not call.out_dim:
             runs = [(self.used, grad)]
         call.jobs = [(at, Job(partial(_weight_gradients, call, at, part, x), call.width(at))) for at, part in runs]
-        return [job for _, job in call.jobs]
+        can_wait = not (is_traced(grad.data) or torch.is_grad_enabled()) and all(x.is_leaf for x in call.weights)
+        call.is_put_off = backlog.put_off is not None and can_wait
+        return [] if call.is_put_off else [job for _, job in call.jobs]
 
 
 def _weight_gradients(call: Linears, places: list[int], grad: Operand, x: Callable[[], Operand]) -> Sequence[Tensor]:

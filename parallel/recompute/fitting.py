@@ -34,7 +34,12 @@ class Fitter:
         self.free_bytes = free_bytes
         self._measures: dict[nn.Module, _Measure] = {}
         self._room = 0
+        self._forwards = 1
         self.kept = 0.0  # Since the last backward pass.
+
+    def share(self, forwards: int) -> None:
+        """Before one of several forwards whose activations are held at one time."""
+        self._forwards, self.kept = forwards, 0.0
 
     def recomputes(self, block: nn.Module, size: int, call: RepeatableCall, group: Group | None) -> bool:
         """A call that is larger than any before is run once more to be measured, and is recomputed."""
@@ -50,8 +55,10 @@ class Fitter:
         measures, mine = self._measures.values(), self._measures[block]
         scale = size / max(mine.size, 1)
         # A recomputed block needs its own activations, and as much again for their gradients.
-        reserve = scale * (2 * max(each.saved for each in measures) + sum(each.inputs for each in measures))
-        if self.kept + scale * mine.saved + reserve > self._room:
+        reserve = scale * (
+            2 * max(each.saved for each in measures) + self._forwards * sum(each.inputs for each in measures)
+        )
+        if (self.kept + scale * mine.saved) * self._forwards + reserve > self._room:
             return True
         self.kept += scale * mine.saved
         return False

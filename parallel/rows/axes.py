@@ -14,7 +14,7 @@ from shardmesh.dtensor.mesh import resolve_mesh
 from shardmesh.parallel.errors import NotBuiltError, PlanError
 
 NAMES = ("pp", "dp_replicate", "dp", "cp", "tp")
-_NOT_BUILT = {"pp": "pipeline", "cp": "context"}
+_NOT_BUILT = {"cp": "context"}
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,15 @@ class Axes:
         data: The axes that split a batch's rows: `dp`, after `dp_replicate` if that has several ranks.
         tensor: The axis `tp`, if it has several ranks.
         joint: Both. Activations live on it between modules, as split weights do.
+        pipeline: The axis `pp`, if it has several ranks. The slices above are those of this rank's stages.
+        everyone: All of them.
     """
 
     data: DeviceMesh
     tensor: DeviceMesh | None
     joint: DeviceMesh
+    pipeline: DeviceMesh | None
+    everyone: DeviceMesh
 
     @staticmethod
     def of(mesh: DeviceMesh) -> Axes:
@@ -46,8 +50,15 @@ class Axes:
             names = [name for name in wanted if name == "dp" or len(steps.get(name, ())) > 1]
             return mesh._derive([steps.get(name, (0,)) for name in names], names)
 
-        tensor = sliced("tp") if len(steps.get("tp", ())) > 1 else None
-        return Axes(sliced("dp_replicate", "dp"), tensor, sliced("dp_replicate", "dp", "tp"))
+        tensor, pipeline = (sliced(name) if len(steps.get(name, ())) > 1 else None for name in ("tp", "pp"))
+        data, joint = sliced("dp_replicate", "dp"), sliced("dp_replicate", "dp", "tp")
+        return Axes(data, tensor, joint, pipeline, sliced("pp", "dp_replicate", "dp", "tp"))
+
+    @cached_property
+    def one_share(self) -> DeviceMesh | None:
+        """The ranks that work on this rank's share of a batch, if there are others."""
+        meshes = [mesh for mesh in (self.pipeline, self.tensor) if mesh is not None]
+        return DeviceMesh._concatenate(meshes) if meshes[1:] else next(iter(meshes), None)
 
     @cached_property
     def shares(self) -> int:
@@ -90,6 +101,8 @@ class Axes:
         if (mesh := x.device_mesh) == self.joint:
             return x
         own = {mesh.group(at).ranks: p for at, p in enumerate(x.placements) if mesh.shape[at] > 1}
+        if self.pipeline is not None and own.get(self.pipeline.group().ranks) == Replicate():
+            del own[self.pipeline.group().ranks]
         groups = [self.joint.group(at).ranks for at in range(self.joint.ndim)]
         if [ranks for ranks in groups if ranks in own] != list(own):
             return self.adopt(x.full_tensor())
@@ -109,4 +122,4 @@ def _check_axis(name: str, size: int, mesh: DeviceMesh) -> None:
         advice = f"did you mean {close[0]!r}?" if close else f"the axes are {', '.join(NAMES)}"
         raise PlanError(f"{mesh} has an unknown axis {name!r}; {advice}")
     if name in _NOT_BUILT and size > 1:
-        raise NotBuiltError(f"{_NOT_BUILT[name]} parallelism, the axis {name!r}, is not built yet; use dp and tp")
+        raise NotBuiltError(f"{_NOT_BUILT[name]} parallelism, the axis {name!r}, is not built yet; use pp, dp and tp")

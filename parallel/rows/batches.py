@@ -26,6 +26,11 @@ def rows_in(tensors: Sequence[Tensor]) -> int | None:
     return next((len(x) for x in tensors if x.ndim), None)
 
 
+def is_staged(x: Tensor) -> bool:
+    """Whether one stage of a pipeline has computed it."""
+    return getattr(type(x), "is_global", False)
+
+
 def is_own_batch(program: Program, batch: Any) -> bool:
     """Whether the ranks of the data axes each compute by themselves."""
     if program.axes.shares == 1:
@@ -35,9 +40,13 @@ def is_own_batch(program: Program, batch: Any) -> bool:
 
 def require_same_batch(program: Program, batch: Any, name: str) -> None:
     """Raise on all ranks unless those that must hold the same plain tensors do. It takes one exchange on the host."""
-    mesh = program.axes.tensor if is_own_batch(program, batch) else program.axes.joint
+    axes, is_own = program.axes, is_own_batch(program, batch)
+    if program.pipeline is not None and program.pipeline.line.trip is not None:  # The stages are at different points.
+        mesh = axes.tensor if is_own else axes.joint
+    else:
+        mesh = axes.one_share if is_own else axes.everyone
     tensors = {path: x for path, x in named_tensors(batch, name) if id(x) not in scope.checked}
-    plain = {path: x for path, x in tensors.items() if not isinstance(x, DTensor)}
+    plain = {path: x for path, x in tensors.items() if not (isinstance(x, DTensor) or is_staged(x))}
     if mesh is None or mesh.size() == 1 or not plain or not all(map(has_values, plain.values())):
         return
     first, *others = mesh.group().exchange({path: _summary(x) for path, x in plain.items()})
@@ -45,8 +54,8 @@ def require_same_batch(program: Program, batch: Any, name: str) -> None:
         for path in first | theirs:
             if path not in first or path not in theirs or not alike(first[path], theirs[path]):
                 advice = (
-                    "The ranks along tp share one batch, also with local_batches=True"
-                    if mesh is program.axes.tensor
+                    "The ranks along tp and pp share one batch, also with local_batches=True"
+                    if is_own
                     else "Pass the whole batch on every rank, or give parallelize local_batches=True"
                 )
                 raise PlanError(f"{path} differs between ranks {mesh.group().ranks[0]} and {rank}. {advice}")
@@ -84,7 +93,7 @@ def split_by_rows(batch: Any, axes: Axes) -> Any:
 
     def split(x: Tensor) -> Tensor:
         if id(x) not in made:
-            is_split = x.ndim and len(x) == count and count > 1 and x.layout == torch.strided
+            is_split = x.ndim and len(x) == count and count > 1 and x.layout == torch.strided and not is_staged(x)
             made[id(x)] = axes.adopt(x) if isinstance(x, DTensor) else axes.split(x) if is_split else x
         return made[id(x)]
 

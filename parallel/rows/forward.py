@@ -106,6 +106,14 @@ class RowsForward:
                 return self._call(args, kwargs)
         if not is_inside:
             return self._enter_model(args, kwargs)
+        return self._route(args, kwargs)
+
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        pipeline = self.program.pipeline
+        return self.run_here(args, kwargs) if pipeline is None else pipeline.call(self, args, kwargs)
+
+    def run_here(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """On this rank's stage."""
         return self.run(args, kwargs) if scope.is_local else self.run_on_global(args, kwargs)
 
     def _has_global(self, arguments: Arguments) -> bool:
@@ -116,8 +124,9 @@ class RowsForward:
         program, model = self.program, self.program.model
         if not (model._fsdp_unit.users or "_fsdp_unit" in vars(self.module)):  # type: ignore[union-attr]
             return model._fsdp_run(lambda *args, **kwargs: self._enter_model(args, kwargs), args, kwargs)  # type: ignore[operator]
-        args, kwargs = computed((args, kwargs))
-        if program.is_compiled and self._would_make_a_cache(args, kwargs):
+        if program.pipeline is None:
+            args, kwargs = computed((args, kwargs))
+        if (program.is_compiled or program.pipeline) and self._would_make_a_cache(args, kwargs):
             kwargs = kwargs | {"use_cache": False}
         is_own = batches.is_own_batch(program, (args, kwargs))
         if not in_backward():
@@ -126,14 +135,16 @@ class RowsForward:
                 batches.count_call(program, (args, kwargs), is_own)
         with running(program, is_own), ExitStack() as stack:
             if not is_own:
-                result = self.run_on_global(*batches.split_by_rows((args, kwargs), program.axes))
-                return batches.finished(computed(result) if program.is_generating else result, program)
+                result = self._route(*batches.split_by_rows((args, kwargs), program.axes))
+                return batches.finished(
+                    computed(result) if program.is_generating and not program.pipeline else result, program
+                )
             if program.axes.shares > 1 and self.module.training:
-                stack.enter_context(own_generators(program.axes, is_sure_to_draw=False))
-            return self.run(*batches.on_device((args, kwargs), program.axes))
+                stack.enter_context(own_generators(program.axes.data.device, program.axes.share, is_sure_to_draw=False))
+            return self._route(*batches.on_device((args, kwargs), program.axes))
 
     def _would_make_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """In training and unasked, as transformers does. A block that is given one cannot run compiled."""
+        """In training and unasked, as transformers does. A block that is given one cannot run compiled, or alone."""
         is_default = getattr(getattr(self.module, "config", None), "use_cache", False)
         if not (is_default and self.module.training and torch.is_grad_enabled()) or has_cache(args, kwargs):
             return False
@@ -237,7 +248,9 @@ class RowsForward:
                 table[name] = WithoutGradient.apply(weight)
             with running(self.program, is_local=True), ExitStack() as stack:
                 if draws:
-                    stack.enter_context(own_generators(border.axes, is_sure_to_draw=True))
+                    stack.enter_context(
+                        own_generators(border.axes.data.device, border.axes.share, is_sure_to_draw=True)
+                    )
                 yield
         finally:
             vars(self.module).pop("_parallel_has_border", None)

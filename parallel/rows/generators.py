@@ -12,7 +12,6 @@ import xxhash
 from shardmesh.dtensor.random.generators import default_generator, fingerprint_of
 from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
-from shardmesh.parallel.rows.axes import Axes
 
 _last_call = SimpleNamespace(has_drawn=False)
 
@@ -21,17 +20,21 @@ def generators_of(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *([default_generator(device)] if device.type == "cuda" else [])]
 
 
+def fingerprints(device: torch.device) -> list[int]:
+    return list(map(fingerprint_of, generators_of(device)))
+
+
 def seed_from(*facts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(facts).encode()) >> 1
 
 
 @contextmanager
-def own_generators(axes: Axes, is_sure_to_draw: bool) -> Iterator[None]:
-    """Inside, each share draws its own numbers. They depend only on the generators' state, so they can be replayed.
+def own_generators(device: torch.device, whose: int | str, is_sure_to_draw: bool) -> Iterator[None]:
+    """Inside, a share or a stage draws its own numbers. They follow from the generators' state, so can be replayed.
 
     Afterwards all ranks' generators have moved on alike, however much each drew. If nothing was drawn, they have not.
     """
-    if is_capturing(axes.data.device):
+    if is_capturing(device):
         if is_sure_to_draw or _last_call.has_drawn:
             raise RuntimeError(
                 "a CUDA graph cannot give each share of the batch random numbers of its own; "
@@ -39,17 +42,17 @@ def own_generators(axes: Axes, is_sure_to_draw: bool) -> Iterator[None]:
             )
         yield
         return
-    generators = generators_of(axes.data.device)
+    generators = generators_of(device)
     with untraced():
         states = [generator.get_state() for generator in generators]
-    start = list(map(fingerprint_of, generators))
+    start = fingerprints(device)
     for generator in generators:
-        generator.manual_seed(seed_from(start, axes.share))
-    seeded = None if is_sure_to_draw else list(map(fingerprint_of, generators))
+        generator.manual_seed(seed_from(start, whose))
+    seeded = None if is_sure_to_draw else fingerprints(device)
     try:
         yield
     finally:
-        has_drawn = _last_call.has_drawn = is_sure_to_draw or seeded != list(map(fingerprint_of, generators))
+        has_drawn = _last_call.has_drawn = is_sure_to_draw or seeded != fingerprints(device)
         with untraced():
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)

@@ -20,6 +20,7 @@ class Program:
 
     Attributes:
         local_batches: Whether a plain argument is each rank's own batch, and not the whole one.
+        pipeline: What runs its modules' calls on their stages, if the mesh has the axis `pp`.
         is_gathered: Whether `gathered` holds the weights whole.
         is_generating: Whether `generate` is running, which gets whole outputs.
         rows_seen: For `Meter`: how many rows the model has taken, by their length and the grad mode.
@@ -29,6 +30,7 @@ class Program:
     axes: Axes
     local_batches: bool
     is_compiled: bool = False
+    pipeline: Any = None
     is_gathered: bool = False
     is_generating: bool = False
     rows_seen: dict[tuple[int, bool], int] = field(default_factory=dict)

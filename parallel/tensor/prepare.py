@@ -207,7 +207,7 @@ def _converted(step: Convert | Place | None, value: Any, nested: bool = False) -
     if step is None or value is None:
         return value
     if isinstance(value, torch.Tensor):
-        return step(value)
+        return value.converted(step) if hasattr(type(value), "converted") else step(value)  # type: ignore[attr-defined]
     parts = entries(value)
     if parts is not None:
         return rebuilt(value, {key: _converted(step, part, nested=True) for key, part in parts.items()})

@@ -6,24 +6,26 @@ gradients are corrected at the end, apart from those that were there before.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardmesh.dtensor import DTensor
-from shardmesh.dtensor.nested import entries, found
+from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError, is_count
 from shardmesh.parallel.fsdp.accumulating import AccumulationScope
-from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.fsdp.unit import Unit, sort_leaves
+from shardmesh.parallel.pipeline.executor import Executor, Loss
+from shardmesh.parallel.pipeline.gradients import complete_gradients
+from shardmesh.parallel.pipeline.transport.edges import nodes_behind
 from shardmesh.parallel.rows import batches as batching
 from shardmesh.parallel.rows.scope import Program, known_alike
+from shardmesh.parallel.training.losses import Weighted, as_scalars, own_loss, weighted, without_nans
 from shardmesh.parallel.training.memory import free_bytes, gathered_bytes, units_of
 from shardmesh.parallel.training.microbatches import cut
 from shardmesh.parallel.training.plan import ModelPlan, plan_of
@@ -67,16 +69,16 @@ def forward_backward(
     batching.require_same_batch(program, batches[0] if len(batches) == 1 else batches, "batch")
     parts, count = _microbatches(program, batches, microbatches or 1, is_own)
     step = _Step(plan, count, is_own, scaler)
+
+    def loss_of(at: int) -> Weighted:
+        # A rank with fewer micro-batches than others must still join their collectives.
+        part = batching.on_device(parts[min(at, len(parts) - 1)], program.axes)
+        with known_alike(found(part)), TargetCounter() as counter:
+            result = (loss_fn or own_loss)(model, part)
+        return weighted(result, part, counter)
+
     with step:
-        for at in range(count):
-            # A rank with fewer micro-batches than others must still join their collectives.
-            part = batching.on_device(parts[min(at, len(parts) - 1)], program.axes)
-            with known_alike(found(part)), TargetCounter() as counter:
-                result = (loss_fn or _own_loss)(model, part)
-            loss, weight, nodes, is_void = _loss_and_weight(result, part, counter)
-            with _without_nans(nodes if is_void else (), is_own):
-                step.backward(loss, weight, nodes, counts=at < len(parts))
-            del result, loss, nodes
+        (step.run_in_turn if program.pipeline is None else step.run_schedule)(loss_of, len(parts))
     return step.loss()
 
 
@@ -95,79 +97,6 @@ def _microbatches(program: Program, batches: Any, count: int, is_own: bool) -> t
     return parts, max(length for length, _ in told)
 
 
-def _own_loss(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping) or dataclasses.is_dataclass(batch):
-        output = model(**entries(batch))  # type: ignore[arg-type]
-    else:
-        output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
-    if isinstance(output, Tensor):
-        return output
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is None:
-        kind = type(output).__name__
-        raise PlanError(f"the model gave a {kind} with no loss; put labels in the batch, or give loss_fn")
-    return loss
-
-
-def _loss_and_weight(result: Any, batch: Any, counter: TargetCounter) -> tuple[Tensor, Tensor, set[Any], bool]:
-    """Both plain; the loss's autograd nodes; and whether the weight is zero, where that can spoil the gradient."""
-    loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise PlanError(f"a loss is a scalar tensor, or (loss, weight); got {got}. Give a loss_fn that returns one")
-    if not loss.requires_grad:
-        raise PlanError("the loss does not depend on anything that needs a gradient")
-    # Reading the weight makes the host wait for the device. A cross-entropy's own gradient is safe without that.
-    is_safe = weight is None and counter.has_given(loss)
-    loss = _whole(loss).reshape(())
-    nodes = _nodes_under(loss)
-    weight = counter.denominator(nodes) if weight is None else weight
-    if weight is None:
-        weight = batching.rows_in(found(batch)) or 1
-    dtype = torch.promote_types(loss.dtype, torch.float32)
-    if isinstance(weight, Tensor) and (weight := _whole(weight.detach())).numel() != 1:
-        raise PlanError(f"a loss's weight is one number; got shape {tuple(weight.shape)}")
-    if not is_safe and isinstance(weight, Tensor) and is_capturing(weight.device):
-        private.assert_on_device(weight != 0, "a captured step got a micro-batch whose loss has a weight of zero")
-        is_safe = True
-    is_void = not (is_safe or weight)
-    weight = weight if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
-    return loss.to(dtype), weight.to(loss.device, dtype).reshape(()), nodes, is_void
-
-
-@contextmanager
-def _without_nans(nodes: Iterable[Any], is_own: bool) -> Iterator[None]:
-    """A mean over no targets divides by zero, so a gradient of zero would come out of it as NaN.
-
-    Where ranks have their own batches, a DTensor may hold other ranks' terms, and so an overflow that must be seen.
-    """
-
-    def cleaned(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-        return tuple(
-            x if x is None or (is_own and isinstance(x, DTensor)) else x.nan_to_num(0, torch.inf, -torch.inf)
-            for x in gradients
-        )
-
-    with ExitStack() as hooks:
-        for node in nodes:
-            hooks.enter_context(node.register_hook(cleaned))
-        yield
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def _nodes_under(loss: Tensor) -> set[Any]:
-    nodes, waiting = {loss.grad_fn, None}, [loss.grad_fn]
-    for node in waiting:
-        for earlier, _ in node.next_functions if node else ():
-            if earlier not in nodes:
-                nodes.add(earlier)
-                waiting.append(earlier)
-    return nodes - {None}
-
-
 class _Step:
     """The backward passes of `count` micro-batches. If one fails, `grad` is left as it was before the first."""
 
@@ -176,7 +105,7 @@ class _Step:
         self.group = plan._program.axes.data.group() if is_own else None
         self.scope = AccumulationScope(units_of(plan._program.model))
         self.other_units: list[Unit] = []  # Of other sharded models that the losses reach.
-        self.done = 0
+        self.pipeline, self.dtype = plan._program.pipeline, torch.float32
         self.guess: Any = None
         self.totals: Any = 0  # The weighted losses and the weights so far.
         self.earlier: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -186,18 +115,59 @@ class _Step:
         self._set_aside(self.plan._program.model.parameters())
 
     def _set_aside(self, leaves: Iterable[Tensor]) -> None:
-        for leaf in leaves if self.count > 1 else ():
+        for leaf in leaves if self.count > 1 or self.pipeline is not None else ():
             if id(leaf) not in self.earlier:
                 self.earlier[id(leaf)], leaf.grad = (leaf, leaf.grad), None
 
-    def backward(self, loss: Tensor, weight: Tensor, nodes: set[Any], counts: bool) -> None:
-        """With ranks' own batches, the first takes an all-reduce of the weights."""
+    def run_in_turn(self, loss_of: Callable[[int], Weighted], counted: int) -> None:
+        """The micro-batches from `counted` on add nothing."""
+        for at in range(self.count):
+            given = loss_of(at)
+            root, guard = self._root(given, at < counted)
+            self._notice(given.nodes)
+            if at == self.count - 1:
+                self.scope.release(self.scope.units)
+            elif at == 0:
+                self.scope.hold(self._units_that_fit())
+            with guard(), torch.autocast(root.device.type, enabled=False):
+                root.backward()
+            del given, root, guard
+
+    def run_schedule(self, loss_of: Callable[[int], Weighted], counted: int) -> None:
+        """The last stage weights the losses, and tells the others at the end."""
+        line, last = self.pipeline.line, self.pipeline.stages.count - 1
+
+        def on_last_stage(at: int) -> Loss:
+            given = loss_of(at)
+            loss, *weights = line.bring([x for x in given[:2] if isinstance(x, Tensor)], last)
+            self.dtype = torch.promote_types(loss.blank.dtype, torch.float32)
+            if not line.holds(last):
+                return Loss(loss)
+            with line.on_stage(last, draws=False):
+                weight, nodes = weights[0].value if weights else given.weight, nodes_behind([loss.value.grad_fn])
+                return Loss(loss, *self._root(Weighted(loss.value, weight, nodes, given.is_safe), at < counted))
+
+        if self.scaler is not None:  # It makes its state at its first use.
+            self.scaler.scale(torch.ones((), device=line.mail.device))
+        self.scope.hold(self._units_that_fit())
+        Executor(self.pipeline, self.count, on_last_stage, self._notice, self.scope).run()
+
+    def _root(self, given: Weighted, counts: bool) -> tuple[Tensor, Callable[[], AbstractContextManager[None]]]:
+        """What to differentiate, and inside what. With ranks' own batches, the first all-reduces the weights."""
+        loss, weight, is_void = as_scalars(given)
         weight = weight * counts
-        weighted = torch.where(weight != 0, loss, 0) * weight
-        self.totals = self.totals + torch.stack([weighted.detach(), weight])
+        product = torch.where(weight != 0, loss, 0) * weight
+        self.totals = self.totals + torch.stack([product.detach(), weight])
         if self.guess is None:
             first = self._summed(weight)
             self.guess = torch.where(first != 0, first, 1) * self.count
+        # FSDP averages over the ranks.
+        scaled = product * ((self.group.size if self.group else 1) / self.guess)
+        guard = partial(without_nans, given.nodes if is_void else (), self.group is not None)
+        return scaled if self.scaler is None else self.scaler.scale(scaled), guard
+
+    def _notice(self, nodes: Iterable[Any]) -> None:
+        """Set aside the gradients of what else a backward pass will reach."""
         units, leaves = sort_leaves(node.variable for node in nodes if hasattr(node, "variable"))
         known = {*self.scope.units, *self.other_units}
         for unit in units:
@@ -206,15 +176,15 @@ class _Step:
                 unit.settle()
                 leaves += [slot.sharded() for slot in unit.slots.values()]
         self._set_aside(leaves)
-        self.done += 1
-        if self.done == self.count:
-            self.scope.release()
-        elif self.done == 1:
-            self.scope.hold(self._units_that_fit())
-        # FSDP averages over the ranks.
-        scaled = weighted * ((self.group.size if self.group else 1) / self.guess)
-        with torch.autocast(loss.device.type, enabled=False):
-            (scaled if self.scaler is None else self.scaler.scale(scaled)).backward()
+
+    def _share_totals(self) -> None:
+        """One broadcast from the last stage."""
+        line = self.pipeline.line
+        numbers = torch.zeros(3, dtype=torch.float64, device=line.mail.device)
+        if self.guess is not None:
+            numbers.copy_(torch.cat([self.totals, self.guess[None]]))
+        line.group.broadcast(numbers, line.group.size - 1)
+        self.totals, self.guess = numbers[:2].to(self.dtype), numbers[2].to(self.dtype)
 
     def _summed(self, x: Tensor) -> Tensor:
         if self.group is not None:
@@ -238,7 +208,11 @@ class _Step:
         if error is None:
             for unit in self.other_units:
                 unit.settle()
-            self.totals = self._summed(self.totals)
+            if self.guess is not None:
+                self.totals = self._summed(self.totals)
+            if self.pipeline is not None:
+                complete_gradients(self.pipeline)
+                self._share_totals()
             self._correct([leaf.grad for leaf, _ in self.earlier.values() if leaf.grad is not None])
         for leaf, earlier in self.earlier.values():
             if error is not None or leaf.grad is None:

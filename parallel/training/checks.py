@@ -14,10 +14,10 @@ from shardmesh.dtensor import DTensor
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.errors import NotBuiltError, PlanError, is_count
 from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.recompute.block import BlockOptions
 from shardmesh.parallel.rows.axes import Axes
 
-_SCHEDULES = ("1f1b", "interleaved", "zero_bubble")
 _RECOMPUTE = ("none", "selective", "full", "auto")
 
 
@@ -26,7 +26,7 @@ def require_unparallelized(model: nn.Module, axes: Axes) -> None:
         raise TypeError(f"parallelize takes an nn.Module, not a {type(model).__name__}")
     tensors = [(name, x) for name, x in model.named_parameters() if not nn.parameter.is_lazy(x)]
     form = repr([(name, x.shape, x.dtype, x.is_meta) for name, x in (*tensors, *model.named_buffers())])
-    told = axes.joint.group().exchange([_fault(model), xxhash.xxh3_64_hexdigest(form.encode())])
+    told = axes.everyone.group().exchange([_fault(model), xxhash.xxh3_64_hexdigest(form.encode())])
     for fault, _ in told:
         if fault is not None:
             raise PlanError(fault)
@@ -61,9 +61,18 @@ def _has_optimizer(model: nn.Module) -> bool:
     return any(id(parameter) in own for group in groups for parameter in group["params"])
 
 
-def require_built(ep: int | None, schedule: str | None) -> None:
-    if schedule is not None and schedule not in _SCHEDULES:
-        raise PlanError(f"schedule is one of {_SCHEDULES}; got {schedule!r}")
+def checked_stages(axes: Axes, schedule: str, stages: Any) -> tuple[int, list[int] | None]:
+    """How many there are, and the blocks that the user gives each. Without the axis `pp` there is one."""
+    sizes = list(stages) if isinstance(stages, list | tuple) else None
+    if not (stages is None or is_count(stages) or (sizes and all(is_count(size, 0) for size in sizes))):
+        raise PlanError(f"stages is their number, or a list of the number of blocks in each; got {stages!r}")
+    if axes.pipeline is None:
+        PipelineSchedule(schedule, 1, 1)
+        return 1, None
+    return PipelineSchedule(schedule, axes.pipeline.size(), 1, len(sizes) if sizes else stages).stages or 1, sizes
+
+
+def require_built(ep: int | None) -> None:
     if ep is not None and not is_count(ep):
         raise PlanError(f"ep is a number of ranks; got {ep!r}")
     if ep not in (None, 1):
@@ -77,7 +86,7 @@ def checked_fp8(fp8: Any, axes: Axes, example: Example) -> str | None:
     if fp8 and not (example.args or example.kwargs):
         raise PlanError("parallelize needs an example call to choose the layers for fp8: give it args= or kwargs=")
     if fp8 and axes.data.device_type == "cuda":
-        least = tuple(min(axes.joint.group().exchange(torch.cuda.get_device_capability(axes.data.device))))
+        least = tuple(min(axes.everyone.group().exchange(torch.cuda.get_device_capability(axes.data.device))))
         if least < (8, 9):
             raise PlanError(f"fp8 needs GPUs of compute capability 8.9 or more, such as H100s; one here has {least}")
     return "row" if fp8 is True else fp8 or None

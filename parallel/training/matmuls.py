@@ -63,9 +63,14 @@ _UNALIGNED = f"its sizes are not multiples of {ALIGNMENT}"
 
 
 def choose_matmuls(
-    model: nn.Module, axes: Axes, found: list[Layers], options: BlockOptions, precision: MixedPrecisionPolicy
+    model: nn.Module,
+    axes: Axes,
+    found: list[Layers],
+    options: BlockOptions,
+    precision: MixedPrecisionPolicy,
+    puts_off: bool,
 ) -> None:
-    """After the layers are split and sharded."""
+    """After the layers are split and sharded. `puts_off` says that a schedule runs their weights' gradients apart."""
     wide = torch.float32 if precision.param_dtype and precision.reduce_dtype == torch.float32 else None
     fp8 = Fp8Product(options.fp8 == "row", options.compile, axes.shares) if options.fp8 else None
     for forms, not_in_fp8 in found:
@@ -73,10 +78,10 @@ def choose_matmuls(
         slots = [slots_of(module)[form.weight] for module, form in layers]
         encoding, is_split = None if not_in_fp8 else fp8, slots[0].sharding.gathered is not None
         is_large = max(slot.sharded().numel() for slot in slots) >= LARGE
-        if encoding or is_split or (wide and is_large):
+        if encoding or is_split or puts_off or (wide and is_large):
             mesh = axes.tensor if is_split and axes.tensor else axes.data
             # In eager code, putting their gradients side by side is a copy, which one matmul alone does not repay.
             for together in [layers] if encoding or is_split or options.compile else [[each] for each in layers]:
-                replace_matmuls(together, mesh, encoding or Product(), wide)
+                replace_matmuls(together, mesh, encoding or Product(), wide, puts_off)
             for slot in slots:
                 slot.has_wide_gradient, slot.encoding = wide is not None, None if layers[0][1].out_dim else encoding

@@ -23,10 +23,12 @@ def units_of(model: nn.Module) -> list[Unit]:
 
 
 def gathered_bytes(unit: Unit) -> int:
-    """Of a unit's gathered weights and their gradients. It is the same on all ranks."""
+    """Of a unit's gathered weights and their gradients. It is the same on all ranks of a stage."""
     precision, total = unit.settings.precision, 0
     for sharding in dict.fromkeys(slot.sharding for slot in unit.slots.values()):
         layout, inner = sharding.layout, sharding.gathered
+        if not layout.is_held:
+            continue
         entries = (inner.local_shape_at((0,)) if inner else layout.shape).numel()
         used = precision.param_dtype or layout.dtype
         trains = sharding.slots[0].sharded().requires_grad
@@ -47,7 +49,11 @@ def free_bytes(model: nn.Module, axes: Axes, limit: int | None) -> int:
     needed = held + training + 2 * root + 2 * max(blocks, default=0)
     if device.type == "cuda":
         needed = max(needed, torch.cuda.memory_allocated(device))
-    return (limit or int(_USABLE * _capacity(device))) - needed
+    return usable_bytes(device, limit) - needed
+
+
+def usable_bytes(device: torch.device, limit: int | None) -> int:
+    return limit or int(_USABLE * _capacity(device))
 
 
 def _capacity(device: torch.device) -> int:

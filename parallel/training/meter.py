@@ -57,7 +57,7 @@ class Meter:
     ) -> None:
         plan = plan_of(model)
         self._program, self._flops, self._flops_per_token = plan._program, plan._flops, flops_per_token
-        self._device = self._program.axes.joint.device
+        self._device = self._program.axes.everyone.device
         name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
         known = peak_teraflops(name)
         self._peak = peak_flops or (known and 1e12 * known)
@@ -77,7 +77,7 @@ class Meter:
         tokens = sum(count * length for (length, _), count in rows.items())
         flops = None if self._flops is None else sum(count * self._flops.of_row(*kind) for kind, count in rows.items())
         flops = flops if self._flops_per_token is None else tokens * self._flops_per_token
-        possible = self._peak and self._peak * self._program.axes.joint.size() * seconds
+        possible = self._peak and self._peak * self._program.axes.everyone.size() * seconds
         utilization = flops / possible if possible and flops is not None else None
         return Reading(seconds, tokens / seconds, utilization, self._peak_memory())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -11,10 +12,16 @@ from torch import nn
 
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
+from shardmesh.dtensor.parameters.places import Place, own_tensors
 from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.layers import projection
-from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from shardmesh.parallel.engine import run_backward_inside
+from shardmesh.parallel.fsdp.api import make_unit
+from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, Settings
+from shardmesh.parallel.fsdp.slots import Owners
 from shardmesh.parallel.logits.head import make_lazy
+from shardmesh.parallel.pipeline.forward.modules import Pipeline
+from shardmesh.parallel.pipeline.gradients import around_backward
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.rows.axes import Axes
@@ -23,12 +30,14 @@ from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.training import checks
 from shardmesh.parallel.training.matmuls import choose_matmuls
-from shardmesh.parallel.training.memory import free_bytes
+from shardmesh.parallel.training.memory import free_bytes, usable_bytes
 from shardmesh.parallel.training.plan import ModelPlan
-from shardmesh.parallel.training.planning import Findings, study
+from shardmesh.parallel.training.planning import Findings, StageRequest, study
 
 M = TypeVar("M", bound=nn.Module)
 LARGE_HEAD = 1 << 24
+# The share of a rank's memory that its stages' weights, with their gradients and optimizer state, should stay within.
+_FOR_WEIGHTS = 0.7
 
 
 def parallelize(
@@ -46,6 +55,7 @@ def parallelize(
     compile: bool = False,
     fp8: bool | str = False,
     blocks: Sequence[str | nn.Module] | None = None,
+    stages: int | Sequence[int] | None = None,
     sequence_parallel: bool = True,
     lazy_logits: bool = True,
     keep_matmuls: int = 0,
@@ -58,11 +68,11 @@ def parallelize(
 
     Args:
         model: The model as it is on one device. Where the ranks' weights differ, the first rank's are taken.
-        mesh: Its axes are any of `dp_replicate`, `dp` and `tp`. None is `dp` over all ranks.
+        mesh: Its axes are any of `pp`, `dp_replicate`, `dp` and `tp`. None is `dp` over all ranks.
         args: Positional arguments of an example call. Later calls may have other sizes.
         kwargs: Its keyword arguments.
         ep: For expert parallelism, which is not built yet: None or 1.
-        schedule: "1f1b", "interleaved" or "zero_bubble". It has no effect without a pipeline.
+        schedule: "1f1b", "interleaved" or "zero_bubble". It has no effect without the axis `pp`.
         recompute: What the blocks compute again in the backward pass: "none"; "full"; "selective", which keeps the
             outputs of attention and collectives; or "auto", as few blocks as let the rest fit in memory.
         local_batches: Whether each data-parallel rank passes its own batch, and not the whole one.
@@ -72,11 +82,13 @@ def parallelize(
         fp8: Run the matmuls of the blocks' linear layers in fp8, with scales by "row" or by "tensor". True is "row".
         blocks: The modules, or their names, that are sharded, recomputed and compiled one by one. By default those
             that repeat.
+        stages: For `pp`: their number, a multiple of its size, or a list of how many blocks each gets. By default each
+            rank has one, or with "interleaved" two, and the blocks are dealt out by their FLOPs.
         sequence_parallel: Whether `tp` also splits the positions between its layers.
         lazy_logits: Whether output layers put off their logits, so that a loss never makes them whole.
         keep_matmuls: With "selective", how many of each block's first matmuls also keep their outputs.
         offload_inputs: Whether a recomputed block's inputs wait in host memory.
-        memory_limit: The bytes that a rank may use, for "auto" and for accumulation. By default 85% of its device's.
+        memory_limit: The bytes that a rank may use, for "auto", stages and accumulation. By default 85% of its device's.
 
     Raises:
         PlanError: On every rank, and with the model unchanged.
@@ -84,7 +96,8 @@ def parallelize(
     axes = Axes.of(_all_ranks() if mesh is None else mesh)
     checks.require_unparallelized(model, axes)
     example = Example.of(args, kwargs)
-    checks.require_built(ep, schedule)
+    checks.require_built(ep)
+    count, sizes = checks.checked_stages(axes, kind := "1f1b" if schedule is None else schedule, stages)
     policies = checks.checked_policies(mp_policy, offload_policy)
     options = BlockOptions(
         recompute or "none", keep_matmuls, offload_inputs, compile, checks.checked_fp8(fp8, axes, example)
@@ -92,18 +105,24 @@ def parallelize(
     checks.require_valid(options, memory_limit)
     chosen = None if blocks is None else checks.checked_blocks(model, blocks)
     _take_first_weights(model, axes)
-    found = study(model, axes, example, chosen, sequence_parallel)
+    room = usable_bytes(axes.data.device, memory_limit) * _FOR_WEIGHTS * axes.everyone.size() / count
+    room = math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.data.size(-1) / axes.shares
+    found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room))
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}
     if recompute == "auto":
-        room = partial(free_bytes, model, axes, memory_limit)
-        options.fitters = Fitter(room), Fitter(room)
+        free = partial(free_bytes, model, axes, memory_limit)
+        options.fitters = Fitter(free), Fitter(free)
     program = Program(model, axes, local_batches, is_compiled=compile)
+    owners = _owners(model, axes, found)
 
     if axes.tensor is not None:
         parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
-    _shard_weights(model, axes, found, *policies)
-    choose_matmuls(model, axes, found.layers, options, policies[0])
+    _shard_weights(model, axes, found, owners, *policies)
+    if found.stages is not None:
+        program.pipeline = Pipeline(program, found.stages, kind, options, policies[0].param_dtype)
+        run_backward_inside(around_backward)
+    choose_matmuls(model, axes, found.layers, options, policies[0], bool(owners) and kind == "zero_bubble")
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
     for name, weights in heads.items():
@@ -113,17 +132,29 @@ def parallelize(
     return model
 
 
+def _owners(model: nn.Module, axes: Axes, found: Findings) -> dict[Place, Owners]:
+    if found.stages is None or axes.pipeline is None:
+        return {}
+    owners = {id(x): Owners(axes.pipeline, found.stages.of_parameters[name]) for name, x in model.named_parameters()}
+    return {(inner, name): owners[id(x)] for inner in model.modules() for name, x in own_tensors(inner, False).items()}
+
+
 def _shard_weights(
-    model: nn.Module, axes: Axes, found: Findings, precision: MixedPrecisionPolicy, offload: OffloadPolicy
+    model: nn.Module,
+    axes: Axes,
+    found: Findings,
+    owners: dict[Place, Owners],
+    precision: MixedPrecisionPolicy,
+    offload: OffloadPolicy,
 ) -> None:
     """A large output layer is a unit too, so that it is gathered and reduced under the last block's work."""
-    shard = partial(fully_shard, mesh=axes.data, mp_policy=precision, offload_policy=offload)
     sizes = {name: sum(x.numel() for x in model.get_submodule(name).parameters()) for name in found.lone_heads}
     heads = [name for name, size in sizes.items() if size >= LARGE_HEAD and found.blocks and axes.shares > 1]
     for name in [*found.blocks, *heads]:
         is_needed_at_once = heads and name in (found.blocks[-1], *heads)
-        shard(model.get_submodule(name), reshard_after_forward=False if is_needed_at_once else None)
-    shard(model)
+        settings = Settings(precision, offload, False if is_needed_at_once else None)
+        make_unit([model.get_submodule(name)], axes.data, settings, owners=owners)
+    make_unit([model], axes.data, Settings(precision, offload, None), owners=owners)
 
 
 def _all_ranks() -> DeviceMesh:
@@ -134,12 +165,12 @@ def _all_ranks() -> DeviceMesh:
 @torch.no_grad()
 def _take_first_weights(model: nn.Module, axes: Axes) -> None:
     """Ranks that were not seeded alike still train one model."""
-    group = axes.joint.group()
-    if group.size == 1 or group.backend_name(axes.joint.device_type) == "dry":
+    group = axes.everyone.group()
+    if group.size == 1 or group.backend_name(axes.everyone.device_type) == "dry":
         return
     tensors = [x for x in (*model.parameters(), *model.buffers()) if not x.is_meta and x.layout == torch.strided]
     first, *others = group.exchange([checksum(x) for x in tensors])
     for at, tensor in enumerate(tensors):
         if any(other[at] != first[at] for other in others):
-            group.broadcast(values := tensor.to(axes.joint.device, memory_format=torch.contiguous_format, copy=True))
+            group.broadcast(values := tensor.to(axes.everyone.device, memory_format=torch.contiguous_format, copy=True))
             tensor.copy_(values)

@@ -77,7 +77,7 @@ class ModelPlan:
             "In fp8": self._in_fp8(),
             "Lazy logits": [name or "(the model)" for name in self.heads],
         }
-        lines = [f"{self._program.model._fsdp_plain_class.__name__} on {axes.joint}"]  # type: ignore[union-attr]
+        lines = [f"{self._program.model._fsdp_plain_class.__name__} on {axes.everyone}"]  # type: ignore[union-attr]
         for title, entries in sections.items():
             lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
         return "\n".join(lines)

@@ -20,6 +20,7 @@ from shardmesh.parallel.analysis.trace import on_meta, stand_in
 from shardmesh.parallel.analysis.twin import like
 from shardmesh.parallel.auto.planner import Plan, plan_from
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.pipeline.stages import Stages, plan_stages
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.batches import rows_in, size_of
 from shardmesh.parallel.training.matmuls import Layers, find_layers, lone_layers
@@ -38,10 +39,24 @@ class Findings(NamedTuple):
     lone_heads: list[str]  # The output layers whose weights nothing else holds or reads.
     flops: Flops | None
     example: Example | None  # As far as it was cut down, and without its large tensors' values.
+    stages: Stages | None
+
+
+class StageRequest(NamedTuple):
+    """How many stages there are to be, the blocks that the user gives each, and the bytes that one's weights may take."""
+
+    number: int
+    sizes: list[int] | None
+    room: float
 
 
 def study(
-    model: nn.Module, axes: Axes, example: Example, blocks: Sequence[str] | None, sequence_parallel: bool
+    model: nn.Module,
+    axes: Axes,
+    example: Example,
+    blocks: Sequence[str] | None,
+    sequence_parallel: bool,
+    wanted: StageRequest,
 ) -> Findings:
     """It communicates only to agree: an error on one rank is raised on all."""
     example = Example(*mapped(DTensor.full_tensor, (example.args, example.kwargs), DTensor))
@@ -51,9 +66,12 @@ def study(
             analysis = _analysis(model, example, in_all_modes=axes.tensor is not None)
         except ExampleError as error:
             failure = error
-    elif axes.tensor is not None:
-        raise PlanError("parallelize needs an example call to plan the axis tp: give it args= or kwargs=")
-    for rank, told in zip(axes.joint.group().ranks, axes.joint.group().exchange(failure and str(failure)), strict=True):
+    elif axes.tensor is not None or axes.pipeline is not None:
+        name = "pp" if axes.tensor is None else "tp"
+        raise PlanError(f"parallelize needs an example call to plan the axis {name}: give it args= or kwargs=")
+    for rank, told in zip(
+        axes.everyone.group().ranks, axes.everyone.group().exchange(failure and str(failure)), strict=True
+    ):
         if told is not None:
             raise PlanError(f"parallelize {told}{'' if failure else f' (on rank {rank})'}") from failure
     traced = model if analysis is None else analysis.model
@@ -63,8 +81,13 @@ def study(
     flops = None if analysis is None else count_flops(analysis.traces[0], *size_of(analysis.example))
     small = None if analysis is None else replaced(like, analysis.example, in_place=False)
     heads, layers = find_heads(traced, blocks, trace), find_layers(model, analysis, blocks, tensor)
-    findings = Findings(blocks, heads, tensor, layers, list(lone_layers(model, analysis, heads)), flops, small)
-    first, *others = axes.joint.group().exchange([blocks, heads, repr((dict(tensor), layers, findings.lone_heads))])
+    stages = None
+    if axes.pipeline is not None and trace is not None:
+        room = min(axes.everyone.group().exchange(wanted.room))
+        stages = plan_stages(model, trace, blocks, wanted.number, wanted.sizes, room)
+    findings = Findings(blocks, heads, tensor, layers, list(lone_layers(model, analysis, heads)), flops, small, stages)
+    decided = dict(tensor), layers, findings.lone_heads, stages and stages.of_parameters
+    first, *others = axes.everyone.group().exchange([blocks, heads, repr(decided)])
     if any(other != first for other in others):
         raise PlanError("the ranks' examples take different paths through the model; give parallelize one example")
     return findings

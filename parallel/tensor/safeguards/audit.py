@@ -160,7 +160,8 @@ class _Audit:
                 slack = TOLERANCE * scales[path.rpartition(".")[0]]
                 faults += [path] if not all(alike(gradient, other, slack) for _, other in theirs) else []
         # Under `fully_shard`, other data-parallel ranks may hold no entry of it.
-        for mesh in dict.fromkeys(p.device_mesh for p, _ in trained.values() if isinstance(p, DTensor)):
+        layouts = [p._layout for p, _ in trained.values() if isinstance(p, DTensor)]
+        for mesh in dict.fromkeys((x.within(x.owner_axis) if x.owner else x).mesh for x in layouts):
             faults = list(dict.fromkeys(path for told in mesh.group().exchange(faults) for path in told))
         return faults
 

@@ -156,7 +156,7 @@ class Side(Step):
 
 
 def _is_plain(x: Any) -> bool:
-    return isinstance(x, Tensor) and not isinstance(x, DTensor)
+    return isinstance(x, Tensor) and not (isinstance(x, DTensor) or hasattr(type(x), "is_global"))
 
 
 class Sides(NamedTuple):

@@ -1,0 +1,104 @@
+"""Lets a rank with several stages pause one micro-batch's forward, to run another's.
+
+The forwards take turns in one thread. So whatever a forward has set for its thread, or on the model's modules, is put
+away while it is paused.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh.dtensor.torch_private import untraced
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.layers import is_setting
+from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.rows.generators import generators_of, own_generators
+from shardmesh.parallel.rows.scope import known_alike, running
+
+Snapshot = list[dict[str, Any]]
+_ABSENT = object()
+
+
+class Attributes:
+    """What a model's modules hold. One part of a forward may leave something there for a later part, as a loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+        self._first_set: dict[tuple[int, str], int] = {}  # The earliest part of any forward that has set each.
+
+    def snapshot(self) -> Snapshot:
+        return [table.copy() for table in self._tables]
+
+    def note_changes(self, before: Snapshot, now: Snapshot, part: int) -> None:
+        for at, (old, new) in enumerate(zip(before, now, strict=True)):
+            if list(map(id, old.values())) != list(map(id, new.values())):
+                for name in filter(is_setting, old | new):
+                    if old.get(name, _ABSENT) is not new.get(name, _ABSENT):
+                        self._first_set[at, name] = min(part, self._first_set.get((at, name), part))
+
+    def restore(self, paused: Snapshot, part: int) -> None:
+        """Before `part` of a forward: undo what the earlier parts of other forwards have set since."""
+        for at, name in (place for place, first in self._first_set.items() if first < part):
+            if name in paused[at]:
+                self._tables[at][name] = paused[at][name]
+            else:
+                self._tables[at].pop(name, None)
+
+
+class Coroutine:
+    """Runs `function` in parts. It draws from generators of its own, since its draws would mix with the others'."""
+
+    def __init__(self, function: Callable[[], None], name: str, attributes: Attributes, device: torch.device) -> None:
+        from greenlet import greenlet
+
+        def run() -> None:
+            with own_generators(device, name, is_sure_to_draw=False):
+                function()
+
+        self._greenlet = greenlet(run)
+        self._greenlet.gr_context = contextvars.copy_context()
+        self._attributes, self._generators = attributes, generators_of(device)
+        self._outside, self.part = private.ThreadState(), -1
+        self._paused: tuple[Snapshot, list[torch.Tensor]] | None = None
+
+    def resume(self) -> None:
+        """Until its next pause, or its end."""
+        self.part += 1
+        if self._greenlet.dead:
+            return
+        outer = self._states()
+        if self._paused is not None:
+            self._attributes.restore(self._paused[0], self.part)
+            self._set_states(self._paused[1])
+        before, self._paused = self._attributes.snapshot(), None
+        self._greenlet.switch()
+        if not self._greenlet.dead:
+            self._paused = self._attributes.snapshot(), self._states()
+            self._attributes.note_changes(before, self._paused[0], self.part)
+            self._set_states(outer)
+
+    def pause(self) -> None:
+        """From inside `function`."""
+        with schedule.suspended(), running(None, is_local=False), known_alike([]), self._outside.restored():
+            self._greenlet.parent.switch()
+
+    def close(self) -> None:
+        """Unwind one that will not be resumed."""
+        if self._greenlet:
+            with suppress(Exception):
+                self._greenlet.throw()
+
+    def _states(self) -> list[torch.Tensor]:
+        with untraced():
+            return [generator.get_state() for generator in self._generators]
+
+    def _set_states(self, states: list[torch.Tensor]) -> None:
+        with untraced():
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)

@@ -1,0 +1,214 @@
+"""Calls of a pipelined model's modules.
+
+One that leaves no mark runs on its stage alone, as it would without a pipeline, and the others take its results'
+shapes from a rehearsal. Otherwise all stages follow its own code, on staged tensors, and its children get the choice.
+So whatever it keeps, or gives to a hook, every stage has as a staged tensor.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.nested import found, mapped
+from shardmesh.dtensor.torch_private import around_functions, in_backward
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.contents import Contents, replaced
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.fsdp.slots import slots_of
+from shardmesh.parallel.pipeline.forward.blanks import computed_from, noting
+from shardmesh.parallel.pipeline.forward.line import Line, line_of
+from shardmesh.parallel.pipeline.forward.ops import require_as_due
+from shardmesh.parallel.pipeline.forward.rehearsal import Outcome, Place, Rehearsals
+from shardmesh.parallel.pipeline.forward.staged import Staged
+from shardmesh.parallel.pipeline.forward.weights import StagingWeights, apply_function, next_stage, with_weights_staged
+from shardmesh.parallel.pipeline.stages import Stages
+from shardmesh.parallel.recompute.block import BlockOptions
+from shardmesh.parallel.recompute.repeat import RepeatableCall
+from shardmesh.parallel.rows.forward import Arguments, RowsForward, adopt_children, has_cache
+from shardmesh.parallel.rows.scope import OuterMode, Program
+from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
+
+_numbers = itertools.count()
+
+
+class Pipeline:
+    """One model's.
+
+    Attributes:
+        kind: That of its schedule.
+        followed: Why all stages followed a block's own code in its last call, if they did.
+        waited_for: What held up the last step's schedule, if anything did.
+    """
+
+    def __init__(
+        self, program: Program, stages: Stages, kind: str, options: BlockOptions, dtype: torch.dtype | None
+    ) -> None:
+        self.program, self.stages, self.kind, self.options = program, stages, kind, options
+        self.followed: dict[nn.Module, str] = {}
+        self.waited_for: str | None = None
+        self._rehearsals = Rehearsals(program.model, dtype, program.axes.data.device)
+        self._homes = {program.model.get_submodule(name): (stage,) for name, stage in stages.of_blocks.items()}
+        for module in filter(slots_of, program.model.modules()):
+            vars(module)["_parallel_pipeline"] = self
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, number=next(_numbers))
+        around_functions(apply_function)
+
+    @property
+    def line(self) -> Line:
+        return line_of(self.program.axes.pipeline)  # type: ignore[arg-type]
+
+    @contextmanager
+    def seeing_values(self, mode: Any) -> Iterator[None]:
+        """Enter a function mode around the real work of ops, where it would otherwise get staged tensors."""
+        self.line.trip.value_modes.append(mode)
+        try:
+            yield
+        finally:
+            self.line.trip.value_modes.remove(mode)
+
+    def call(self, forward: RowsForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """From outside a schedule, all stages get the results, apart from lazy logits and what is in a cache."""
+        line = self.line
+        if line.is_on_stage or in_backward():
+            return forward.run_here(args, kwargs)
+        if line.trip is not None:
+            return self._call(line, forward, (args, kwargs))
+        with line.travelling():
+            result = self._call(line, forward, (args, kwargs))
+            self.share_new_buffers()
+            staged = {id(x): x for x in found(result, Staged)}
+            shared = {key: line.deliver(x, unless_lazy=not self.program.is_generating) for key, x in staged.items()}
+            return mapped(lambda x: shared[id(x)], result, Staged)
+
+    def share_new_buffers(self) -> None:
+        """Those to which a module's code has assigned a staged tensor."""
+        for table in (module._buffers for module in self.program.model.modules()):
+            table.update({name: x.full_tensor().detach() for name, x in table.items() if isinstance(x, Staged)})
+
+    def _call(self, line: Line, forward: RowsForward, arguments: Arguments) -> Any:
+        module, trip = forward.module, line.trip
+        if module is self.program.model:
+            trip.stage = 0
+        if not (homes := () if forward.is_outer else self._homes_of(module)):
+            return self._follow(line, forward, arguments)
+        stage = next_stage(homes, max([trip.stage, *(x.stage for x in found(arguments, Staged))]))
+        with private.without_function_modes(OuterMode):
+            arguments = with_weights_staged(line, arguments, stage)
+            outcome = self._outcome(forward, arguments)
+            if forward.is_block:
+                trip.stage = stage
+                self.followed.pop(module, None)
+            if isinstance(outcome, Outcome):
+                return self._on_its_stage(line, forward, arguments, outcome, stage)
+        if not forward.is_block:
+            return self._follow(line, forward, arguments)
+        self.followed[module], floor = outcome, trip.floor
+        line.bring(found(arguments, Staged), stage, may_pause=True)
+        try:
+            trip.floor = stage
+            with trip.recomputing(self.options.recompute != "none"):
+                result = self._follow(line, forward, arguments)
+        finally:
+            trip.floor = floor
+        return mapped(lambda x: x.clone() if x.blank.memory.is_weight else x, result, Staged)  # FSDP frees those.
+
+    def _homes_of(self, module: nn.Module) -> tuple[int, ...]:
+        """The stages that have all its parameters."""
+        if module not in self._homes:
+            slots = (slot for inner in module.modules() for slot in slots_of(inner).values())
+            each = [set(slot.sharding.owners.stages) for slot in slots]  # type: ignore[union-attr]
+            self._homes[module] = tuple(sorted(set.intersection(*each))) if each else ()
+        return self._homes[module]
+
+    def _outcome(self, forward: RowsForward, arguments: Arguments) -> Outcome | str:
+        modules, kinds = list(forward.module.modules()), ("forward_pre", "forward")
+        for inner in modules:
+            if len(slots_of(inner)) < sum(x is not None for x in inner._parameters.values()):
+                raise PlanError(
+                    f"a {type(inner).__name__} has a parameter that was added after parallelize, and so is on no "
+                    "pipeline stage; add adapters and other parameters before"
+                )
+        tables = [private.hook_tables(inner)[kind] for inner in modules[1:] for kind in kinds]
+        if has_users_hooks([*tables, *(private.GLOBAL_HOOK_TABLES[kind] for kind in kinds if tables)]):
+            return "a module inside it has a hook"
+        if has_cache(*arguments):
+            return "it is given a cache"
+        outcome = self._rehearsals.outcome(forward.module, arguments, Contents(arguments))
+        is_loss = isinstance(outcome, Outcome) and outcome.has_cross_entropy and not self.line.trip.floor
+        return "it computes a loss" if is_loss and not forward.is_block else outcome
+
+    def _follow(self, line: Line, forward: RowsForward, arguments: Arguments) -> Any:
+        module, (args, kwargs) = forward.module, arguments
+        adopt_children(module, self.program)
+        with StagingWeights(line):
+            if forward.is_outer:
+                return forward.run(args, kwargs)
+            is_ours = vars(module).keys() & {"_parallel_style", "_parallel_matmul"}
+            return (MethodType(type(module).forward, module) if is_ours else forward.own_forward)(*args, **kwargs)
+
+    def _on_its_stage(
+        self, line: Line, forward: RowsForward, arguments: Arguments, outcome: Outcome, stage: int
+    ) -> Any:
+        module, given = forward.module, Contents(arguments).tensors
+        moved = [x for x in given if isinstance(x, Staged) or x.requires_grad or _is_owned(x)]
+        here = dict(zip(map(id, moved), line.bring(moved, stage, may_pause=True), strict=True))
+        values: list[Any] = [None] * len(outcome.new)
+        if line.holds(stage):
+            recomputes = line.trip.recomputes or private.is_checkpointing()
+            with line.on_stage(stage, outcome.draws):
+                real = replaced(lambda x: here[id(x)].value if id(x) in here else x, arguments, in_place=False)
+                values = self._values(self._compute(line, forward, real, recomputes), outcome, len(given), module)
+        else:
+            line.keep_up(outcome.draws)
+        line.stale |= {id(buffer): (buffer, stage) for buffer in map(module.get_buffer, outcome.buffers)}
+        with noting():
+            blanks = computed_from(outcome.new, [x.blank for x in here.values()])
+        for blank in (blank for blank in blanks if blank.requires_grad):
+            blank.grad_fn.pipeline = self  # type: ignore[union-attr]
+        tensors = [*given, *(Staged.of(line, blank, stage, value) for blank, value in zip(blanks, values, strict=True))]
+        return replaced(lambda place: tensors[place.at], outcome.result, in_place=False, kind=Place)
+
+    def _compute(self, line: Line, forward: RowsForward, arguments: Arguments, recomputes: bool) -> Any:
+        run, module = partial(_on_real_values, forward), forward.module
+        does_itself = forward.is_block and self.options.recompute != "none"
+        if not (recomputes and torch.is_grad_enabled()) or does_itself or next(module.children(), None) is None:
+            return run(*arguments[0], **arguments[1])
+        call = RepeatableCall(module, run, arguments)
+        return checkpoint(call, *call.inputs, use_reentrant=False)
+
+    @staticmethod
+    def _values(result: Any, outcome: Outcome, given: int, module: nn.Module) -> list[Tensor]:
+        """The new tensors of a real result, in the order of the outcome's."""
+        places: list[Place] = []
+        replaced(places.append, outcome.result, in_place=False, kind=Place)
+        tensors = [x for x, _ in Contents(result).places]
+        values = {place.at - given: x for place, x in zip(places, tensors, strict=False) if place.at >= given}
+        new = [values[at].clone() if at in outcome.of_weights else values[at] for at in sorted(values)]
+        require_as_due(type(module).__name__, new if len(places) == len(tensors) else tensors, outcome.new)
+        return new
+
+
+def _is_owned(x: Tensor) -> bool:
+    return isinstance(x, DTensor) and x._layout.owner is not None
+
+
+def _on_real_values(forward: RowsForward, *args: Any, **kwargs: Any) -> Any:
+    """A staged tensor has its global shape, so a region of tensor parallelism that it is in must run on DTensors."""
+    with ExitStack() as stack:
+        for switch in vars(forward.module).get("_parallel_switches", ()):
+            switch.forced += 1
+            stack.callback(setattr, switch, "forced", switch.forced - 1)
+        return forward.run_here(args, kwargs)

@@ -1,0 +1,107 @@
+"""After a backward pass, gives every rank a `grad` for the parameters that have one on any stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardmesh.dtensor import DTensor
+from shardmesh.dtensor.dispatch.owned import nothing_of
+from shardmesh.dtensor.tensor import moved, wrap
+from shardmesh.parallel.engine import Request
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.fsdp.slots import slots_of
+from shardmesh.parallel.fsdp.torch_private import node_of
+from shardmesh.parallel.pipeline.forward.line import known_lines
+from shardmesh.parallel.pipeline.forward.modules import Pipeline
+from shardmesh.parallel.pipeline.transport.edges import nodes_behind
+
+
+def pipelines_among(nodes: list[Any]) -> list[Pipeline]:
+    """Those whose modules or weights made these nodes of blanks, in an order that all ranks share."""
+    marked = (getattr(getattr(node, "variable", node), "pipeline", None) for node in nodes)
+    return sorted({each for each in marked if isinstance(each, Pipeline)}, key=lambda each: each.number)
+
+
+def _shards(pipeline: Pipeline) -> list[Any]:
+    slots = (slot for module in pipeline.program.model.modules() for slot in slots_of(module).values())
+    return list({id(shard): shard for slot in slots if (shard := slot.sharded()) is not None}.values())
+
+
+def _is_tied(shard: DTensor) -> bool:
+    """Whether this rank and others each have a term of its gradient."""
+    return shard._layout.is_held and len(shard._layout.owner.ranks) > 1  # type: ignore[union-attr]
+
+
+@torch.no_grad()
+def complete_gradients(pipeline: Pipeline) -> None:
+    """One exchange on the host, and for each weight that is tied between ranks one all-reduce of all that is in `grad`."""
+    shards, group = _shards(pipeline), pipeline.line.group
+    told = group.exchange("".join("01"[shard._layout.is_held and shard.grad is not None] for shard in shards))
+    for at, shard in enumerate(shards):
+        layout = shard._layout
+        if all(flags[at] == "0" for flags in told):
+            continue
+        if shard.grad is None:
+            shard.grad = nothing_of(layout, shard.device)
+        if _is_tied(shard):
+            total = moved(shard.grad, layout)._current().to(layout.mesh.device).contiguous()
+            group.subgroup(group.ranks[place] for place in layout.owner.ranks).all_reduce(total)
+            shard.grad = wrap(total.to(shard.device), layout)
+
+
+@contextmanager
+def around_backward(request: Request) -> Iterator[None]:
+    """For a pass that the user starts. If it goes through a pipeline, all the stages run it as one round."""
+    lines = list(known_lines.values())
+    nodes = [] if any(line.mail.is_open for line in lines) else nodes_behind(map(node_of, request.tensors))
+    mails = {getattr(node, "mail", None) for node in nodes}
+    if not (lines := [line for line in lines if line.mail in mails]):
+        yield
+        return
+    if request.inputs or request.create_graph:
+        raise PlanError(
+            "through a pipeline, backward() takes neither inputs= nor create_graph=True, and grad() does not work"
+        )
+    pipelines = pipelines_among(nodes)
+    with ExitStack() as outer:
+        for pipeline in pipelines:
+            outer.enter_context(_new_terms_apart(pipeline, nodes))
+        with ExitStack() as rounds:
+            for line in lines:
+                rounds.enter_context(line.mail.round())
+            yield
+        for pipeline in pipelines:
+            complete_gradients(pipeline)
+
+
+@contextmanager
+def _new_terms_apart(pipeline: Pipeline, nodes: list[Any]) -> Iterator[None]:
+    """Only they must be summed. An op outside the model gives each owner the whole gradient, of which each takes a share."""
+    tied = {id(shard): shard for shard in _shards(pipeline) if _is_tied(shard)}
+    for shard in (shard for shard in tied.values() if shard.grad is not None):
+        shard.grad._current()  # Reduces what FSDP has held back.
+    earlier = {key: shard.grad for key, shard in tied.items()}
+    with ExitStack() as hooks:
+        for node in nodes if tied else ():
+            shards = [tied.get(id(getattr(leaf, "variable", None))) for leaf, _ in node.next_functions]
+            is_on_stage = hasattr(node, "way_back") and node.way_back[0].owner is not None
+            if any(shard is not None for shard in shards) and not is_on_stage:
+                hooks.enter_context(node.register_hook(partial(_shared_out, shards)))
+        for shard in tied.values():
+            shard.grad = None
+        try:
+            yield
+        finally:
+            for key, shard in tied.items():
+                if earlier[key] is not None:
+                    shard.grad = earlier[key] if shard.grad is None else earlier[key].add_(shard.grad)
+
+
+def _shared_out(shards: list[Any], gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+    pairs = zip(shards, gradients, strict=True)
+    return tuple(x if shard is None or x is None else x / len(shard._layout.owner.ranks) for shard, x in pairs)

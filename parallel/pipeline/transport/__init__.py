@@ -1,0 +1,1 @@
+"""Carries tensors between stages, and their gradients back."""
