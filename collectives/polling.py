@@ -23,7 +23,7 @@ def doing(group: Group, what: str) -> Iterator[None]:
 
 
 def poll_until(is_done: Callable[[], bool], awaited: Callable[[], Work | None]) -> None:
-    """Call `is_done` until it says so. The watchdog takes this rank to be blocked in the send or receive `awaited()`."""
+    """Call `is_done` until it says so. To the watchdog, this rank is blocked in the send or receive `awaited()`."""
     started, journal = time.monotonic(), None
     try:
         while not is_done():

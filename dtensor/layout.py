@@ -247,7 +247,7 @@ def checked_placements(mesh: DeviceMesh, placements: Sequence[Placement] | None,
         return (Replicate(),) * mesh.ndim
     if isinstance(placements, Placement) or len(placements) != mesh.ndim:
         raise LayoutError(f"{mesh} needs a list of {mesh.ndim} placements, one for each axis; got {placements!r}")
-    checked = []
+    checked: list[Placement] = []
     for placement, size in zip(placements, mesh.shape, strict=True):
         if not isinstance(placement, Shard | Replicate | Partial | Owner):
             kinds = "Shard, Replicate, Partial or Owner"

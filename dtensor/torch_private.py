@@ -253,7 +253,7 @@ def before_autograd_on_marked(
 
 
 def around_functions(see: Callable[[Any, Any, Any], Any]) -> None:
-    """Once tensors are marked, `see(function, args, kwargs)` may run a custom autograd function, or say NotImplemented."""
+    """Once tensors are marked, `see(function, args, kwargs)` runs a custom autograd function, or declines."""
     if see not in _function_watchers:
         _function_watchers.append(see)
 

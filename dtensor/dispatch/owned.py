@@ -73,7 +73,7 @@ class _OnOwners:
         """Every rank calls this, so it may communicate along the owners' axis."""
         if x.device_mesh != self.home.mesh:
             keep_gradient_plain(x)
-            return x.detach().full_tensor()
+            return x.full_tensor().detach()
         return x if _same_owners(self.home, x._layout) else moved(x, self._along_axis(x._layout.unowned(), Replicate()))
 
     def _along_axis(self, layout: Layout, placement: Placement | None) -> Layout:

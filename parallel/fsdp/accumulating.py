@@ -12,7 +12,7 @@ _CHANGED = ("reshard_after_forward", "reshard_after_backward", "reduce_scatter",
 
 
 class AccumulationScope:
-    """A kept unit is gathered for the first forward and the first backward, and is reduced once.
+    """A kept unit is gathered once from `hold` on, and is reduced once.
 
     The others work as outside the scope, but for hybrid sharding's all-reduce, which waits for the last backward.
     Afterwards every gradient is complete, and the units have their settings back.
@@ -20,7 +20,8 @@ class AccumulationScope:
 
     def __init__(self, units: Sequence[Unit]) -> None:
         self.units = units
-        self._before = {unit: {name: getattr(unit.settings, name) for name in _CHANGED} for unit in units}
+        names = (*_CHANGED, "unshard_in_backward")
+        self._before = {unit: {name: getattr(unit.settings, name) for name in names} for unit in units}
 
     def __enter__(self) -> AccumulationScope:
         self._settle()
@@ -29,17 +30,11 @@ class AccumulationScope:
         return self
 
     def hold(self, kept: Iterable[Unit]) -> None:
-        """Before a backward pass that is not the last."""
+        """Before a backward pass that is not the last, or before the first forward."""
         for unit in self.units:
             unit.settings.all_reduce, unit.settings.keeps_casts = False, True
         for unit in kept:
-            vars(unit.settings).update(dict.fromkeys(_CHANGED, False))
-
-    def keep_gathered(self) -> None:
-        """After a forward pass that another may follow. A kept unit is then gathered only once."""
-        for unit in self.units:
-            if unit.is_gathered and not (unit.is_pinned or unit.settings.reshard_after_backward):
-                schedule.pin(unit)
+            vars(unit.settings).update(dict.fromkeys(_CHANGED, False), stays_gathered=True)
 
     @contextmanager
     def without_gathering(self) -> Iterator[None]:
@@ -56,7 +51,12 @@ class AccumulationScope:
     def release(self, units: Iterable[Unit]) -> None:
         """Before the last backward pass through these."""
         for unit in units:
-            vars(unit.settings).update(self._before[unit], reduce_scatter=True, all_reduce=True)
+            vars(unit.settings).update(self._before[unit], reduce_scatter=True, all_reduce=True, stays_gathered=False)
+
+    def retire(self, units: Iterable[Unit]) -> None:
+        """After it, so that a later pass does not gather them on a guess."""
+        for unit in units:
+            unit.settings.unshard_in_backward = False
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error is not None:
@@ -64,7 +64,7 @@ class AccumulationScope:
         else:
             self._settle()
         for unit, before in self._before.items():
-            vars(unit.settings).update(before, keeps_casts=False)
+            vars(unit.settings).update(before, keeps_casts=False, stays_gathered=False)
             if unit.is_pinned and before["reshard_after_backward"]:  # The last micro-batch did not use it.
                 unit.release()
 

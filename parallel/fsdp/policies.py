@@ -64,6 +64,7 @@ class Settings:
     separate_group: bool = False
     zeros_for_unused: bool = False
     keeps_casts: bool = False  # Within one step, when the shards are known not to change.
+    stays_gathered: bool = False  # Likewise: also from one forward to the next.
     reductions_in_flight: int = 1
     all_reduce_hook: Callable[[torch.Tensor], None] | None = None
     all_reduce_hook_stream: torch.cuda.Stream | None = None

@@ -183,6 +183,9 @@ class Schedule:
             root.family[each] = None
             if order.phase == "forward" or each.settings.unshard_in_backward:
                 each.gather()
+        for each in (unit, *upcoming):
+            if each.settings.stays_gathered and each.is_gathered and not each.is_pinned:
+                self.pin(each)
         return again
 
     @dynamo.never_compile

@@ -39,9 +39,10 @@ class Backlog:
     @contextmanager
     def putting_off(self, is_on: bool) -> Iterator[list[Any]]:
         """Backward passes inside leave the weights' gradients to `finish_weights`, which takes this list."""
-        self.put_off = (calls := []) if is_on else None
+        calls: list[Any] = []
+        self.put_off = calls if is_on else None
         try:
-            yield calls if is_on else []
+            yield calls
         finally:
             self.put_off = None
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 # By kind, stage and micro-batch: the start and the end.
-Times = Mapping[tuple[str, int, int], tuple[float, float]]
+Times = Mapping[Any, tuple[float, float]]
 _COLOURS = {"F": "tab:blue", "B": "tab:orange", "W": "tab:green"}
 
 

@@ -90,7 +90,8 @@ class Executor:
                     with self._named(action):
                         {"F": self._forward, "B": self._backward, "W": self._weights}[action.kind](action)
                         line.mail.read()
-                with line.on_trip(Trip(line.new_name())):
+                    self.scope.retire(finished.get(action, ()))
+                with line.on_trip(Trip(line.mail.new_name())):
                     self.pipeline.share_new_buffers()
         finally:
             for flight in self.flights.values():
@@ -108,6 +109,7 @@ class Executor:
         for unit in self.scope.units:
             stages = {stage for slot in unit.slots.values() for stage in slot.sharding.owners.stages}  # type: ignore[union-attr]
             at = max((latest[stage] for stage in stages if stage in latest), default=len(actions) - 1)
+            at = len(actions) - 1 if unit.module is self.pipeline.program.model else at  # Every pass enters it.
             finished.setdefault(actions[at], []).append(unit)
         return finished
 
@@ -130,7 +132,6 @@ class Executor:
             fitter.share(self.schedule.in_flight(self.line.group.rank))
         with self.line.on_trip(flight.trip):
             self._run_model(at) if flight.coroutine is None else flight.coroutine.resume()
-        self.scope.keep_gathered()
         if not is_last:
             return
         flight.trip.is_over, flight.coroutine = True, None
@@ -140,7 +141,7 @@ class Executor:
             self._differentiate([root for stage in list(flight.roots) for root in flight.roots.pop(stage)], flight)
 
     def _start(self, at: int) -> _Flight:
-        flight = _Flight(Trip(self.line.new_name(), lambda stage: self._reach(at, stage)))
+        flight = _Flight(Trip(self.line.mail.new_name(), lambda stage: self._reach(at, stage)))
         if self.attributes is not None:
             flight.coroutine = Coroutine(
                 lambda: self._run_model(at), f"micro-batch {at}", self.attributes, self.line.mail.device

@@ -14,7 +14,7 @@ from shardmesh.dtensor.dispatch.owned import nothing_of
 from shardmesh.dtensor.tensor import moved, wrap
 from shardmesh.parallel.engine import Request
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.fsdp.slots import slots_of
+from shardmesh.parallel.fsdp.slots import Slot, holder_of, slots_of
 from shardmesh.parallel.fsdp.torch_private import node_of
 from shardmesh.parallel.pipeline.forward.line import known_lines
 from shardmesh.parallel.pipeline.forward.modules import Pipeline
@@ -39,7 +39,7 @@ def _is_tied(shard: DTensor) -> bool:
 
 @torch.no_grad()
 def complete_gradients(pipeline: Pipeline) -> None:
-    """One exchange on the host, and for each weight that is tied between ranks one all-reduce of all that is in `grad`."""
+    """One exchange on the host, and for each weight that is tied between ranks an all-reduce of its `grad`."""
     shards, group = _shards(pipeline), pipeline.line.group
     told = group.exchange("".join("01"[shard._layout.is_held and shard.grad is not None] for shard in shards))
     for at, shard in enumerate(shards):
@@ -60,17 +60,17 @@ def around_backward(request: Request) -> Iterator[None]:
     lines = list(known_lines.values())
     nodes = [] if any(line.mail.is_open for line in lines) else nodes_behind(map(node_of, request.tensors))
     mails = {getattr(node, "mail", None) for node in nodes}
-    if not (lines := [line for line in lines if line.mail in mails]):
-        yield
-        return
-    if request.inputs or request.create_graph:
+    lines, pipelines = [line for line in lines if line.mail in mails], pipelines_among(nodes)
+    if lines and (request.inputs or request.create_graph):
         raise PlanError(
             "through a pipeline, backward() takes neither inputs= nor create_graph=True, and grad() does not work"
         )
-    pipelines = pipelines_among(nodes)
     with ExitStack() as outer:
-        for pipeline in pipelines:
-            outer.enter_context(_new_terms_apart(pipeline, nodes))
+        tied = [shard for pipeline in pipelines for shard in _shards(pipeline) if _is_tied(shard)]
+        outer.enter_context(_new_terms_apart(tied))
+        for node in nodes:
+            if any(shards := _used_on_all_stages(node)):
+                outer.enter_context(node.register_hook(partial(_to_owners, shards, pipelines)))
         with ExitStack() as rounds:
             for line in lines:
                 rounds.enter_context(line.mail.round())
@@ -80,28 +80,36 @@ def around_backward(request: Request) -> Iterator[None]:
 
 
 @contextmanager
-def _new_terms_apart(pipeline: Pipeline, nodes: list[Any]) -> Iterator[None]:
-    """Only they must be summed. An op outside the model gives each owner the whole gradient, of which each takes a share."""
-    tied = {id(shard): shard for shard in _shards(pipeline) if _is_tied(shard)}
-    for shard in (shard for shard in tied.values() if shard.grad is not None):
+def _new_terms_apart(tied: list[Any]) -> Iterator[None]:
+    """What is in `grad` before the pass has been summed already."""
+    for shard in (shard for shard in tied if shard.grad is not None):
         shard.grad._current()  # Reduces what FSDP has held back.
-    earlier = {key: shard.grad for key, shard in tied.items()}
-    with ExitStack() as hooks:
-        for node in nodes if tied else ():
-            shards = [tied.get(id(getattr(leaf, "variable", None))) for leaf, _ in node.next_functions]
-            is_on_stage = hasattr(node, "way_back") and node.way_back[0].owner is not None
-            if any(shard is not None for shard in shards) and not is_on_stage:
-                hooks.enter_context(node.register_hook(partial(_shared_out, shards)))
-        for shard in tied.values():
-            shard.grad = None
-        try:
-            yield
-        finally:
-            for key, shard in tied.items():
-                if earlier[key] is not None:
-                    shard.grad = earlier[key] if shard.grad is None else earlier[key].add_(shard.grad)
+    earlier = [shard.grad for shard in tied]
+    for shard in tied:
+        shard.grad = None
+    try:
+        yield
+    finally:
+        for shard, before in zip(tied, earlier, strict=True):
+            if before is not None:
+                shard.grad = before if shard.grad is None else before.add_(shard.grad)
 
 
-def _shared_out(shards: list[Any], gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-    pairs = zip(shards, gradients, strict=True)
-    return tuple(x if shard is None or x is None else x / len(shard._layout.owner.ranks) for shard, x in pairs)
+def _used_on_all_stages(node: Any) -> list[Slot | None]:
+    """For each input of an op outside the model, such as a penalty's: its slot, if it is a stage's parameter."""
+    if hasattr(node, "way_back") and node.way_back[0].owner is not None:  # It was gathered on one stage alone.
+        return []
+    slots = (holder_of(getattr(leaf, "variable", node)) for leaf, _ in node.next_functions)
+    return [slot if slot and slot.sharding.owners else None for slot in slots]
+
+
+def _to_owners(slots: list[Slot | None], summed: list[Pipeline], gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+    """Each owner gets such a gradient whole, so where theirs are to be summed it is divided."""
+
+    def placed(slot: Slot, x: Any) -> DTensor:
+        layout = slot.sharded()._layout
+        x = x if isinstance(x, DTensor) else DTensor.from_local(x, layout.mesh)
+        x = x.redistribute(placements=layout.placements)
+        return x / len(layout.owner.ranks) if vars(slot.module)["_parallel_pipeline"] in summed else x
+
+    return tuple(x if slot is None or x is None else placed(slot, x) for slot, x in zip(slots, gradients, strict=True))

@@ -61,12 +61,13 @@ def _bytes_in_training(parameter: nn.Parameter) -> int:
 
 def _pieces(model: nn.Module, trace: Trace, blocks: Sequence[str]) -> list[_Piece]:
     names = {id(x): name for name, x in model.named_parameters()}
-    called = list(dict.fromkeys(call.name for call in trace.calls if call.name in set(blocks)))
+    around = {inner: name for name in blocks for inner, _ in model.get_submodule(name).named_modules(prefix=name)}
+    called = list(dict.fromkeys(around[call.name] for call in trace.calls if call.name in around))
     first, last, of_block = _Piece(None), _Piece(None), {name: _Piece(name) for name in blocks}
     upcoming, following = first, dict(zip(called, [*map(of_block.get, called[1:]), last], strict=False))
     seen: set[Call] = set()
     for op in trace.ops:
-        block = next((call.name for call in op.call.lineage() if call.name in of_block), None)
+        block = [None, *(around[call.name] for call in op.call.lineage() if call.name in around)][-1]
         piece = upcoming if block is None else of_block[block]
         upcoming = upcoming if block is None else following[block]  # type: ignore[assignment]
         piece.flops += flops_of(op) * (1 + sum(x.requires_grad for x in op.inputs[-2:]))

@@ -88,7 +88,7 @@ def parallelize(
         lazy_logits: Whether output layers put off their logits, so that a loss never makes them whole.
         keep_matmuls: With "selective", how many of each block's first matmuls also keep their outputs.
         offload_inputs: Whether a recomputed block's inputs wait in host memory.
-        memory_limit: The bytes that a rank may use, for "auto", stages and accumulation. By default 85% of its device's.
+        memory_limit: The bytes that a rank may use, for "auto", stages and accumulation. By default 85% of its own.
 
     Raises:
         PlanError: On every rank, and with the model unchanged.

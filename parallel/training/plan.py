@@ -10,6 +10,8 @@ from torch import nn
 from shardmesh.parallel.analysis.twin import first_calls
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from shardmesh.parallel.pipeline.executor import schedule_of
+from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.rows.forward import NO_ROWS, RowsForward
@@ -25,6 +27,7 @@ class ModelPlan:
         blocks: The names of the repeated blocks.
         heads: The names of the layers whose logits are lazy.
         tensor: The tensor-parallel plan, as `auto_plan` gives it; empty without the axis `tp`.
+        stages: The stage of each block, by its name; empty without the axis `pp`.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class ModelPlan:
     ) -> None:
         self.blocks, self.heads, self.tensor = found.blocks, list(found.heads), found.tensor
         self._program, self._options, self._policies = program, options, policies
+        self.stages = {} if found.stages is None else dict(found.stages.of_blocks)
         self._layers = found.layers
         self._flops, self._example, self._memory_limit = found.flops, found.example, memory_limit
 
@@ -48,6 +52,11 @@ class ModelPlan:
             self._preview(forwards)
         reasons = {name: forward.why_not_local for name, forward in forwards.items()}
         return {name: why for name, why in reasons.items() if why and (why != NO_ROWS or name in self.blocks)}
+
+    def schedule(self, microbatches: int) -> PipelineSchedule:
+        """The one that `forward_backward` runs for this many micro-batches."""
+        pipeline = self._program.pipeline
+        return PipelineSchedule("1f1b", 1, microbatches) if pipeline is None else schedule_of(pipeline, microbatches)
 
     def _preview(self, forwards: dict[str, RowsForward]) -> None:
         program, example = self._program, self._example
@@ -71,6 +80,7 @@ class ModelPlan:
         weights += ["kept on the host"] * (type(offload) is not OffloadPolicy)
         sections = {
             "Blocks": [*_folded((name, "") for name in self.blocks), *self._block_options()] or ["none found"],
+            "Pipeline": self._pipeline(),
             "Weights": [", ".join(weights)],
             "Rows": self._rows(),
             "Tensor parallelism": self._styles(),
@@ -92,6 +102,28 @@ class ModelPlan:
             lines.append(line + ", with their inputs on the host" * options.offload_inputs)
         return lines
 
+    def _pipeline(self) -> list[str]:
+        if (pipeline := self._program.pipeline) is None:
+            return []
+        stages, ranks, kind = pipeline.stages, pipeline.line.group.size, self.schedule(1).kind
+        lines = [
+            pipeline.kind + ", but compiled blocks cannot put off their weights' gradients" * (kind != pipeline.kind)
+        ]
+        for stage, share in enumerate(stages.shares):
+            names = [name for name, its in self.stages.items() if its == stage]
+            blocks = f"{names[0]} to {names[-1]} ({len(names)})" if names[1:] else "".join(names) or "no block"
+            lines.append(f"stage {stage} on rank {stage % ranks}: {blocks}, {share:.0%} of the FLOPs")
+        lines += _folded((name, f"is on stages {list(on)}") for name, on in stages.of_parameters.items() if on[1:])
+        reasons = ((name, pipeline.followed.get(self._program.model.get_submodule(name))) for name in self.blocks)
+        lines += _folded(
+            (name, f"is followed op by op on all stages, which is slow: {why}") for name, why in reasons if why
+        )
+        return lines + [f"in the last step all stages waited for {pipeline.waited_for}"] * bool(pipeline.waited_for)
+
+    def _own_blocks(self) -> list[str]:
+        pipeline = self._program.pipeline
+        return [name for name in self.blocks if pipeline is None or pipeline.line.holds(self.stages[name])]
+
     def _rows(self) -> list[str]:
         program, forwards = self._program, self._forwards()
         if program.axes.shares == 1:
@@ -99,9 +131,9 @@ class ModelPlan:
         if program.local_batches:
             return [f"each of {program.axes.shares} shares passes its own batch"]
         lines, slow = [f"cut into {program.axes.shares} shares"], self.slow
-        asked = [name for name in self.blocks if forwards[name].was_asked]
+        asked = [name for name in self._own_blocks() if forwards[name].was_asked]
         lines += _folded((name, "runs on each rank's own rows") for name in asked if name not in slow)
-        lines += _folded((name, "is traced at its first call") for name in self.blocks if name not in asked)
+        lines += _folded((name, "is traced at its first call") for name in self._own_blocks() if name not in asked)
         how = {name: "gets all the rows" if is_styled(forwards[name].module) else "runs on DTensors" for name in slow}
         return lines + _folded((name, f"{how[name]}, which is slow: {why}") for name, why in slow.items())
 

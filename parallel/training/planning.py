@@ -43,7 +43,7 @@ class Findings(NamedTuple):
 
 
 class StageRequest(NamedTuple):
-    """How many stages there are to be, the blocks that the user gives each, and the bytes that one's weights may take."""
+    """How many stages there are to be, the blocks that the user gives each, and the bytes for one's weights."""
 
     number: int
     sizes: list[int] | None

@@ -163,7 +163,7 @@ class _Comparison:
         """The tensors of which two ranks hold the same part with different bytes."""
         parts = {}
         for name, x in tensors.items():
-            if isinstance(x, DTensor) and not x._layout.is_pending:
+            if isinstance(x, DTensor) and x._layout.is_held and not x._layout.is_pending:
                 parts[name] = repr(x._layout.ranges()), checksum(x._local_tensor)
             elif x is not None and not isinstance(x, DTensor) and x.shape == self.wanted[name].shape:
                 parts[name] = "", checksum(x)

@@ -49,13 +49,18 @@ def _unmarked(model: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
+def _of_all_stages(x: Any) -> torch.Tensor:
+    return x.computed() if hasattr(type(x), "is_global") else x
+
+
 def run(model: nn.Module, example: Example, direction: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Run:
     """Forward, then backward from `direction(name, output)` at each output."""
     args, kwargs = example.fresh()
     inputs = dict([*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs")])
     with _unmarked(model):
         returned = named_tensors(model(*args, **kwargs), "output")
-        outputs = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in returned}
+        outputs = {name: _of_all_stages(x) for name, x in returned}
+        outputs = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in outputs.items()}
         starts = [
             (x, grad) for name, x in outputs.items() if x.requires_grad and (grad := direction(name, x)) is not None
         ]
@@ -95,6 +100,17 @@ class Observation:
     what: str
 
 
+@dataclass(frozen=True)
+class Observer:
+    """A hook that notes a module's first input, or its output. In a pipeline it runs on every stage."""
+
+    note: Callable[[str, str, Any], None]
+    name: str
+
+    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
+        self.note(self.name, *(("output", *output) if output else ("input", args[:1] and args[0])))
+
+
 def watch(model: nn.Module, example: Example) -> dict[Observation, torch.Tensor]:
     """What every module takes and returns, in the order of a forward pass."""
     seen: dict[Observation, torch.Tensor] = {}
@@ -110,11 +126,9 @@ def watch(model: nn.Module, example: Example) -> dict[Observation, torch.Tensor]
         for full_name, module in model.named_modules():
             if full_name.rpartition(".")[2] not in WRAPPED_NAMES:
                 name = without_wrappers(full_name)
-                stack.enter_context(
-                    module.register_forward_pre_hook(lambda _, x, n=name: note(n, "input", x[:1] and x[0]))
-                )
-                stack.enter_context(module.register_forward_hook(lambda _, __, y, n=name: note(n, "output", y)))
+                stack.enter_context(module.register_forward_pre_hook(Observer(note, name)))
+                stack.enter_context(module.register_forward_hook(Observer(note, name)))
         outputs = [x for x in found(model(*args, **kwargs)) if x.requires_grad]
         if outputs:  # A sharded model gives up its gathered parameters in the backward pass.
             torch.autograd.backward(outputs, [torch.zeros_like(x) for x in outputs])
-    return seen
+    return {what: _of_all_stages(x) for what, x in seen.items()}

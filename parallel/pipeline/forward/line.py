@@ -86,7 +86,6 @@ class Line:
         self.trip: Any = None
         self.is_on_stage = False  # Whether this rank is computing real values, by itself.
         self.stale: dict[int, tuple[Tensor, int]] = {}  # The buffers that only one stage has written to.
-        self._calls = itertools.count()
 
     def holds(self, stage: int) -> bool:
         return stage % self.group.size == self.group.rank
@@ -99,16 +98,12 @@ class Line:
             return
         if in_backward():
             raise PlanError("a tensor of a pipeline's forward was used in a backward pass, as by a gradient hook")
-        trip = Trip(self.new_name())
-        try:
-            with self.on_trip(trip), self.mail.round():
+        with self.mail.round(), self.on_trip(trip := Trip(self.mail.new_name())):
+            try:
                 yield
-        finally:
-            trip.is_over = True
+            finally:
+                trip.is_over = True
         self.share_buffers()
-
-    def new_name(self) -> str:
-        return str(next(self._calls))
 
     @contextmanager
     def on_trip(self, trip: Trip) -> Iterator[None]:

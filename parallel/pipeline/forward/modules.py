@@ -25,6 +25,7 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
+from shardmesh.parallel.fsdp.unit import Unit
 from shardmesh.parallel.pipeline.forward.blanks import computed_from, noting
 from shardmesh.parallel.pipeline.forward.line import Line, line_of
 from shardmesh.parallel.pipeline.forward.ops import require_as_due
@@ -37,6 +38,7 @@ from shardmesh.parallel.recompute.repeat import RepeatableCall
 from shardmesh.parallel.rows.forward import Arguments, RowsForward, adopt_children, has_cache
 from shardmesh.parallel.rows.scope import OuterMode, Program
 from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
+from shardmesh.parallel.verification.runs import Observer
 
 _numbers = itertools.count()
 
@@ -50,6 +52,8 @@ class Pipeline:
         waited_for: What held up the last step's schedule, if anything did.
     """
 
+    number: int  # In the order of their making, which is the same on all ranks.
+
     def __init__(
         self, program: Program, stages: Stages, kind: str, options: BlockOptions, dtype: torch.dtype | None
     ) -> None:
@@ -57,7 +61,10 @@ class Pipeline:
         self.followed: dict[nn.Module, str] = {}
         self.waited_for: str | None = None
         self._rehearsals = Rehearsals(program.model, dtype, program.axes.data.device)
-        self._homes = {program.model.get_submodule(name): (stage,) for name, stage in stages.of_blocks.items()}
+        self._homes: dict[nn.Module, tuple[int, ...]] = {
+            program.model.get_submodule(name): (stage,) for name, stage in stages.of_blocks.items()
+        }
+        self._units: dict[nn.Module, list[Unit]] = {}
         for module in filter(slots_of, program.model.modules()):
             vars(module)["_parallel_pipeline"] = self
         self.__setstate__({})
@@ -104,6 +111,8 @@ class Pipeline:
             trip.stage = 0
         if not (homes := () if forward.is_outer else self._homes_of(module)):
             return self._follow(line, forward, arguments)
+        if unit := next((unit for unit in self._units[module] if not unit.users), None):  # As for `block.forward(x)`.
+            return unit.module._fsdp_run(lambda *args, **kwargs: self._call(line, forward, (args, kwargs)), *arguments)  # type: ignore[operator]
         stage = next_stage(homes, max([trip.stage, *(x.stage for x in found(arguments, Staged))]))
         with private.without_function_modes(OuterMode):
             arguments = with_weights_staged(line, arguments, stage)
@@ -127,10 +136,11 @@ class Pipeline:
 
     def _homes_of(self, module: nn.Module) -> tuple[int, ...]:
         """The stages that have all its parameters."""
-        if module not in self._homes:
-            slots = (slot for inner in module.modules() for slot in slots_of(inner).values())
+        if module not in self._units:
+            slots = [slot for inner in module.modules() for slot in slots_of(inner).values()]
+            self._units[module] = list(dict.fromkeys(slot.units[0] for slot in slots))
             each = [set(slot.sharding.owners.stages) for slot in slots]  # type: ignore[union-attr]
-            self._homes[module] = tuple(sorted(set.intersection(*each))) if each else ()
+            self._homes.setdefault(module, tuple(sorted(set.intersection(*each))) if each else ())
         return self._homes[module]
 
     def _outcome(self, forward: RowsForward, arguments: Arguments) -> Outcome | str:
@@ -142,7 +152,8 @@ class Pipeline:
                     "pipeline stage; add adapters and other parameters before"
                 )
         tables = [private.hook_tables(inner)[kind] for inner in modules[1:] for kind in kinds]
-        if has_users_hooks([*tables, *(private.GLOBAL_HOOK_TABLES[kind] for kind in kinds if tables)]):
+        tables = list(filter(None, [*tables, *(private.GLOBAL_HOOK_TABLES[kind] for kind in kinds if tables)]))
+        if has_users_hooks(tables) or any(isinstance(hook, Observer) for table in tables for hook in table.values()):
             return "a module inside it has a hook"
         if has_cache(*arguments):
             return "it is given a cache"
@@ -192,10 +203,8 @@ class Pipeline:
     @staticmethod
     def _values(result: Any, outcome: Outcome, given: int, module: nn.Module) -> list[Tensor]:
         """The new tensors of a real result, in the order of the outcome's."""
-        places: list[Place] = []
-        replaced(places.append, outcome.result, in_place=False, kind=Place)
-        tensors = [x for x, _ in Contents(result).places]
-        values = {place.at - given: x for place, x in zip(places, tensors, strict=False) if place.at >= given}
+        places, tensors = outcome.places, [x for x, _ in Contents(result).places]
+        values = {at - given: x for at, x in zip(places, tensors, strict=False) if at >= given}
         new = [values[at].clone() if at in outcome.of_weights else values[at] for at in sorted(values)]
         require_as_due(type(module).__name__, new if len(places) == len(tensors) else tensors, outcome.new)
         return new

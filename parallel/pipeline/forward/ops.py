@@ -21,20 +21,28 @@ from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.rows.generators import fingerprints, own_generators
 
 
-def _methods(names: str) -> set[Any]:
+def methods(names: str) -> set[Any]:
     return {getattr(owner, name) for name in names.split() for owner in (Tensor, torch) if hasattr(owner, name)}
 
 
-_FACTS = _methods(
+def getters(names: str) -> set[Any]:
+    return {getattr(Tensor, name).__get__ for name in names.split()}
+
+
+def setters(names: str) -> set[Any]:
+    return {getattr(Tensor, name).__set__ for name in names.split()}
+
+
+_FACTS = methods(
     """size dim ndimension numel nelement element_size stride is_contiguous is_floating_point is_complex is_inference
     is_conj is_neg get_device storage_offset __len__ __hash__ __dir__"""
 )
-_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
+_VIEWS = getters("T mT H mH data real imag")
 # These read nothing but the shape, dtype or device of their first tensor, or of their second.
-_LIKE_FIRST = _methods("new_zeros new_ones new_full new_empty new_tensor new")
-_LIKE_SECOND = _methods("to type_as view_as expand_as reshape_as")
-_NEED_ALL_VALUES = _methods("numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__")
-_REFUSED = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.grad.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
+_LIKE_FIRST = methods("new_zeros new_ones new_full new_empty new_tensor new")
+_LIKE_SECOND = methods("to type_as view_as expand_as reshape_as")
+_NEED_ALL_VALUES = methods("numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__")
+_REFUSED = methods("data_ptr untyped_storage") | getters("grad") | setters("data")
 _ERRORS = {kind.__name__: kind for kind in (ValueError, IndexError, TypeError, NotImplementedError, PlanError)}
 
 
@@ -94,7 +102,9 @@ class _Op:
     def _call(self, tensors: Sequence[Any]) -> Any:
         by_id = {id(old): new for old, new in zip(self.given, tensors, strict=True)}
         args, kwargs = mapped(lambda x: by_id[id(x)], self.arguments)
-        return self.function(*args, **kwargs)
+        name = getattr(self.function, "__name__", "")
+        is_method = args and getattr(Tensor, name, None) is self.function  # A DTensor has its own `tolist`.
+        return (getattr(type(args[0]), name, self.function) if is_method else self.function)(*args, **kwargs)
 
     def _compute(self) -> Any:
         with ExitStack() as stack:

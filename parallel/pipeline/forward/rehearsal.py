@@ -35,6 +35,7 @@ class Outcome:
 
     Attributes:
         result: With a `Place` for each tensor.
+        places: Those, as often as the result holds each.
         new: The tensors of the result that are no arguments.
         of_weights: The places among those of views of a parameter.
         buffers: The names of the buffers that it writes to.
@@ -42,6 +43,7 @@ class Outcome:
     """
 
     result: Any
+    places: tuple[int, ...]
     new: tuple[Form, ...]
     of_weights: frozenset[int]
     buffers: tuple[str, ...]
@@ -99,7 +101,7 @@ class Rehearsals:
         return outcome, [repr(outcome), *((op, *shapes) for op, shapes in notes.ops)]
 
     def _run(self, module: nn.Module, arguments: Arguments, forms: list[Form], answer: int) -> tuple[Outcome, Notes]:
-        was_caching, own, notes = torch.is_autocast_cache_enabled(), set(), Notes()
+        was_caching, own, notes = torch.is_autocast_cache_enabled(), {}, Notes()
         torch.set_autocast_cache_enabled(False)
         try:
             with (
@@ -109,7 +111,7 @@ class Rehearsals:
                 noting(answer) as notes,
             ):
                 twin = bare_twin(module, self.model.modules(), self._weight, _buffer)
-                own = set(notes.made)
+                own = dict(notes.made)
                 outcome = _call(twin, arguments, forms, notes)
         finally:
             torch.set_autocast_cache_enabled(was_caching)
@@ -185,6 +187,7 @@ def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes
     places |= {id(x): len(blanks) + at for at, x in enumerate(new)}
     return Outcome(
         replaced(lambda x: Place(places[id(x)]), result, in_place=False),
+        tuple(places[id(x)] for x, _ in returned.places),
         tuple(map(Form.of, new)),
         frozenset(at for at, memory in enumerate(memories) if memory and memory.is_weight),
         tuple(name for name, x in twin.named_buffers() if isinstance(x, Blank) and x.memory.writes),
@@ -219,5 +222,5 @@ class _AllBlank(DispatchMode):
         named = schema.named(args, kwargs)
         for x in found([named[name] for name in schema.written]):
             if not isinstance(x, Blank):
-                self.spoiled[id(storage)] = (storage := x.untyped_storage())
+                self.spoiled[id(x.untyped_storage())] = x.untyped_storage()
         return without_values(op, args, kwargs)

@@ -22,8 +22,8 @@ from shardmesh.parallel.pipeline.forward.line import Line, travelling_lines
 from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.rows.scope import OuterMode
 
-_OF_THE_SHARD = {Tensor.grad.__get__, Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
-_WITHOUT_GRADIENT = {Tensor.data.__get__, Tensor.detach}  # type: ignore[attr-defined]
+_OF_THE_SHARD = ops.getters("grad") | ops.setters("grad requires_grad") | ops.methods("requires_grad_")
+_WITHOUT_GRADIENT = ops.getters("data") | ops.methods("detach")
 
 
 def next_stage(stages: tuple[int, ...], least: int) -> int:
@@ -65,7 +65,7 @@ def _staged(line: Line, x: Tensor, slot: Slot, least: int, dtypes: set[torch.dty
             tuple(layout.shape), contiguous_strides(layout.shape), dtype, mark.mesh.device, shard.requires_grad
         ).blank(memory)
         if has_values and line.holds(stage):
-            value = (gather(shard, mark, among_owners=True) if x is shard else x).to(dtype)
+            value = (x if x is not shard else gather(slot.sharded(), mark, among_owners=True)).to(dtype)
     blank.pipeline = vars(slot.module)["_parallel_pipeline"]  # type: ignore[attr-defined]
     return Staged.of(line, blank, stage, value)
 

@@ -72,7 +72,7 @@ class Arrival(torch.autograd.Function):
 
 
 class Delivery(torch.autograd.Function):
-    """A value that all stages now have, tied to the tokens behind it. All get its gradient, and its own stage uses it."""
+    """A value that all stages now have, tied to the tokens behind it. Only its own stage uses its gradient."""
 
     @staticmethod
     def forward(ctx: Any, mail: Mail, behind: Any, received: list[Tensor], x: Tensor, *tokens: Tensor) -> Tensor:

@@ -23,16 +23,13 @@ from shardmesh.collectives.polling import doing, poll_until
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.pipeline.transport import wire
 
 _HEADER_BYTES = 512
 # How long a rank that has failed waits for the others' last letters. Later ones are dropped in the next round.
 _PARTING_SECONDS = 3.0
 _ADVICE = "All stages must run the same code: a line that only some ranks run must not use the model's tensors"
-
-
-class StageError(CommunicationError):
-    """Another stage has raised."""
 
 
 class Letter(NamedTuple):
@@ -50,7 +47,7 @@ class Mail:
         self.is_dry = self.group.backend_name("cpu") == "dry"
         self.peers = [peer for peer in range(self.group.size) if peer != self.group.rank]
         self.is_open = self._has_ended = False
-        self._round = 0
+        self._round = self._names = 0
         self._ends: dict[int, dict[str, Any]] = {peer: {"round": 0} for peer in self.peers}  # Each one's latest.
         self._listening: dict[int, tuple[Tensor, Work]] = {}
         self._letters: dict[tuple[int, str], Letter] = {}
@@ -68,8 +65,11 @@ class Mail:
         if self.is_open:
             yield
             return
+        if is_capturing(self.device):
+            raise PlanError("a CUDA graph cannot hold a pipeline, whose hosts talk; call the step without capture")
         self._round, self.is_open, self._has_ended = self._round + 1, True, False
         self._course.reset()
+        self._names = 0
         try:
             for peer in () if self.is_dry else self.peers:
                 self._listen(peer)
@@ -82,6 +82,11 @@ class Mail:
         finally:
             self._unfinished += [letter.arrival for letter in self._letters.values() if letter.arrival]
             self.is_open, self._letters = False, {}
+
+    def new_name(self) -> str:
+        """For keys. All ranks get the same ones, also after a round that they left at different points."""
+        self._names += 1
+        return f"{self._round}-{self._names}"
 
     def note(self, event: Any) -> None:
         """Something that all ranks must have done by the round's end."""
@@ -209,12 +214,13 @@ class Mail:
 
     def _raise_for(self, peer: int) -> None:
         if (reason := self._ends[peer].get("error")) is not None:
-            raise StageError(reason)
+            raise CommunicationError(reason)
 
     def _fail(self, error: BaseException) -> None:
         """The other stages may be stuck in collectives with ranks that have not failed, so none is waited for long."""
         where = next((note for note in getattr(error, "__notes__", ()) if note.startswith("In ")), "In the pipeline")
-        reason = f"{where.removesuffix('.')}, rank {self.group.ranks[self.group.rank]} raised {type(error).__name__}: {error}"
+        rank = self.group.ranks[self.group.rank]
+        reason = f"{where.removesuffix('.')}, rank {rank} raised {type(error).__name__}: {error}"
         deadline = time.monotonic() + _PARTING_SECONDS
 
         def is_over() -> bool:
@@ -222,5 +228,5 @@ class Mail:
             return not (self._listening or self._unfinished) or time.monotonic() > deadline
 
         with suppress(CommunicationError):
-            self._end({"error": str(error) if isinstance(error, StageError) else reason[:2000]})
+            self._end({"error": str(error) if isinstance(error, CommunicationError) else reason[:2000]})
             poll_until(is_over, lambda: None)

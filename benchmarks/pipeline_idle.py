@@ -1,0 +1,127 @@
+"""The share of a step for which a pipeline's ranks wait: theory, shardmesh, and `torch.distributed.pipelining`.
+
+Real CPU ranks on gloo run blocks whose matmuls only sleep, so that a few cores will do. The stacks take turns in one
+job. A step lasts until its last rank ends, and all of it that a rank does not sleep counts as idle.
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardmesh.dtensor import init_device_mesh
+from shardmesh.parallel import PipelineSchedule, forward_backward, parallelize
+
+WORDS, WIDTH = 32, 8
+PEERS = {
+    "1f1b": "Schedule1F1B",
+    "interleaved": "ScheduleInterleaved1F1B",
+    "zero_bubble": "ScheduleInterleavedZeroBubble",
+}
+
+
+class Sleeping(TorchDispatchMode):
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds, self.matmuls, self.slept = seconds, 0, 0.0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+            return NotImplemented
+        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_") and not args[0].is_meta:
+            start = time.perf_counter()
+            time.sleep(self.seconds)
+            self.matmuls, self.slept = self.matmuls + 1, self.slept + time.perf_counter() - start
+        return op(*args, **(kwargs or {}))
+
+
+def chain(blocks: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Embedding(WORDS, WIDTH), *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(blocks))
+    )
+
+
+def with_shardmesh(schedule: PipelineSchedule, mesh: Any, ids: torch.Tensor) -> Callable[[], object]:
+    model = parallelize(chain(2 * schedule.ranks), mesh, args=(ids,), schedule=schedule.kind)
+    return lambda: forward_backward(
+        model, ids, microbatches=len(ids), loss_fn=lambda model, x: model(x).square().mean()
+    )
+
+
+def with_torch(schedule: PipelineSchedule, group: Any, ids: torch.Tensor) -> Callable[[], object]:
+    from torch.distributed import pipelining
+
+    model, count, rank = chain(2 * schedule.ranks), schedule.stages or 0, dist.get_rank()
+    size = 2 * schedule.ranks // count
+    parts = {
+        at: copy.deepcopy(model[at * size + bool(at) : (at + 1) * size + 1])
+        for at in range(rank, count, schedule.ranks)
+    }
+    stages = [pipelining.PipelineStage(part, at, count, torch.device("cpu"), group=group) for at, part in parts.items()]
+    given = stages[0] if schedule.kind == "1f1b" else stages
+    peer = getattr(pipelining, PEERS[schedule.kind])(given, len(ids), loss_fn=lambda y, _: y.square().mean())
+    return lambda: peer.step(*[ids] * (rank == 0), target=ids if rank == schedule.ranks - 1 else None)
+
+
+def idle_share(step: Callable[[], object], mesh: Any, args: argparse.Namespace) -> float:
+    mesh.group().barrier()
+    start = time.perf_counter()
+    with Sleeping(args.sleep) as sleeping:
+        step()
+    took, slept, matmuls = zip(
+        *mesh.group().exchange([time.perf_counter() - start, sleeping.slept, sleeping.matmuls]), strict=True
+    )
+    if set(matmuls) != {2 * 3 * args.microbatches}:
+        raise RuntimeError(f"each rank should run three matmuls for each block and micro-batch, but they ran {matmuls}")
+    return 1 - statistics.mean(slept) / max(took)
+
+
+def work(args: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    mesh, rows = init_device_mesh("cpu", (args.ranks,), mesh_dim_names=("pp",)), []
+    group, ids = dist.new_group(backend="gloo"), torch.randint(WORDS, (args.microbatches, 4))
+    for kind in PEERS:
+        schedule = PipelineSchedule(kind, args.ranks, args.microbatches)
+        steps = {"shardmesh": with_shardmesh(schedule, mesh, ids), "torch": with_torch(schedule, group, ids)}
+        for step in steps.values():
+            with Sleeping(0):
+                step()
+        shares = [{name: idle_share(step, mesh, args) for name, step in steps.items()} for _ in range(args.repeats)]
+        row = {name: statistics.median(each[name] for each in shares) for name in steps}
+        rows.append({"schedule": kind, "theory": schedule.idle_share(), **row, "steps": shares})
+        if mesh.get_rank() == 0:
+            print(f"{kind:<12}", *(f"  {name} {rows[-1][name]:.1%}" for name in ("theory", *steps)), flush=True)
+    if args.out and mesh.get_rank() == 0:
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "pipeline_idle.json").write_text(json.dumps(rows, indent=1))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in {"ranks": 4, "microbatches": 8, "repeats": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--sleep", type=float, default=0.1, help="seconds for each matmul; default: %(default)s")
+    parser.add_argument("--out", type=Path, help="a folder for pipeline_idle.json")
+    parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args(argv := sys.argv[1:] if argv is None else argv)
+    if args.ranks < 2 or args.microbatches % args.ranks or min(args.microbatches, args.repeats) < 1 or args.sleep < 0:
+        parser.error("it needs two ranks or more, a multiple of that in micro-batches for PyTorch, and a repeat")
+    if args.work:
+        return work(args)
+    launcher = [sys.executable, "-m", "shardmesh.launch", "run", "--standalone", "--nproc-per-node", str(args.ranks)]
+    subprocess.run([*launcher, "-m", "benchmarks.pipeline_idle", *argv, "--work"], check=True)
+
+
+if __name__ == "__main__":
+    main()
