@@ -22,7 +22,7 @@ foreach_add, foreach_mul = torch._foreach_add_, torch._foreach_mul_
 scaled_mm, assert_on_device = torch._scaled_mm, torch._assert_async
 # A view that autograd takes for a new tensor, of one that nothing else holds.
 unsafe_view = torch.ops.aten._unsafe_view.default
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_functions, without_subclass_functions = torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # It costs a tenth of `torch.no_grad()`.
 set_grad_enabled = torch._C._set_grad_enabled
@@ -101,6 +101,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     # Compiled autograd cannot trace a backward that makes DTensors, and so runs it between two graphs.
     function._backward_cls.apply = never_compile(function.backward)  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def apply_unwatched(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply`, with none of the Python code that torch or this project puts around it."""
+    return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
 
 
 def has_hook(tensor: torch.Tensor, kind: type) -> bool:
@@ -314,7 +319,11 @@ class ThreadState:
 @contextmanager
 def without_function_modes(kind: type) -> Iterator[None]:
     """Spare the calls inside the cost of the innermost `TorchFunctionMode`s, as far as they are of this class."""
-    with ExitStack() as stack:
+    popped = []
+    try:
         while isinstance(torch.overrides._get_current_function_mode(), kind):
-            stack.enter_context(torch.overrides._pop_mode_temporarily())
+            popped.append(torch._C._pop_torch_function_stack())
         yield
+    finally:
+        for mode in reversed(popped):
+            torch._C._push_on_torch_function_stack(mode)

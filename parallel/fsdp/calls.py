@@ -34,6 +34,7 @@ class Call:
     def __init__(self, unit: Unit, parent: Call | None, more_follow: bool) -> None:
         self.unit, self.parent, self.more_follow = unit, parent, more_follow
         self.root: Unit = parent.root if parent else unit
+        self.is_elsewhere = unit.is_elsewhere and parent is not None  # Then there is nothing to gather or reduce.
         self.start = next(_clock)
         self.end = -1  # until it has ended
         self.first_node = 0

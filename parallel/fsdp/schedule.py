@@ -35,6 +35,7 @@ from shardmesh.parallel.fsdp.communication.reduce import Reduction
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import holder_of
 from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, living_units, owners_of, sort_leaves
+from shardmesh.parallel.staged_tensors import is_staged
 from shardmesh.parallel.torch_private import after_backward, compiles_backward
 
 _NOTHING = contextlib.nullcontext()
@@ -118,6 +119,10 @@ class Schedule:
         return call, casts, args, kwargs
 
     def _start(self, call: Call) -> None:
+        if call.is_elsewhere:
+            call.unit.users += 1
+            self.running.append(call)
+            return
         unit, self.is_busy = call.unit, True
         try:
             if not (self.backwards or self.running):
@@ -201,19 +206,23 @@ class Schedule:
             return _result(call, output, Shared(given, casts))
         finally:
             self.running.pop()
-            call.note_end()
-            if self.timelines.own.switch_to(call.parent) != call.first_node:
-                self.timeline, self.thread = self.timelines.own, threading.get_ident()
-                unit.calls.append(call)
             unit.users -= 1
-            if self.backwards:
-                # A recomputation: this unit's backward is running, or probably comes next.
-                self._set_aside(unit)
-            else:
-                self._after_forward(call)
-                if not self.running:
-                    self._end_forward(unit)
+            if not call.is_elsewhere:
+                self._end(call)
             self.is_busy = False
+
+    def _end(self, call: Call) -> None:
+        call.note_end()
+        if self.timelines.own.switch_to(call.parent) != call.first_node:
+            self.timeline, self.thread = self.timelines.own, threading.get_ident()
+            call.unit.calls.append(call)
+        if self.backwards:
+            # A recomputation: this unit's backward is running, or probably comes next.
+            self._set_aside(call.unit)
+        else:
+            self._after_forward(call)
+            if not self.running:
+                self._end_forward(call.unit)
 
     def _set_aside(self, unit: Unit) -> None:
         if not unit.users:
@@ -477,6 +486,9 @@ def _result(call: Call, output: Any, shared: Shared) -> Any:
     def passed_on(tensor: Tensor) -> Tensor:
         if dtype is not None:
             tensor = cast(dtype, tensor)
+        if is_staged(tensor):  # All stages must do the same to it. The pipeline sees to its value.
+            call.has_graph |= tracks and tensor.requires_grad
+            return tensor
         if unit.holds(tensor):
             tensor = tensor.clone()
         if tracks and tensor.requires_grad:

@@ -56,6 +56,8 @@ class Unit:
         self.module, self.slots, self.mesh, self.settings = modules[0], slots, mesh, settings
         self.prefetches: dict[str, list[Unit]] = {}
         self.additions = AddedParameters(modules, ignored, mesh)
+        # Whether its parameters are all on other stages of a pipeline.
+        self.is_elsewhere = bool(slots) and not any(slot.sharding.layout.is_held for slot in slots.values())
         self.has_ties = False  # whether another unit holds one of its parameters too
         self._reset()
         for slot in slots.values():
@@ -96,11 +98,11 @@ class Unit:
         self.orders: dict[str, list[Unit]] = {}  # as a root: the order in which they last ran, by phase
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("name", "module", "slots", "additions", "mesh", "settings", "prefetches", "has_ties")
+        kept = ("name", "module", "slots", "additions", "mesh", "settings", "prefetches", "has_ties", "is_elsewhere")
         return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"is_elsewhere": False} | state)
         self._reset()
 
     @property

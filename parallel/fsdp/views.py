@@ -11,6 +11,7 @@ from torch import nn
 
 from shardmesh.dtensor.torch_private import put_first
 from shardmesh.parallel.fsdp.arguments import map_tensors
+from shardmesh.parallel.staged_tensors import is_staged
 
 if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit
@@ -32,4 +33,6 @@ def copy_views_for_hooks(unit: Unit, tables: Iterable[Any]) -> None:
 def _copy_views(unit: Unit, module: nn.Module, args: Any, output: Any) -> Any:
     if torch.compiler.is_compiling():
         return None
-    return map_tensors(lambda tensor: tensor.clone() if unit.holds(tensor) else tensor, output)
+    return map_tensors(
+        lambda tensor: tensor.clone() if not is_staged(tensor) and unit.holds(tensor) else tensor, output
+    )

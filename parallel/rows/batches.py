@@ -15,6 +15,7 @@ from shardmesh.parallel.analysis.example import checksum
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.scope import Program, scope
+from shardmesh.parallel.staged_tensors import is_staged
 
 # Of a larger tensor of floats, such as images, about this many entries are compared.
 _SAMPLED = 1 << 16
@@ -24,11 +25,6 @@ _MOST_COPIED = 1 << 20
 def rows_in(tensors: Sequence[Tensor]) -> int | None:
     """A batch has as many rows as its first tensor."""
     return next((len(x) for x in tensors if x.ndim), None)
-
-
-def is_staged(x: Tensor) -> bool:
-    """Whether one stage of a pipeline has computed it."""
-    return getattr(type(x), "is_global", False)
 
 
 def is_own_batch(program: Program, batch: Any) -> bool:

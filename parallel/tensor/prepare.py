@@ -13,6 +13,7 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh, Placement
 from shardmesh.dtensor.nested import entries, rebuilt
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.staged_tensors import is_staged
 from shardmesh.parallel.tensor.overrides import Place, overrides
 from shardmesh.parallel.tensor.runtime.region_input import Convert
 from shardmesh.parallel.tensor.safeguards.hooks import flow, hands_shards
@@ -207,7 +208,7 @@ def _converted(step: Convert | Place | None, value: Any, nested: bool = False) -
     if step is None or value is None:
         return value
     if isinstance(value, torch.Tensor):
-        return value.converted(step) if hasattr(type(value), "converted") else step(value)  # type: ignore[attr-defined]
+        return value.converted(step) if is_staged(value) else step(value)
     parts = entries(value)
     if parts is not None:
         return rebuilt(value, {key: _converted(step, part, nested=True) for key, part in parts.items()})

@@ -15,6 +15,7 @@ from shardmesh.dtensor.nested import found, named_tensors
 from shardmesh.dtensor.parameters.places import without_wrappers
 from shardmesh.dtensor.torch_private import WRAPPED_NAMES
 from shardmesh.parallel.analysis.example import Example, seeded_generators
+from shardmesh.parallel.staged_tensors import is_staged
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -50,7 +51,7 @@ def _unmarked(model: nn.Module) -> Iterator[None]:
 
 
 def _of_all_stages(x: Any) -> torch.Tensor:
-    return x.computed() if hasattr(type(x), "is_global") else x
+    return x.computed() if is_staged(x) else x
 
 
 def run(model: nn.Module, example: Example, direction: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Run:

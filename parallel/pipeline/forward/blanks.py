@@ -21,6 +21,9 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.shapes import Given, Spec, infer
 
 aten = torch.ops.aten
+# An input that gives an autograd function a node, whatever its other inputs are. It never gets a gradient.
+with torch.inference_mode(False):
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class NeedsValues(Exception):
@@ -109,7 +112,7 @@ def computed_from(forms: Sequence[Form], inputs: Sequence[Tensor]) -> list[Blank
     """New blanks, which as far as they need gradients depend on these."""
     blanks = [form._replace(requires_grad=False).blank() for form in forms]
     if tracked := [blank for blank, form in zip(blanks, forms, strict=True) if form.requires_grad]:
-        _Computed.apply(tracked, anchor(), *inputs)
+        private.apply_unwatched(_Computed, tracked, ANCHOR, *inputs)
     return blanks
 
 
@@ -117,11 +120,6 @@ class _Computed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: list[Blank], *_: Tensor) -> tuple[Blank, ...]:
         return tuple(results)
-
-
-def anchor() -> Tensor:
-    """An input that gives an autograd function a node, whatever its other inputs are."""
-    return torch.empty(0, device="cpu", requires_grad=True)
 
 
 def without_values(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

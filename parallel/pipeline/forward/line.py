@@ -21,7 +21,7 @@ from shardmesh.dtensor.tensor import local_of
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.pipeline.forward.blanks import Blank, Form, anchor, computed_from, noting
+from shardmesh.parallel.pipeline.forward.blanks import ANCHOR, Blank, Form, computed_from
 from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.pipeline.transport.edges import Arrival, Delivery, Departure, Edge, edges_behind
 from shardmesh.parallel.pipeline.transport.mail import Mail
@@ -169,12 +169,12 @@ class Line:
                 value = _computed(x.value)
                 self.mail.send(stage % ranks, edge.key, tensor=value)
                 if tracks:
-                    edge.tokens[x.stage] = Departure.apply(self.mail, edge.key, stage, value, anchor())
+                    edge.tokens[x.stage] = Departure.apply(self.mail, edge.key, stage, value, ANCHOR)
 
         def arrive() -> Staged:
             value = self._receive(edge.key, x.stage, form).tensor if self.holds(stage) else None
             if tracks and value is not None:
-                value, edge.tokens[stage] = Arrival.apply(self.mail, edge.key, [x.stage % ranks], [value], anchor())
+                value, edge.tokens[stage] = Arrival.apply(self.mail, edge.key, [x.stage % ranks], [value], ANCHOR)
             x.copies[kept] = copy = Staged.of(self, _crossed(form, edge, tracks, x.blank), stage, value)
             copy.blank.memory.origin = Origin(weakref.ref(x), weakref.ref(copy), x.blank, x.stage, x.value)
             return copy
@@ -200,7 +200,7 @@ class Line:
         edge = Edge(self.trip.key(), None, stage)
         self.mail.note((None, stage, form.shape))
         if value is None:
-            edge.tokens[None] = Departure.apply(self.mail, edge.key, stage, _computed(x), anchor())
+            edge.tokens[None] = Departure.apply(self.mail, edge.key, stage, _computed(x), ANCHOR)
         else:
             value, edge.tokens[None] = Arrival.apply(self.mail, edge.key, self.mail.peers, [], _computed(x))
         blank = _crossed(form, edge, True, None)
@@ -224,7 +224,7 @@ class Line:
         if not (form.requires_grad and torch.is_grad_enabled()):
             return value.detach()
         tokens = [token for edge in edges_behind(x.blank) for token in edge.tokens.values()]
-        return Delivery.apply(self.mail, x.blank.grad_fn, received, anchor() if received else value, anchor(), *tokens)
+        return Delivery.apply(self.mail, x.blank.grad_fn, received, ANCHOR if received else value, ANCHOR, *tokens)
 
 
 def name_stage(error: BaseException, where: str) -> None:
@@ -237,8 +237,7 @@ def _computed(value: Any) -> Tensor:
 
 
 def _crossed(form: Form, edge: Edge, tracks: bool, source: Blank | None) -> Blank:
-    with noting():
-        (blank,) = computed_from([form._replace(requires_grad=tracks)], [] if source is None else [source])
+    (blank,) = computed_from([form._replace(requires_grad=tracks)], [] if source is None else [source])
     if tracks:
         blank.grad_fn.edge = edge  # type: ignore[union-attr]
     return blank

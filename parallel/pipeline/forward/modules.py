@@ -25,8 +25,8 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
-from shardmesh.parallel.fsdp.unit import Unit
-from shardmesh.parallel.pipeline.forward.blanks import computed_from, noting
+from shardmesh.parallel.fsdp.unit import Unit, slot_behind
+from shardmesh.parallel.pipeline.forward.blanks import computed_from
 from shardmesh.parallel.pipeline.forward.line import Line, line_of
 from shardmesh.parallel.pipeline.forward.ops import require_as_due
 from shardmesh.parallel.pipeline.forward.rehearsal import Outcome, Place, Rehearsals
@@ -113,15 +113,17 @@ class Pipeline:
             return self._follow(line, forward, arguments)
         if unit := next((unit for unit in self._units[module] if not unit.users), None):  # As for `block.forward(x)`.
             return unit.module._fsdp_run(lambda *args, **kwargs: self._call(line, forward, (args, kwargs)), *arguments)  # type: ignore[operator]
-        stage = next_stage(homes, max([trip.stage, *(x.stage for x in found(arguments, Staged))]))
         with private.without_function_modes(OuterMode):
-            arguments = with_weights_staged(line, arguments, stage)
-            outcome = self._outcome(forward, arguments)
+            contents = Contents(arguments)
+            stage = next_stage(homes, max([trip.stage, *(x.stage for x in contents.tensors if type(x) is Staged)]))
+            if any(map(slot_behind, contents.tensors)):
+                contents = Contents(arguments := with_weights_staged(line, arguments, stage))
+            outcome = self._outcome(forward, arguments, contents)
             if forward.is_block:
                 trip.stage = stage
                 self.followed.pop(module, None)
             if isinstance(outcome, Outcome):
-                return self._on_its_stage(line, forward, arguments, outcome, stage)
+                return self._on_its_stage(line, forward, arguments, contents.tensors, outcome, stage)
         if not forward.is_block:
             return self._follow(line, forward, arguments)
         self.followed[module], floor = outcome, trip.floor
@@ -143,21 +145,15 @@ class Pipeline:
             self._homes.setdefault(module, tuple(sorted(set.intersection(*each))) if each else ())
         return self._homes[module]
 
-    def _outcome(self, forward: RowsForward, arguments: Arguments) -> Outcome | str:
-        modules, kinds = list(forward.module.modules()), ("forward_pre", "forward")
-        for inner in modules:
-            if len(slots_of(inner)) < sum(x is not None for x in inner._parameters.values()):
-                raise PlanError(
-                    f"a {type(inner).__name__} has a parameter that was added after parallelize, and so is on no "
-                    "pipeline stage; add adapters and other parameters before"
-                )
-        tables = [private.hook_tables(inner)[kind] for inner in modules[1:] for kind in kinds]
-        tables = list(filter(None, [*tables, *(private.GLOBAL_HOOK_TABLES[kind] for kind in kinds if tables)]))
+    def _outcome(self, forward: RowsForward, arguments: Arguments, contents: Contents) -> Outcome | str:
+        modules = _all_modules(forward.module)
+        tables = [table for inner in modules[1:] for table in (inner._forward_pre_hooks, inner._forward_hooks) if table]
+        tables += [private.GLOBAL_HOOK_TABLES[kind] for kind in ("forward_pre", "forward") if modules[1:]]
         if has_users_hooks(tables) or any(isinstance(hook, Observer) for table in tables for hook in table.values()):
             return "a module inside it has a hook"
         if has_cache(*arguments):
             return "it is given a cache"
-        outcome = self._rehearsals.outcome(forward.module, arguments, Contents(arguments))
+        outcome = self._rehearsals.outcome(modules, arguments, contents)
         is_loss = isinstance(outcome, Outcome) and outcome.has_cross_entropy and not self.line.trip.floor
         return "it computes a loss" if is_loss and not forward.is_block else outcome
 
@@ -171,9 +167,9 @@ class Pipeline:
             return (MethodType(type(module).forward, module) if is_ours else forward.own_forward)(*args, **kwargs)
 
     def _on_its_stage(
-        self, line: Line, forward: RowsForward, arguments: Arguments, outcome: Outcome, stage: int
+        self, line: Line, forward: RowsForward, arguments: Arguments, given: list[Tensor], outcome: Outcome, stage: int
     ) -> Any:
-        module, given = forward.module, Contents(arguments).tensors
+        module = forward.module
         moved = [x for x in given if isinstance(x, Staged) or x.requires_grad or _is_owned(x)]
         here = dict(zip(map(id, moved), line.bring(moved, stage, may_pause=True), strict=True))
         values: list[Any] = [None] * len(outcome.new)
@@ -185,8 +181,7 @@ class Pipeline:
         else:
             line.keep_up(outcome.draws)
         line.stale |= {id(buffer): (buffer, stage) for buffer in map(module.get_buffer, outcome.buffers)}
-        with noting():
-            blanks = computed_from(outcome.new, [x.blank for x in here.values()])
+        blanks = computed_from(outcome.new, [x.blank for x in here.values()])
         for blank in (blank for blank in blanks if blank.requires_grad):
             blank.grad_fn.pipeline = self  # type: ignore[union-attr]
         tensors = [*given, *(Staged.of(line, blank, stage, value) for blank, value in zip(blanks, values, strict=True))]
@@ -208,6 +203,17 @@ class Pipeline:
         new = [values[at].clone() if at in outcome.of_weights else values[at] for at in sorted(values)]
         require_as_due(type(module).__name__, new if len(places) == len(tensors) else tensors, outcome.new)
         return new
+
+
+def _all_modules(module: nn.Module) -> list[nn.Module]:
+    modules = list(module.modules())
+    for inner in modules:
+        if any(x is not None and name not in slots_of(inner) for name, x in inner._parameters.items()):
+            raise PlanError(
+                f"a {type(inner).__name__} has a parameter that was added after parallelize, and so is on no "
+                "pipeline stage; add adapters and other parameters before"
+            )
+    return modules
 
 
 def _is_owned(x: Tensor) -> bool:

@@ -163,8 +163,7 @@ class _Op:
             line.keep_up(told["draws"])
         leaves = told["leaves"]
         forms = {at: _form(leaf, line.mail.device) for at, leaf in enumerate(leaves) if isinstance(leaf, dict)}
-        with noting():
-            blanks = computed_from(list(forms.values()), [x.blank for x in self.here])
+        blanks = computed_from(list(forms.values()), [x.blank for x in self.here])
         for at, blank in zip(forms, blanks, strict=True):
             leaves[at] = Staged.of(line, blank, self.stage, values and values[at])
         return pytree.tree_unflatten(leaves, pytree.treespec_loads(told["structure"]))

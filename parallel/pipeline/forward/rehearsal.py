@@ -21,6 +21,7 @@ from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.rows.forward import Arguments
 
 _MOST_KNOWN, _MOST_OPS, _MOST_ENTRIES = 1 << 13, 1 << 17, 1 << 20
+_SETTINGS = frozenset({bool, int, float, str, Staged})
 
 
 class Place(NamedTuple):
@@ -62,12 +63,13 @@ class Rehearsals:
     def __reduce__(self) -> tuple[Any, ...]:
         return Rehearsals, (self.model, self.dtype, self.device)
 
-    def outcome(self, module: nn.Module, arguments: Arguments, contents: Contents) -> Outcome | str:
-        """Or why the stages must follow the module's own code. All get the same answer."""
+    def outcome(self, modules: list[nn.Module], arguments: Arguments, contents: Contents) -> Outcome | str:
+        """Of the first of these modules, which holds the rest; or why the stages must follow its own code."""
+        module = modules[0]
         forms = [Form.of(x.blank if isinstance(x, Staged) else x) for x in contents.tensors]
         autocast = torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type)
         kinds = tuple([(len(form.shape), form.dtype, form.requires_grad) for form in forms])
-        key = module, _facts(module), tuple(contents.form), kinds, autocast, torch.is_grad_enabled()
+        key = module, _facts(modules), tuple(contents.form), kinds, autocast, torch.is_grad_enabled()
         sizes = tuple(forms), tuple(contents.numbers)
         if key not in self._kinds:
             outcome, ops = self._rehearse(module, arguments, forms, is_first=True)
@@ -139,17 +141,11 @@ def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
     table[key] = value
 
 
-def _facts(module: nn.Module) -> tuple[Any, ...]:
-    """What a module's results may depend on, apart from its arguments."""
-    facts: list[Any] = []
-    for inner in module.modules():
-        for value in vars(inner).values():
-            if (kind := type(value)) is bool or kind is int or kind is str:
-                facts.append(value)
-            elif kind is float or kind is Staged:
-                facts.append(kind is Staged or bool(value))
-        facts += [x is not None and x.requires_grad for x in inner._parameters.values()]
-    return tuple(facts)
+def _facts(modules: list[nn.Module]) -> tuple[Any, ...]:
+    """What a module's results may depend on, apart from its arguments. A float counts as zero or not."""
+    values = [value for inner in modules for value in vars(inner).values() if type(value) in _SETTINGS]
+    facts = [value != 0 if type(value) is float else Staged if type(value) is Staged else value for value in values]
+    return *facts, *[x is not None and x.requires_grad for inner in modules for x in inner._parameters.values()]
 
 
 def _buffer(x: Tensor) -> Tensor:

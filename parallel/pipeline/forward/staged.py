@@ -7,14 +7,24 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from shardmesh.dtensor.torch_private import make_wrapper
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.staged_tensors import OnOneStage
 
 if TYPE_CHECKING:
     from shardmesh.parallel.pipeline.forward.blanks import Blank
     from shardmesh.parallel.pipeline.forward.line import Line, Trip
 
 
-class Staged(Tensor):
+def _of_the_blank(name: str) -> Any:
+    def read(x: Staged) -> Any:
+        with private.without_functions():
+            return getattr(x.blank, name)
+
+    return property(read)
+
+
+class Staged(OnOneStage):
     """Every rank has one, and makes the same calls on it. `ops` gives it its `__torch_function__`.
 
     Attributes:
@@ -24,7 +34,6 @@ class Staged(Tensor):
         copies: Those that other stages have of it.
     """
 
-    is_global = True  # It is no rank's shard, though it is no DTensor.
     line: Line
     blank: Blank
     stage: int
@@ -33,9 +42,14 @@ class Staged(Tensor):
     copies: dict[Any, Staged]
     viewed: Staged | None = None  # Kept alive, as a view's base is.
 
+    # These are read so often that it pays to spare them the function modes.
+    shape, dtype, device = _of_the_blank("shape"), _of_the_blank("dtype"), _of_the_blank("device")
+    ndim, requires_grad = _of_the_blank("ndim"), _of_the_blank("requires_grad").setter(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
     @staticmethod
     def of(line: Line, blank: Blank, stage: int, value: Any) -> Staged:
-        x = make_wrapper(Staged, blank.shape, dtype=blank.dtype, device=blank.device)
+        with private.without_functions():
+            x = make_wrapper(Staged, blank.shape, dtype=blank.dtype, device=blank.device)
         vars(x).update(line=line, blank=blank, stage=stage, value=value, trip=line.trip, copies={})
         blank.memory.holders += 1
         return x

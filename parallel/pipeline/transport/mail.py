@@ -26,7 +26,7 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.pipeline.transport import wire
 
-_HEADER_BYTES = 512
+_HEADER_BYTES, _MOST_HEADERS = 512, 1024
 # How long a rank that has failed waits for the others' last letters. Later ones are dropped in the next round.
 _PARTING_SECONDS = 3.0
 _ADVICE = "All stages must run the same code: a line that only some ranks run must not use the model's tensors"
@@ -52,6 +52,7 @@ class Mail:
         self._listening: dict[int, tuple[Tensor, Work]] = {}
         self._letters: dict[tuple[int, str], Letter] = {}
         self._unfinished: list[Work] = []
+        self._headers: list[Work] = []  # Those sent. They are small, so they are not polled until there are many.
         self._connected: set[int] = set()
         self._course = xxhash.xxh3_64()
         # Receives are queued behind this stream's work, of which there is none, and not behind the model's.
@@ -153,6 +154,8 @@ class Mail:
             while peer in self._listening and self._listening[peer][1].is_completed():
                 self._open(peer, self._listening.pop(peer)[0])
                 self._listen(peer)
+        if len(self._headers) > _MOST_HEADERS:
+            self._unfinished, self._headers = self._unfinished + self._headers, []
         self._unfinished = [work for work in self._unfinished if not work.is_completed()]
 
     def _listen(self, peer: int) -> None:
@@ -194,7 +197,7 @@ class Mail:
         for part in () if self.is_dry else [text] if len(text) <= _HEADER_BYTES else [b"%d" % len(text), text]:
             with untraced():
                 buffer = torch.frombuffer(bytearray(part.ljust(_HEADER_BYTES)), dtype=torch.uint8)
-                self._unfinished.append(self.group._pass("send", [buffer], peer, True, is_control=True))
+                self._headers.append(self.group._pass("send", [buffer], peer, True, is_control=True))
 
     def _end(self, last_word: dict[str, Any]) -> None:
         if not self._has_ended:
@@ -209,8 +212,8 @@ class Mail:
             self._raise_for(peer)
             if self._ends[peer]["course"] != self._course.hexdigest():
                 raise PlanError(f"rank {self.group.ranks[peer]} took another path through the model. {_ADVICE}")
-        Work.all_of(self._unfinished).wait()
-        self._unfinished = []
+        Work.all_of(self._unfinished + self._headers).wait()
+        self._unfinished, self._headers = [], []
 
     def _raise_for(self, peer: int) -> None:
         if (reason := self._ends[peer].get("error")) is not None:
@@ -229,4 +232,5 @@ class Mail:
 
         with suppress(CommunicationError):
             self._end({"error": str(error) if isinstance(error, CommunicationError) else reason[:2000]})
+            self._unfinished, self._headers = self._unfinished + self._headers, []
             poll_until(is_over, lambda: None)

@@ -26,6 +26,7 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward, in_custom_forward, next_node_number, running_node_number
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import warn
+from shardmesh.parallel.staged_tensors import is_staged
 from shardmesh.parallel.tensor.runtime.moves import WHOLE, move_of
 from shardmesh.parallel.tensor.runtime.step import Step
 from shardmesh.parallel.tensor.safeguards.shard_aware import expects_shards
@@ -156,7 +157,7 @@ class Side(Step):
 
 
 def _is_plain(x: Any) -> bool:
-    return isinstance(x, Tensor) and not (isinstance(x, DTensor) or hasattr(type(x), "is_global"))
+    return isinstance(x, Tensor) and not (isinstance(x, DTensor) or is_staged(x))
 
 
 class Sides(NamedTuple):
