@@ -20,10 +20,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import workload
 from shardmesh.dtensor import init_device_mesh
 from shardmesh.parallel import PipelineSchedule, forward_backward, parallelize
 
-WORDS, WIDTH = 32, 8
+WORDS, WIDTH = 32, 32
+BLOCKS = {"llama": lambda: workload.Block(WIDTH), "linear": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())}
 PEERS = {
     "1f1b": "Schedule1F1B",
     "interleaved": "ScheduleInterleaved1F1B",
@@ -32,38 +34,36 @@ PEERS = {
 
 
 class Sleeping(TorchDispatchMode):
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds_a_flop: float) -> None:
         super().__init__()
-        self.seconds, self.matmuls, self.slept = seconds, 0, 0.0
+        self.seconds_a_flop, self.flops, self.slept = seconds_a_flop, 0, 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented
         if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_") and not args[0].is_meta:
-            start = time.perf_counter()
-            time.sleep(self.seconds)
-            self.matmuls, self.slept = self.matmuls + 1, self.slept + time.perf_counter() - start
+            start, flops = time.perf_counter(), 2 * args[-2].numel() * args[-1].shape[1]
+            time.sleep(flops * self.seconds_a_flop)
+            self.flops, self.slept = self.flops + flops, self.slept + time.perf_counter() - start
         return op(*args, **(kwargs or {}))
 
 
-def chain(blocks: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Embedding(WORDS, WIDTH), *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(blocks))
-    )
+def model_of(blocks: int, args: argparse.Namespace) -> nn.Sequential:
+    return nn.Sequential(nn.Embedding(WORDS, WIDTH), *(BLOCKS[args.block]() for _ in range(blocks)))
 
 
-def with_shardmesh(schedule: PipelineSchedule, mesh: Any, ids: torch.Tensor) -> Callable[[], object]:
-    model = parallelize(chain(2 * schedule.ranks), mesh, args=(ids,), schedule=schedule.kind)
+def with_shardmesh(schedule: PipelineSchedule, mesh: Any, model: nn.Module, ids: torch.Tensor) -> Callable[[], object]:
+    parallelize(model, mesh, args=(ids,), schedule=schedule.kind)
     return lambda: forward_backward(
         model, ids, microbatches=len(ids), loss_fn=lambda model, x: model(x).square().mean()
     )
 
 
-def with_torch(schedule: PipelineSchedule, group: Any, ids: torch.Tensor) -> Callable[[], object]:
+def with_torch(schedule: PipelineSchedule, group: Any, model: nn.Sequential, ids: torch.Tensor) -> Callable[[], object]:
     from torch.distributed import pipelining
 
-    model, count, rank = chain(2 * schedule.ranks), schedule.stages or 0, dist.get_rank()
-    size = 2 * schedule.ranks // count
+    count, rank = schedule.stages or 0, dist.get_rank()
+    size = (len(model) - 1) // count
     parts = {
         at: copy.deepcopy(model[at * size + bool(at) : (at + 1) * size + 1])
         for at in range(rank, count, schedule.ranks)
@@ -74,16 +74,16 @@ def with_torch(schedule: PipelineSchedule, group: Any, ids: torch.Tensor) -> Cal
     return lambda: peer.step(*[ids] * (rank == 0), target=ids if rank == schedule.ranks - 1 else None)
 
 
-def idle_share(step: Callable[[], object], mesh: Any, args: argparse.Namespace) -> float:
+def idle_share(step: Callable[[], object], mesh: Any, flops: int, seconds: float) -> float:
+    """Each rank's matmuls have this many FLOPs, for which they sleep this long."""
     mesh.group().barrier()
     start = time.perf_counter()
-    with Sleeping(args.sleep) as sleeping:
+    with Sleeping(seconds / flops) as sleeping:
         step()
-    took, slept, matmuls = zip(
-        *mesh.group().exchange([time.perf_counter() - start, sleeping.slept, sleeping.matmuls]), strict=True
-    )
-    if set(matmuls) != {2 * 3 * args.microbatches}:
-        raise RuntimeError(f"each rank should run three matmuls for each block and micro-batch, but they ran {matmuls}")
+    told = mesh.group().exchange([time.perf_counter() - start, sleeping.slept, sleeping.flops])
+    took, slept, counted = zip(*told, strict=True)
+    if set(counted) != {flops}:
+        raise RuntimeError(f"each rank's matmuls should have {flops} FLOPs, but they had {counted}")
     return 1 - statistics.mean(slept) / max(took)
 
 
@@ -93,11 +93,19 @@ def work(args: argparse.Namespace) -> None:
     group, ids = dist.new_group(backend="gloo"), torch.randint(WORDS, (args.microbatches, 4))
     for kind in PEERS:
         schedule = PipelineSchedule(kind, args.ranks, args.microbatches)
-        steps = {"shardmesh": with_shardmesh(schedule, mesh, ids), "torch": with_torch(schedule, group, ids)}
+        ours, theirs = (model_of(args.ranks * args.blocks, args) for _ in range(2))
+        flops = 6 * ids.numel() * args.blocks * sum(x.numel() for x in theirs[1].parameters() if x.ndim == 2)
+        steps = {
+            "shardmesh": with_shardmesh(schedule, mesh, ours, ids),
+            "torch": with_torch(schedule, group, theirs, ids),
+        }
         for step in steps.values():
             with Sleeping(0):
                 step()
-        shares = [{name: idle_share(step, mesh, args) for name, step in steps.items()} for _ in range(args.repeats)]
+        shares = [
+            {name: idle_share(step, mesh, flops, args.microbatches * args.sleep) for name, step in steps.items()}
+            for _ in range(args.repeats)
+        ]
         row = {name: statistics.median(each[name] for each in shares) for name in steps}
         rows.append({"schedule": kind, "theory": schedule.idle_share(), **row, "steps": shares})
         if mesh.get_rank() == 0:
@@ -109,9 +117,12 @@ def work(args: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"ranks": 4, "microbatches": 8, "repeats": 3}.items():
+    for name, default in {"ranks": 4, "blocks": 4, "microbatches": 8, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--sleep", type=float, default=0.1, help="seconds for each matmul; default: %(default)s")
+    parser.add_argument(
+        "--sleep", type=float, default=2.4, help="a rank's seconds for a micro-batch; default: %(default)s"
+    )
+    parser.add_argument("--block", choices=list(BLOCKS), default="llama", help="default: %(default)s")
     parser.add_argument("--out", type=Path, help="a folder for pipeline_idle.json")
     parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv := sys.argv[1:] if argv is None else argv)

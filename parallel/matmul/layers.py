@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -26,19 +26,21 @@ from shardmesh.parallel.tensor.runtime.replicas import local_replica
 from shardmesh.parallel.tensor.runtime.step import Step, step_of
 from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
 
+Waits = Literal["block", "action"] | None
+
 
 def replace_matmuls(
     layers: Sequence[tuple[nn.Module, Projection]],
     mesh: DeviceMesh,
     product: Product,
     gradient: torch.dtype | None,
-    puts_off: bool = False,
+    waits: Waits = None,
 ) -> None:
     """For like layers that read one input, in the order of their calls. Their weights get gradients of this dtype.
 
-    With `puts_off`, they are replaced also where nothing else is gained than that those gradients can wait.
+    `waits` says what those are to wait for, if anything: the end of the block, or an action of a pipeline's schedule.
     """
-    step = _Multiply(mesh, product, layers[0][1].out_dim, gradient, puts_off)
+    step = _Multiply(mesh, product, layers[0][1].out_dim, gradient, waits)
     for at, (module, _) in enumerate(layers):
         vars(module)["_parallel_matmul"] = _Matmul(step, layers[at][1], tuple(layers[at + 1 :]))
         if not is_styled(module):
@@ -103,7 +105,7 @@ class _Multiply(Step):
     product: Product
     out_dim: int
     gradient: torch.dtype | None
-    puts_off: bool = False
+    waits: Waits = None
 
     def run(self, key: str | None, x: Tensor, *parameters: Any) -> Tensor:
         """`key` is that of the layer's style. `parameters` are its weight and bias, then those of later layers."""
@@ -143,9 +145,8 @@ class _Multiply(Step):
     def _apply(
         self, x: Tensor, weights: Any, biases: Any, dtype: torch.dtype, exchange: Any = None
     ) -> Sequence[Tensor]:
-        call = Linears(
-            self.product, weights, self.out_dim, self.gradient, exchange, self.mesh.group(0) if exchange else None
-        )
+        group, goes_last = self.mesh.group(0) if exchange else None, self.waits == "block" and not exchange
+        call = Linears(self.product, weights, self.out_dim, self.gradient, exchange, group, goes_last)
         matrix = x.to(dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
         return call(matrix, [None if bias is None else bias.to(dtype) for bias in biases])
 
@@ -155,7 +156,7 @@ class _Multiply(Step):
     def _columns(self, style: Columns, x: Tensor, weights: Any, biases: Any, dtype: torch.dtype) -> list[Tensor] | None:
         way, ranks = move_of(x, self.mesh, style.given, WHOLE), self.mesh.size()
         dim = _split_positions(way, way.source)
-        if dim is None and type(self.product) is Product and not self.puts_off:
+        if dim is None and type(self.product) is Product and self.waits != "action":
             return None
         biases = [None if bias is None else move_of(bias, self.mesh, WHOLE, None)(bias, True) for bias in biases]
         if dim is None:
@@ -169,7 +170,7 @@ class _Multiply(Step):
         shape = (*x.shape[:-1], weight.shape[self.out_dim])
         way, ranks = style.way_out(shape, dtype), self.mesh.size()
         dim = _split_positions(way, way.target)
-        if dim is None and type(self.product) is Product and not self.puts_off:
+        if dim is None and type(self.product) is Product and self.waits != "action":
             return None
         x, plain = style.enter(x, weight), style.plain and way.can_be_plain
         if dim is None:

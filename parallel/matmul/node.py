@@ -43,6 +43,7 @@ class Linears:
         exchange: "gather" takes a rank's rows of the input and gives gathered outputs; "scatter" takes a gathered input
             and gives a rank's rows of the summed output. Backward, each makes the other's collective, and "gather"
             also gathers the input again.
+        goes_last: Whether the weights' gradients wait for the end of the block, and nothing runs them earlier.
     """
 
     product: Product
@@ -51,12 +52,13 @@ class Linears:
     gradient: torch.dtype | None
     exchange: Literal["gather", "scatter"] | None = None
     group: Any = None
+    goes_last: bool = False
     jobs: list[tuple[list[int], Job]] = field(default_factory=list)  # Each with the places of its weights.
     is_put_off: bool = False  # Until after the backward pass.
 
     def __call__(self, x: Tensor, biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         token = _apply_weights(self, *self.weights)
-        if token.grad_fn is not None and (is_traced(x) or (self.exchange and schedule.running)):
+        if token.grad_fn is not None and (is_traced(x) or ((self.exchange or self.goes_last) and schedule.running)):
             # The engine takes the highest number first, so this node waits for the end of the block.
             private.renumber(token.grad_fn, 0 if is_traced(x) else schedule.running[-1].first_node)
         return _apply_outputs(self, token, x, *biases)
@@ -232,7 +234,7 @@ class _Backward:
         call.jobs = [(at, Job(partial(_weight_gradients, call, at, part, x), call.width(at))) for at, part in runs]
         can_wait = not (is_traced(grad.data) or torch.is_grad_enabled()) and all(x.is_leaf for x in call.weights)
         call.is_put_off = backlog.put_off is not None and can_wait
-        return [] if call.is_put_off else [job for _, job in call.jobs]
+        return [] if call.is_put_off or (call.goes_last and not is_traced(grad.data)) else [job for _, job in call.jobs]
 
 
 def _weight_gradients(call: Linears, places: list[int], grad: Operand, x: Callable[[], Operand]) -> Sequence[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,9 @@ from shardmesh.parallel.auto.planner import Plan
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy
 from shardmesh.parallel.fsdp.slots import slots_of
 from shardmesh.parallel.matmul.fp8 import ALIGNMENT, Fp8Product
-from shardmesh.parallel.matmul.layers import replace_matmuls
+from shardmesh.parallel.matmul.layers import Waits, replace_matmuls
 from shardmesh.parallel.matmul.products import Product
+from shardmesh.parallel.pipeline.stages import Stages
 from shardmesh.parallel.recompute.block import BlockOptions
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.tensor.styles import ColwiseParallel
@@ -62,15 +63,24 @@ def find_layers(model: nn.Module, analysis: ModelAnalysis | None, blocks: list[s
 _UNALIGNED = f"its sizes are not multiples of {ALIGNMENT}"
 
 
+def waiting_layers(model: nn.Module, stages: Stages | None, schedule: str) -> dict[nn.Module, Waits]:
+    """Under "zero_bubble" all wait. Otherwise a stage's first block's do, so that its input's gradient is sent first."""
+    of_blocks = {} if stages is None else stages.of_blocks
+    firsts = {stage: name for name, stage in reversed(of_blocks.items()) if stage}
+    if schedule == "zero_bubble":
+        return {layer: "action" for name in of_blocks for layer in model.get_submodule(name).modules()}
+    return {layer: "block" for name in firsts.values() for layer in model.get_submodule(name).modules()}
+
+
 def choose_matmuls(
     model: nn.Module,
     axes: Axes,
     found: list[Layers],
     options: BlockOptions,
     precision: MixedPrecisionPolicy,
-    puts_off: bool,
+    waits: Mapping[nn.Module, Waits],
 ) -> None:
-    """After the layers are split and sharded. `puts_off` says that a schedule runs their weights' gradients apart."""
+    """After the layers are split and sharded. `waits` has the layers whose weights' gradients are to wait."""
     wide = torch.float32 if precision.param_dtype and precision.reduce_dtype == torch.float32 else None
     fp8 = Fp8Product(options.fp8 == "row", options.compile, axes.shares) if options.fp8 else None
     for forms, not_in_fp8 in found:
@@ -78,10 +88,10 @@ def choose_matmuls(
         slots = [slots_of(module)[form.weight] for module, form in layers]
         encoding, is_split = None if not_in_fp8 else fp8, slots[0].sharding.gathered is not None
         is_large = max(slot.sharded().numel() for slot in slots) >= LARGE
-        if encoding or is_split or puts_off or (wide and is_large):
+        if encoding or is_split or layers[0][0] in waits or (wide and is_large):
             mesh = axes.tensor if is_split and axes.tensor else axes.data
             # In eager code, putting their gradients side by side is a copy, which one matmul alone does not repay.
             for together in [layers] if encoding or is_split or options.compile else [[each] for each in layers]:
-                replace_matmuls(together, mesh, encoding or Product(), wide, puts_off)
+                replace_matmuls(together, mesh, encoding or Product(), wide, waits.get(layers[0][0]))
             for slot in slots:
                 slot.has_wide_gradient, slot.encoding = wide is not None, None if layers[0][1].out_dim else encoding

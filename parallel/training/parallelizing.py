@@ -29,7 +29,7 @@ from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.training import checks
-from shardmesh.parallel.training.matmuls import choose_matmuls
+from shardmesh.parallel.training.matmuls import choose_matmuls, waiting_layers
 from shardmesh.parallel.training.memory import free_bytes, usable_bytes
 from shardmesh.parallel.training.plan import ModelPlan
 from shardmesh.parallel.training.planning import Findings, StageRequest, study
@@ -122,7 +122,8 @@ def parallelize(
     if found.stages is not None:
         program.pipeline = Pipeline(program, found.stages, kind, options, policies[0].param_dtype)
         run_backward_inside(around_backward)
-    choose_matmuls(model, axes, found.layers, options, policies[0], bool(owners) and kind == "zero_bubble")
+    waits = {} if compile else waiting_layers(model, found.stages, kind)
+    choose_matmuls(model, axes, found.layers, options, policies[0], waits)
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
     for name, weights in heads.items():

@@ -173,9 +173,11 @@ class Line:
 
         def arrive() -> Staged:
             value = self._receive(edge.key, x.stage, form).tensor if self.holds(stage) else None
+            # Its node comes first, so that the arrival's runs before what waits for the end of the block.
+            blank = _crossed(form, edge, tracks, x.blank)
             if tracks and value is not None:
                 value, edge.tokens[stage] = Arrival.apply(self.mail, edge.key, [x.stage % ranks], [value], ANCHOR)
-            x.copies[kept] = copy = Staged.of(self, _crossed(form, edge, tracks, x.blank), stage, value)
+            x.copies[kept] = copy = Staged.of(self, blank, stage, value)
             copy.blank.memory.origin = Origin(weakref.ref(x), weakref.ref(copy), x.blank, x.stage, x.value)
             return copy
 
