@@ -1,7 +1,7 @@
-"""Train a small Llama on a text file, with FSDP over tensor and sequence parallelism.
+"""Train a small Llama on a text file, with FSDP over tensor and sequence parallelism, in a pipeline if you like.
 
     shardmesh run --standalone --nproc-per-node 4 examples/train.py --tp 2 --steps 60 --checkpoints run
-    shardmesh run --standalone --nproc-per-node 4 examples/train.py --tp 1 --steps 90 --checkpoints run
+    shardmesh run --standalone --nproc-per-node 4 examples/train.py --pp 2 --microbatches 4 --steps 90 --checkpoints run
 
 The second command resumes the first on another mesh. Without dropout, the losses are those of one device.
 """
@@ -40,9 +40,9 @@ def next_token_loss(model: Llama, batch: tuple[Tensor, Tensor]) -> Tensor:
     return F.cross_entropy(model(inputs).float().flatten(0, 1), targets.flatten())
 
 
-def train_step(model: Llama, optimizer: torch.optim.Optimizer, batch: tuple[Tensor, Tensor]) -> float:
+def train_step(model: Llama, optimizer: torch.optim.Optimizer, batch: tuple[Tensor, Tensor], parts: int) -> float:
     """Every rank passes the whole batch, and gets the loss on all of it."""
-    loss = forward_backward(model, batch, loss_fn=next_token_loss)
+    loss = forward_backward(model, batch, microbatches=parts, loss_fn=next_token_loss)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -57,7 +57,8 @@ def train(args: argparse.Namespace, tokens: Tensor, mesh: DeviceMesh) -> None:
     model = build_model(args, mesh, batch_at(tokens, 0, 2, args.length)[0])
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     weights = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{weights:,} weights, {len(tokens):,} bytes of text, FSDP {mesh['dp'].size()} x TP {args.tp} on {args.device}")
+    layout = f"{f'{args.pp} stages x ' if args.pp > 1 else ''}FSDP {mesh['dp'].size()} x TP {args.tp}"
+    say(f"{weights:,} weights, {len(tokens):,} bytes of text, {layout} on {args.device}")
     state = {"model": model, "optimizer": optimizer}
     with (
         Checkpointer(args.checkpoints, state, every=args.save_every)
@@ -72,7 +73,7 @@ def train(args: argparse.Namespace, tokens: Tensor, mesh: DeviceMesh) -> None:
             return
         meter = Meter(model)
         for step in range(done + 1, args.steps + 1):
-            loss = train_step(model, optimizer, batch_at(tokens, step, args.batch, args.length))
+            loss = train_step(model, optimizer, batch_at(tokens, step, args.batch, args.length), args.microbatches)
             if step % args.print_every == 0 or step in (done + 1, args.steps):
                 say(f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {loss:.4f}  {meter.read()}")
             if args.log and mesh.get_rank() == 0:
@@ -101,6 +102,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--compile", action="store_true", help="compile each block")
     for name, kind, default, meaning in (
         ("tp", positive, 1, "ranks that split each layer; FSDP takes the rest"),
+        ("pp", positive, 1, "stages of a pipeline"),
+        ("microbatches", positive, 1, "parts of a step's batch; a pipeline needs several to be fast"),
         ("steps", positive, 100, "the step to stop at"),
         ("save-every", positive, 50, "steps between checkpoints"),
         ("print-every", positive, 10, "steps between lines of progress"),
@@ -129,11 +132,13 @@ def main() -> None:
     ranks = collectives.world().size
     for whole, size, part, count in (
         ("the number of ranks", ranks, "--tp", args.tp),
+        ("the number of ranks", ranks, "--pp times --tp", args.pp * args.tp),
         ("--width", args.width, "twice --heads", 2 * args.heads),
     ):
         if size % count:
             parser.error(f"{whole} ({size}) must be a multiple of {part} ({count})")
-    train(args, tokens, init_device_mesh(args.device, (ranks // args.tp, args.tp), mesh_dim_names=("dp", "tp")))
+    shape = args.pp, ranks // (args.pp * args.tp), args.tp
+    train(args, tokens, init_device_mesh(args.device, shape, mesh_dim_names=("pp", "dp", "tp")))
 
 
 if __name__ == "__main__":

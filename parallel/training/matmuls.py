@@ -64,7 +64,7 @@ _UNALIGNED = f"its sizes are not multiples of {ALIGNMENT}"
 
 
 def waiting_layers(model: nn.Module, stages: Stages | None, schedule: str) -> dict[nn.Module, Waits]:
-    """Under "zero_bubble" all wait. Otherwise a stage's first block's do, so that its input's gradient is sent first."""
+    """Under "zero_bubble" all wait. Otherwise those of a stage's first block do, until its gradient is sent."""
     of_blocks = {} if stages is None else stages.of_blocks
     firsts = {stage: name for name, stage in reversed(of_blocks.items()) if stage}
     if schedule == "zero_bubble":

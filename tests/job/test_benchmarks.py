@@ -31,6 +31,24 @@ def test_llama_runs_alone_and_on_real_ranks(tmp_path, launch, ranks):
     assert (tmp_path / "llama.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
+def test_pipelines_idle_beside_torchs(tmp_path):
+    options = ["--ranks=2", "--blocks=2", "--microbatches=2", "--repeats=1", "--sleep=0.01", f"--out={tmp_path}"]
+    subprocess.run([sys.executable, "-m", "benchmarks.pipeline_idle", *options], cwd=ROOT, check=True, timeout=600)
+    rows = json.loads((tmp_path / "pipeline_idle.json").read_text())
+    assert [row["theory"] for row in rows] == pytest.approx([1 / 3, 1 / 5, 1 / 7])
+    assert all(0 < row[stack] < 1 for row in rows for stack in ("shardmesh", "torch"))
+
+
+@pytest.mark.long
+def test_a_stage_runs_beside_its_blocks(tmp_path):
+    options = ["--device=cpu", "--layers=8", "--microbatches=4", "--repeats=1", f"--out={tmp_path}"]
+    subprocess.run([sys.executable, "-m", "benchmarks.pipeline_stage", *options], cwd=ROOT, check=True, timeout=600)
+    rows = json.loads((tmp_path / "pipeline_stage.json").read_text())
+    assert [row["variant"] for row in rows] == ["1f1b", "interleaved", "zero_bubble"]
+    assert all(row["ratios"] == [row["stage_ms"] / row["alone_ms"]] for row in rows)
+
+
 def test_llama_refuses_too_few_steps_before_it_runs_any(capsys):
     with pytest.raises(SystemExit):
         llama.main(["--repeats=1"])

@@ -11,8 +11,8 @@ from tests.job.one_device import SMALL, assert_losses_of_one_device, example
 
 def run_legs(group, folder, monkeypatch, legs):
     device, log = torch.get_default_device().type, folder / "losses.jsonl"
-    for tp, steps in legs:
-        options = [f"--tp={tp}", f"--steps={steps}", f"--device={device}", f"--checkpoints={folder / 'saved'}"]
+    for layout, steps in legs:
+        options = [*layout.split(), f"--steps={steps}", f"--device={device}", f"--checkpoints={folder / 'saved'}"]
         monkeypatch.setattr(sys, "argv", ["train.py", *SMALL, *options, f"--log={log}"])
         example("train").main()
     if group.rank == 0:
@@ -21,12 +21,18 @@ def run_legs(group, folder, monkeypatch, legs):
 
 @on_ranks(4, backends=("gloo", "mpi", "nccl"))
 def test_four_ranks(group, tmp_path, monkeypatch):
-    run_legs(group, tmp_path, monkeypatch, [(2, 10), (1, 13), (1, 13), (4, 16)])
+    run_legs(group, tmp_path, monkeypatch, [("--tp=2", 10), ("", 13), ("", 13), ("--tp=4", 16)])
+
+
+@on_ranks(4, backends=("gloo", "mpi", "nccl"))
+def test_a_pipeline_resumes_and_is_resumed(group, tmp_path, monkeypatch):
+    legs = [("--pp=2 --microbatches=2", 10), ("", 13), ("--pp=2 --tp=2 --microbatches=4", 16)]
+    run_legs(group, tmp_path, monkeypatch, legs)
 
 
 @on_ranks(2, backends=("nccl",))
 def test_two_ranks(group, tmp_path, monkeypatch):
-    run_legs(group, tmp_path, monkeypatch, [(2, 20), (1, 28)])
+    run_legs(group, tmp_path, monkeypatch, [("--tp=2", 20), ("", 28)])
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -47,6 +53,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         (b"text", ["--encoding=klingon"], "unknown encoding"),
         (b"text" * 99, ["--text=nowhere.txt"], "No such file"),
         (b"text" * 99, ["--tp=2"], "the number of ranks (1) must be a multiple of --tp (2)"),
+        (b"text" * 99, ["--pp=2"], "must be a multiple of --pp times --tp (2)"),
         (b"text" * 99, ["--steps=0"], "not a whole number above 0"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
