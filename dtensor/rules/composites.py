@@ -63,8 +63,9 @@ before_jiterator(_refuse_raw_kernel)
 
 
 def _is_same_kind(is_compatible: Any, tensor: Tensor, other: Tensor) -> bool:
-    """Torch asks this before `tensor.data = other`, which would leave a plain tensor with a DTensor's null pointer."""
-    return (isinstance(tensor, DTensor) or not isinstance(other, DTensor)) and is_compatible(tensor, other)
+    """Torch asks this before `tensor.data = other`, which would leave a plain tensor with a wrapper's null pointer."""
+    fits = isinstance(tensor, DTensor) if isinstance(other, DTensor) else not hasattr(other, "_has_no_memory")
+    return fits and is_compatible(tensor, other)
 
 
 before_autograd(aten._has_compatible_shallow_copy_type.default, _is_same_kind)

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
+
+from shardmesh.collectives import Group
 
 States = tuple[Any, Any, torch.Tensor]
 
@@ -21,6 +24,20 @@ def set_host_states(states: States) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(states[2])
+
+
+def python_digest() -> int:
+    """Of the states of Python's and NumPy's."""
+    state: Any = np.random.get_state()
+    return hash((random.getstate()[1], xxhash.xxh3_64_intdigest(state[1]), *state[2:]))
+
+
+def take_first_python_states(group: Group) -> None:
+    """Where the ranks' differ, as unseeded ones do, all seed theirs from the first rank's."""
+    first, *others = group.exchange(python_digest())
+    if any(other != first for other in others):
+        random.seed(first)
+        np.random.seed(first % 2**32)
 
 
 def seed_host(seed: int) -> None:

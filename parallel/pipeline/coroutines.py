@@ -17,7 +17,9 @@ from torch import nn
 from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.layers import is_setting
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.schedule import schedule
+from shardmesh.parallel.pipeline.forward.buffers import TAKING_TURNS
 from shardmesh.parallel.rows.generators import generators_of, own_generators
 from shardmesh.parallel.rows.scope import known_alike, running
 
@@ -31,6 +33,7 @@ class Attributes:
     def __init__(self, model: nn.Module) -> None:
         self._tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
         self._first_set: dict[tuple[int, str], int] = {}  # The earliest part of any forward that has set each.
+        self._numbers: dict[tuple[int, str], set[float]] = {}  # Those that such parts have given it.
 
     def snapshot(self) -> Snapshot:
         return [table.copy() for table in self._tables]
@@ -40,7 +43,15 @@ class Attributes:
             if list(map(id, old.values())) != list(map(id, new.values())):
                 for name in filter(is_setting, old | new):
                     if old.get(name, _ABSENT) is not new.get(name, _ABSENT):
-                        self._first_set[at, name] = min(part, self._first_set.get((at, name), part))
+                        self._note((at, name), new.get(name), part)
+
+    def _note(self, place: tuple[int, str], value: Any, part: int) -> None:
+        first = self._first_set[place] = min(part, self._first_set.get(place, part))
+        numbers = self._numbers.setdefault(place, set())
+        if type(value) in (int, float) and part == first:
+            numbers.add(value)
+        elif type(value) in (int, float) and len(numbers) > 1:  # As with a count, which would lose the others' terms.
+            raise PlanError(f"the forward changes the number {place[1]} at two stages. {TAKING_TURNS}")
 
     def restore(self, paused: Snapshot, part: int) -> None:
         """Before `part` of a forward: undo what the earlier parts of other forwards have set since."""
@@ -64,7 +75,7 @@ class Coroutine:
         self._greenlet = greenlet(run)
         self._greenlet.gr_context = contextvars.copy_context()
         self._attributes, self._generators = attributes, generators_of(device)
-        self._outside, self.part = private.ThreadState(), -1
+        self._outside, self.part, self._start = private.ThreadState(), -1, self._states()
         self._paused: tuple[Snapshot, list[torch.Tensor]] | None = None
 
     def resume(self) -> None:
@@ -78,10 +89,11 @@ class Coroutine:
             self._set_states(self._paused[1])
         before, self._paused = self._attributes.snapshot(), None
         self._greenlet.switch()
-        if not self._greenlet.dead:
-            self._paused = self._attributes.snapshot(), self._states()
-            self._attributes.note_changes(before, self._paused[0], self.part)
-            self._set_states(outer)
+        self._paused = self._attributes.snapshot(), self._states()
+        self._set_states(outer)
+        self._attributes.note_changes(before, self._paused[0], self.part)
+        if self._greenlet.dead and not all(map(torch.equal, self._start, self._paused[1])):
+            torch.rand((), device="cpu")
 
     def pause(self) -> None:
         """From inside `function`."""

@@ -17,11 +17,12 @@ from shardmesh.parallel.fsdp.unit import Unit
 from shardmesh.parallel.matmul.backlog import backlog
 from shardmesh.parallel.matmul.node import finish_weights
 from shardmesh.parallel.pipeline.coroutines import Attributes, Coroutine
+from shardmesh.parallel.pipeline.forward.buffers import TAKING_TURNS
 from shardmesh.parallel.pipeline.forward.line import Trip, name_stage
 from shardmesh.parallel.pipeline.forward.modules import Pipeline
 from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.pipeline.forward.weights import StagingWeights
-from shardmesh.parallel.pipeline.gradients import pipelines_among
+from shardmesh.parallel.pipeline.gradients import pipelines_among, refuse_early_steps
 from shardmesh.parallel.pipeline.schedules import Action, PipelineSchedule
 from shardmesh.parallel.pipeline.transport.edges import nodes_behind
 
@@ -75,16 +76,18 @@ class Executor:
         self.schedule, self.last = schedule_of(pipeline, count), pipeline.stages.count - 1
         self.parts = pipeline.stages.count // self.line.group.size
         self.attributes = Attributes(pipeline.program.model) if self.parts > 1 else None
+        self.takes_turns = self.parts > 1 and count > 1
         self.flights: dict[int, _Flight] = {}
 
     def run(self) -> None:
         line, actions = self.line, self.schedule.actions(self.line.group.rank)
         if line.trip is not None:
             raise PlanError("forward_backward was called inside a forward of a pipeline")
-        finished = self._finished_by(actions)
+        refuse_early_steps(self.pipeline)
+        finished, model = self._finished_by(actions), self.pipeline.program.model
         self.pipeline.waited_for = None
         try:
-            with line.mail.round():
+            with line.mail.round(), line.buffers.taking_turns(model) if self.takes_turns else nullcontext():
                 for action in actions:
                     self.scope.release(finished.get(action, ()))
                     with self._named(action):
@@ -100,7 +103,7 @@ class Executor:
                         flight.coroutine.close()
                 flight.trip.is_over = True
             self.flights.clear()
-        line.share_buffers()
+        line.buffers.share()
 
     def _finished_by(self, actions: list[Action]) -> dict[Action, list[Unit]]:
         """The units whose gradients each action completes."""
@@ -130,14 +133,17 @@ class Executor:
         flight = self.flights[at]
         for fitter in self.pipeline.options.fitters or ():
             fitter.share(self.schedule.in_flight(self.line.group.rank))
+        flight.trip.part = action.stage // self.line.group.size
         with self.line.on_trip(flight.trip):
             self._run_model(at) if flight.coroutine is None else flight.coroutine.resume()
         if not is_last:
+            if flight.trip.overwrites and self.takes_turns:
+                raise PlanError(f"the model has {flight.trip.overwrites}. {TAKING_TURNS}")
             return
         flight.trip.is_over, flight.coroutine = True, None
         self.pipeline.waited_for = self.pipeline.waited_for or flight.trip.waited_for
-        if flight.goes_back:  # All ranks are in this action together, so they can run its whole backward pass now.
-            self.pipeline.waited_for = "a gradient that goes from a stage to a later one"
+        if why := "a gradient that goes from a stage to a later one" if flight.goes_back else flight.trip.overwrites:
+            self.pipeline.waited_for = why  # All ranks are in this action together, so the whole pass can run now.
             self._differentiate([root for stage in list(flight.roots) for root in flight.roots.pop(stage)], flight)
 
     def _start(self, at: int) -> _Flight:

@@ -12,6 +12,7 @@ import torch
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.dispatch.owned import nothing_of
 from shardmesh.dtensor.tensor import moved, wrap
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import Request
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import Slot, holder_of, slots_of
@@ -35,6 +36,16 @@ def _shards(pipeline: Pipeline) -> list[Any]:
 def _is_tied(shard: DTensor) -> bool:
     """Whether this rank and others each have a term of its gradient."""
     return shard._layout.is_held and len(shard._layout.owner.ranks) > 1  # type: ignore[union-attr]
+
+
+def refuse_early_steps(pipeline: Pipeline) -> None:
+    """Before a backward pass. Such a hook usually steps an optimizer, and the stages' copies would part."""
+    for name, x in pipeline.program.model.named_parameters():
+        if private.accumulation_hooks(x) and len(getattr(x._layout.owner, "ranks", ())) > 1:  # type: ignore[attr-defined]
+            raise PlanError(
+                f"{name} is on several stages, and has its whole gradient only after the backward pass; "
+                "remove its hook of register_post_accumulate_grad_hook, and step it afterwards"
+            )
 
 
 @torch.no_grad()
@@ -65,6 +76,8 @@ def around_backward(request: Request) -> Iterator[None]:
         raise PlanError(
             "through a pipeline, backward() takes neither inputs= nor create_graph=True, and grad() does not work"
         )
+    for pipeline in pipelines:
+        refuse_early_steps(pipeline)
     with ExitStack() as outer:
         tied = [shard for pipeline in pipelines for shard in _shards(pipeline) if _is_tied(shard)]
         outer.enter_context(_new_terms_apart(tied))

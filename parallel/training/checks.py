@@ -63,6 +63,8 @@ def _has_optimizer(model: nn.Module) -> bool:
 
 def checked_stages(axes: Axes, schedule: str, stages: Any) -> tuple[int, list[int] | None]:
     """How many there are, and the blocks that the user gives each. Without the axis `pp` there is one."""
+    if axes.pipeline is not None and len(set(axes.everyone.group().exchange(repr((schedule, stages))))) > 1:
+        raise PlanError("the ranks gave parallelize different values of schedule or stages")
     sizes = list(stages) if isinstance(stages, list | tuple) else None
     if not (stages is None or is_count(stages) or (sizes and all(is_count(size, 0) for size in sizes))):
         raise PlanError(f"stages is their number, or a list of the number of blocks in each; got {stages!r}")

@@ -14,6 +14,7 @@ from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.dtensor.parameters.places import Place, own_tensors
 from shardmesh.parallel.analysis.example import Example, checksum
+from shardmesh.parallel.analysis.host_generators import take_first_python_states
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.engine import run_backward_inside
 from shardmesh.parallel.fsdp.api import make_unit
@@ -122,6 +123,7 @@ def parallelize(
     if found.stages is not None:
         program.pipeline = Pipeline(program, found.stages, kind, options, policies[0].param_dtype)
         run_backward_inside(around_backward)
+        take_first_python_states(program.pipeline.line.group)
     waits = {} if compile else waiting_layers(model, found.stages, kind)
     choose_matmuls(model, axes, found.layers, options, policies[0], waits)
     for name in found.blocks:

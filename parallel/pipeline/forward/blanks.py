@@ -36,6 +36,7 @@ class Memory:
     writes = 0
     holders = 0  # How many tensors the model's code has been given on it.
     is_weight = False
+    is_overwritten = False  # By more than batch norm, whose backward pass does not read what it has written.
     origin: Any = None  # If it is a copy of another stage's tensor: that one, which must see a write.
 
 
@@ -45,6 +46,7 @@ class Notes:
     def __init__(self, answer: int | None = None) -> None:
         self.answer, self.was_asked, self.draws = answer, False, False
         self.ops: list[Any] = []
+        self.saved: list[Memory | None] = []  # For a backward pass.
         self.made: weakref.WeakValueDictionary[int, Blank] = weakref.WeakValueDictionary()
 
 
@@ -56,14 +58,14 @@ def noting(answer: int | None = None) -> Iterator[Notes]:
     """For all work on blanks. Neither users' dispatch modes nor their hooks on saved tensors see it."""
     _notes.append(notes := Notes(answer))
     try:
-        with untraced(), torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing):
+        with untraced(), torch.autograd.graph.saved_tensors_hooks(_note_saved, _note_saved):
             yield notes
     finally:
         _notes.pop()
 
 
-def _nothing(_: Any) -> Any:
-    return None
+def _note_saved(x: Any) -> Any:
+    _notes[-1].saved.append(getattr(x, "memory", None))
 
 
 class Form(NamedTuple):
@@ -97,6 +99,13 @@ class Blank(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return without_values(op, args, kwargs or {})
+
+    def _set_data(self, data: Tensor) -> None:
+        if not self.memory.is_weight:
+            raise NeedsValues("it assigns to a tensor's data")
+        Tensor.data.__set__(self, data)  # type: ignore[attr-defined]
+
+    data = property(Tensor.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
 
     def tolist(self) -> Any:
         return _made_up(self).tolist()
@@ -138,16 +147,20 @@ def without_values(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     ):
         if isinstance(x, Blank):
             x.memory.writes, x.known = x.memory.writes + 1, None
+            x.memory.is_overwritten |= "batch_norm" not in schema.name
     device = kwargs.get("device") or next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     memory = getattr(tensors[0], "memory", None) if schema.is_view else None
 
+    def new(spec: Spec) -> Blank:
+        return Form(spec.shape, spec.stride, spec.dtype, device, False).blank(memory)
+
     def made(spec: Spec | Given) -> Tensor:
         if isinstance(spec, Spec):
-            return Form(spec.shape, spec.stride, spec.dtype, device, False).blank(memory)
+            return new(spec)
         if schema.is_view_in_place or tensors[spec.place].shape != spec.spec.shape:
-            copy_metadata(tensors[spec.place], made(spec.spec))
+            copy_metadata(tensors[spec.place], new(spec.spec))
         return tensors[spec.place]
 
     return mapped(made, described, (Spec, Given))
@@ -158,6 +171,10 @@ def _described(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = args[0], [part for index in args[1] for part in _as_positions(index)]
     elif op is aten._local_scalar_dense.default and getattr(args[0], "known", None) is not None:
         return args[0].known.item()
+    elif op is aten.bincount.default and (count := schema_of(op).named(args, kwargs).get("minlength", 0)) > 1:
+        # Routers count their experts' tokens so. Waiting to learn that none is larger would stop the pipeline.
+        args, kwargs = mapped(lambda x: torch.zeros(1, dtype=x.dtype, device="cpu"), (args[:2], kwargs))
+        return Spec.of(op(*args, **kwargs | {"minlength": count}))
     try:
         return infer(op, args, kwargs).result
     except Exception as error:

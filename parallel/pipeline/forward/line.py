@@ -17,11 +17,11 @@ from torch import Tensor
 
 from shardmesh.collectives import Group
 from shardmesh.dtensor import DeviceMesh, DTensor
-from shardmesh.dtensor.tensor import local_of
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.pipeline.forward.blanks import ANCHOR, Blank, Form, computed_from
+from shardmesh.parallel.pipeline.forward.buffers import TAKING_TURNS, Buffers
 from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.pipeline.transport.edges import Arrival, Delivery, Departure, Edge, edges_behind
 from shardmesh.parallel.pipeline.transport.mail import Mail
@@ -38,16 +38,19 @@ class Trip:
     Attributes:
         stage: That of the latest block.
         floor: While the stages follow a block's own code, that block's stage, where all of it runs.
+        part: How often it has been paused.
         reach: Called with a stage before a module runs there. A schedule may pause the forward in it.
         recomputes: Whether modules that run now are to be recomputed in the backward pass.
         waited_for: The last result that all stages had to wait for.
+        overwrites: Why the next forward may overwrite what this one's backward pass needs, if it may.
     """
 
     def __init__(self, name: str, reach: Callable[[int], None] = lambda _: None) -> None:
         self.name, self.reach = name, reach
-        self.stage = self.floor = 0
+        self.stage = self.floor = self.part = 0
         self.is_over = self.recomputes = False
         self.waited_for: str | None = None
+        self.overwrites: str | None = None
         self.value_modes: list[Any] = []  # Function modes that are to see the ops on real values.
         self._keys = itertools.count()
 
@@ -85,7 +88,7 @@ class Line:
         self.mail, self.group = Mail(mesh), mesh.group()
         self.trip: Any = None
         self.is_on_stage = False  # Whether this rank is computing real values, by itself.
-        self.stale: dict[int, tuple[Tensor, int]] = {}  # The buffers that only one stage has written to.
+        self.buffers = Buffers(self.mail, self.group)
 
     def holds(self, stage: int) -> bool:
         return stage % self.group.size == self.group.rank
@@ -103,7 +106,7 @@ class Line:
                 yield
             finally:
                 trip.is_over = True
-        self.share_buffers()
+        self.buffers.share()
 
     @contextmanager
     def on_trip(self, trip: Trip) -> Iterator[None]:
@@ -114,14 +117,6 @@ class Line:
         finally:
             self.trip = None
             travelling_lines.remove(self)
-
-    def share_buffers(self) -> None:
-        """One broadcast for each that was written."""
-        stale, self.stale = self.stale, {}
-        for buffer, stage in stale.values():
-            values = local_of(buffer).detach().to(self.mail.device, memory_format=torch.contiguous_format, copy=True)
-            self.group.broadcast(values, stage % self.group.size)
-            local_of(buffer).data.copy_(values)
 
     @contextmanager
     def on_stage(self, stage: int, draws: bool) -> Iterator[None]:
@@ -152,10 +147,14 @@ class Line:
         return [arrive() if arrive else self._adopt(x, stage) for x, arrive in zip(tensors, arrivals, strict=True)]
 
     def _send(self, x: Staged, stage: int) -> Callable[[], Staged]:
-        if x.trip is not self.trip and not x.trip.is_over:
+        if (
+            x.trip is not self.trip
+            and not x.trip.is_over
+            and not (x.stage // self.group.size == self.trip.part and self.buffers.includes(x))
+        ):
             raise PlanError(
-                "a micro-batch used a tensor of another, through a list or an object that outlives one forward. "
-                'With several stages on a rank their forwards take turns: keep the tensor in a variable, or use "1f1b"'
+                "a micro-batch used a tensor of another, through a list or an object that outlives one forward, "
+                f"and not a variable. {TAKING_TURNS}"
             )
         if x.stage == stage:
             return lambda: x

@@ -27,8 +27,9 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
 from shardmesh.parallel.fsdp.unit import Unit, slot_behind
 from shardmesh.parallel.pipeline.forward.blanks import computed_from
+from shardmesh.parallel.pipeline.forward.buffers import marks_of, require_unwritten
 from shardmesh.parallel.pipeline.forward.line import Line, line_of
-from shardmesh.parallel.pipeline.forward.ops import require_as_due
+from shardmesh.parallel.pipeline.forward.ops import ADVICE, require_as_due
 from shardmesh.parallel.pipeline.forward.rehearsal import Outcome, Place, Rehearsals
 from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.pipeline.forward.weights import StagingWeights, apply_function, next_stage, with_weights_staged
@@ -118,12 +119,12 @@ class Pipeline:
             stage = next_stage(homes, max([trip.stage, *(x.stage for x in contents.tensors if type(x) is Staged)]))
             if any(map(slot_behind, contents.tensors)):
                 contents = Contents(arguments := with_weights_staged(line, arguments, stage))
-            outcome = self._outcome(forward, arguments, contents)
+            outcome = self._outcome(forward, modules := _all_modules(module), arguments, contents)
             if forward.is_block:
                 trip.stage = stage
                 self.followed.pop(module, None)
             if isinstance(outcome, Outcome):
-                return self._on_its_stage(line, forward, arguments, contents.tensors, outcome, stage)
+                return self._on_its_stage(forward, modules, arguments, contents.tensors, outcome, stage)
         if not forward.is_block:
             return self._follow(line, forward, arguments)
         self.followed[module], floor = outcome, trip.floor
@@ -145,8 +146,9 @@ class Pipeline:
             self._homes.setdefault(module, tuple(sorted(set.intersection(*each))) if each else ())
         return self._homes[module]
 
-    def _outcome(self, forward: RowsForward, arguments: Arguments, contents: Contents) -> Outcome | str:
-        modules = _all_modules(forward.module)
+    def _outcome(
+        self, forward: RowsForward, modules: list[nn.Module], arguments: Arguments, contents: Contents
+    ) -> Outcome | str:
         tables = [table for inner in modules[1:] for table in (inner._forward_pre_hooks, inner._forward_hooks) if table]
         tables += [private.GLOBAL_HOOK_TABLES[kind] for kind in ("forward_pre", "forward") if modules[1:]]
         if has_users_hooks(tables) or any(isinstance(hook, Observer) for table in tables for hook in table.values()):
@@ -167,20 +169,32 @@ class Pipeline:
             return (MethodType(type(module).forward, module) if is_ours else forward.own_forward)(*args, **kwargs)
 
     def _on_its_stage(
-        self, line: Line, forward: RowsForward, arguments: Arguments, given: list[Tensor], outcome: Outcome, stage: int
+        self,
+        forward: RowsForward,
+        modules: list[nn.Module],
+        arguments: Arguments,
+        given: list[Tensor],
+        outcome: Outcome,
+        stage: int,
     ) -> Any:
-        module = forward.module
+        module, line = forward.module, self.line
         moved = [x for x in given if isinstance(x, Staged) or x.requires_grad or _is_owned(x)]
         here = dict(zip(map(id, moved), line.bring(moved, stage, may_pause=True), strict=True))
         values: list[Any] = [None] * len(outcome.new)
+        marks, written = marks_of(modules), list(map(module.get_buffer, outcome.buffers))
+        line.buffers.before_use(line.trip, [*given, *(x for x, _ in marks)], stage)
         if line.holds(stage):
             recomputes = line.trip.recomputes or private.is_checkpointing()
             with line.on_stage(stage, outcome.draws):
                 real = replaced(lambda x: here[id(x)].value if id(x) in here else x, arguments, in_place=False)
-                values = self._values(self._compute(line, forward, real, recomputes), outcome, len(given), module)
+                inputs = [here[id(x)].value if id(x) in here else x for x in given]
+                values = self._values(self._compute(line, forward, real, recomputes), outcome, inputs, module)
+                require_unwritten(modules, marks, written)
         else:
             line.keep_up(outcome.draws)
-        line.stale |= {id(buffer): (buffer, stage) for buffer in map(module.get_buffer, outcome.buffers)}
+        line.buffers.stale |= {id(buffer): (buffer, stage) for buffer in written}
+        if outcome.saves_written:
+            line.trip.overwrites = "a buffer that a forward writes to and its backward pass needs"
         blanks = computed_from(outcome.new, [x.blank for x in here.values()])
         for blank in (blank for blank in blanks if blank.requires_grad):
             blank.grad_fn.pipeline = self  # type: ignore[union-attr]
@@ -196,12 +210,19 @@ class Pipeline:
         return checkpoint(call, *call.inputs, use_reentrant=False)
 
     @staticmethod
-    def _values(result: Any, outcome: Outcome, given: int, module: nn.Module) -> list[Tensor]:
+    def _values(result: Any, outcome: Outcome, given: list[Tensor], module: nn.Module) -> list[Tensor]:
         """The new tensors of a real result, in the order of the outcome's."""
-        places, tensors = outcome.places, [x for x, _ in Contents(result).places]
-        values = {at - given: x for at, x in zip(places, tensors, strict=False) if at >= given}
+        contents, count = Contents(result), len(given)
+        places, tensors = outcome.places, [x for x, _ in contents.places]
+        values = {at - count: x for at, x in zip(places, tensors, strict=False) if at >= count}
         new = [values[at].clone() if at in outcome.of_weights else values[at] for at in sorted(values)]
         require_as_due(type(module).__name__, new if len(places) == len(tensors) else tensors, outcome.new)
+        is_passed = all(x is given[at] for at, x in zip(places, tensors, strict=False) if at < count)
+        is_same = all(x is values[at - count] for at, x in zip(places, tensors, strict=False) if at >= count)
+        if not (is_passed and is_same) or contents.numbers != outcome.numbers:
+            raise PlanError(
+                f"{type(module).__name__} returned other numbers or arguments than in a run without values. {ADVICE}"
+            )
         return new
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.nested import found, mapped
-from shardmesh.dtensor.torch_private import pytree
+from shardmesh.dtensor.torch_private import pytree, version_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.pipeline.forward.blanks import Blank, Form, computed_from, noting
@@ -41,8 +41,10 @@ _VIEWS = getters("T mT H mH data real imag")
 # These read nothing but the shape, dtype or device of their first tensor, or of their second.
 _LIKE_FIRST = methods("new_zeros new_ones new_full new_empty new_tensor new")
 _LIKE_SECOND = methods("to type_as view_as expand_as reshape_as")
+_INDEXING = methods("__getitem__ __setitem__")
 _NEED_ALL_VALUES = methods("numpy __array__ __dlpack__ __reduce_ex__ __deepcopy__")
 _REFUSED = methods("data_ptr untyped_storage") | getters("grad") | setters("data")
+ADVICE = "In a pipeline, pass what changes a module's outputs as an argument, or keep it in a bool or an int"
 _ERRORS = {kind.__name__: kind for kind in (ValueError, IndexError, TypeError, NotImplementedError, PlanError)}
 
 
@@ -65,10 +67,14 @@ def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs:
     if function in _NEED_ALL_VALUES or function in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
         args, kwargs = mapped(Staged.full_tensor, (args, kwargs), Staged)
         return function(*args, **kwargs)
-    return run(function, args, kwargs)
+    return run(function, mapped(_with_plain_bounds, args, slice) if function in _INDEXING else args, kwargs)
 
 
 Staged.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment]
+
+
+def _with_plain_bounds(span: slice) -> slice:
+    return slice(*(x.__index__() if isinstance(x, Staged) else x for x in (span.start, span.stop, span.step)))
 
 
 def _example(x: Staged) -> Tensor:
@@ -119,7 +125,7 @@ class _Op:
             with noting(0 if line.mail.is_dry else None) as notes:
                 result = self._call(blanks)
         except Exception:  # It needs values, or it is wrong, which its own stage will say better.
-            return self._as_told()
+            return self._with_numbers()
         written = [at for at, blank in enumerate(blanks) if blank.memory.writes != before[at]]
         values: list[Any] = [None] * len(found(result))
         if line.holds(self.stage):
@@ -148,6 +154,15 @@ class _Op:
                 old.value = value  # type: ignore[attr-defined]  # Where a blank is contiguous, its value need not be.
         return made
 
+    def _with_numbers(self) -> Any:
+        """An operand such as a single index is often all that it needs. If all stages have that, it is a usual op."""
+        is_number = [
+            at and isinstance(x, Staged) and x.numel() == 1 and not x.requires_grad for at, x in enumerate(self.given)
+        ]
+        if not any(is_number):
+            return self._as_told()
+        return self._call([self.line.deliver(x) if it else x for x, it in zip(self.given, is_number, strict=True)])  # type: ignore[arg-type]
+
     def _as_told(self) -> Any:
         """The stage tells the others what came out, so they wait for it."""
         line, key, values = self.line, self.line.trip.key(), None
@@ -173,7 +188,13 @@ class _Op:
         before = fingerprints(device)
         try:
             with line.on_stage(self.stage, False), own_generators(device, f"stage {self.stage}", is_sure_to_draw=False):
+                versions = [version_of(x.value) for x in self.here]
                 values, structure = pytree.tree_flatten(self._compute())
+                if versions != [version_of(x.value) for x in self.here]:
+                    raise PlanError(
+                        f"{_name(self.function)} writes in place and cannot run without values, so the other stages "
+                        "cannot follow it; call it inside a block, or let it return a new tensor"
+                    )
             leaves = [_described(x) if isinstance(x, Tensor) else x for x in values]
             told = {
                 "leaves": leaves,
@@ -208,7 +229,7 @@ def require_as_due(name: str, values: list[Tensor], forms: Sequence[Form]) -> No
     if len(got) != len(due) or any(a[:2] != b[:2] or a[2] > b[2] for a, b in zip(got, due, strict=True)):
         raise PlanError(
             f"{name} gave tensors with the shapes, dtypes and requires_grad {got}, where a run without values gave "
-            f"{due}. In a pipeline, pass what changes a module's outputs as an argument, or keep it in a bool or an int"
+            f"{due}. {ADVICE}"
         )
 
 

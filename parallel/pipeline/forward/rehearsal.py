@@ -14,6 +14,7 @@ from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.torch_private import DispatchMode
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.analysis.example import seeded_generators
+from shardmesh.parallel.analysis.host_generators import python_digest
 from shardmesh.parallel.analysis.trace import leaving_no_garbage, take_from_lists
 from shardmesh.parallel.analysis.twin import bare_twin
 from shardmesh.parallel.pipeline.forward.blanks import Blank, Form, Notes, computed_from, noting, without_values
@@ -39,7 +40,9 @@ class Outcome:
         places: Those, as often as the result holds each.
         new: The tensors of the result that are no arguments.
         of_weights: The places among those of views of a parameter.
+        numbers: Those that the result holds.
         buffers: The names of the buffers that it writes to.
+        saves_written: Whether its backward pass needs one of those.
         has_cross_entropy: Whether it computes one.
     """
 
@@ -47,7 +50,9 @@ class Outcome:
     places: tuple[int, ...]
     new: tuple[Form, ...]
     of_weights: frozenset[int]
+    numbers: list[Any]
     buffers: tuple[str, ...]
+    saves_written: bool
     draws: bool
     has_cross_entropy: bool
 
@@ -91,9 +96,7 @@ class Rehearsals:
                 other, _ = self._run(module, arguments, forms, 1)
                 if _shapes(other) != _shapes(outcome):
                     raise _LeavesMark("the shapes of its results depend on values")
-                wider = [a if a.requires_grad else b for a, b in zip(outcome.new, other.new, strict=True)]
-                outcome = replace(other, new=tuple(wider), draws=outcome.draws or other.draws)
-                return outcome, [id(module)]
+                return _either(outcome, other), [id(module)]
             if notes.was_asked:
                 return self._rehearse(module, arguments, forms, is_first=True)
         except _LeavesMark as reason:
@@ -113,8 +116,12 @@ class Rehearsals:
                 noting(answer) as notes,
             ):
                 twin = bare_twin(module, self.model.modules(), self._weight, _buffer)
-                own = dict(notes.made)
+                own, seeded = dict(notes.made), python_digest()
                 outcome = _call(twin, arguments, forms, notes)
+                if python_digest() != seeded:
+                    raise _LeavesMark("it draws from Python's or NumPy's generator")
+                if sum(bool(x.memory.writes) and not x.memory.is_weight for x in own.values()) > len(outcome.buffers):
+                    raise _LeavesMark("it writes to a tensor that is no buffer")
         finally:
             torch.set_autocast_cache_enabled(was_caching)
             kept = tuple(x for key, x in notes.made.items() if key not in own)
@@ -158,6 +165,19 @@ def _shapes(outcome: Outcome) -> Any:
     return repr(outcome.result), [(form.shape, form.dtype) for form in outcome.new]
 
 
+def _either(first: Outcome, second: Outcome) -> Outcome:
+    """Of two with equal shapes."""
+    return replace(
+        second,
+        new=tuple(a if a.requires_grad else b for a, b in zip(first.new, second.new, strict=True)),
+        of_weights=first.of_weights | second.of_weights,
+        buffers=tuple(dict.fromkeys(first.buffers + second.buffers)),
+        saves_written=first.saves_written or second.saves_written,
+        draws=first.draws or second.draws,
+        has_cross_entropy=first.has_cross_entropy or second.has_cross_entropy,
+    )
+
+
 def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes) -> Outcome:
     blanks = computed_from(forms, [])
     by_id = {id(x): blank for x, blank in zip(Contents(arguments).tensors, blanks, strict=True)}
@@ -180,13 +200,21 @@ def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes
     memories = [getattr(x, "memory", None) for x in new]
     if not before.containers.isdisjoint(returned.containers) or any(x.memory in memories for x in blanks):
         raise _LeavesMark("it returns a view of an argument, or a container that it was given")
+    # Both often hang on a setting that is no part of a rehearsal's key, such as a rate.
+    if returned.tensors and id(returned.tensors[0]) in places:
+        raise _LeavesMark("it returns its argument")
+    if any(isinstance(number, float) for number in returned.numbers):
+        raise _LeavesMark("it returns a float")
+    written = {name: x.memory for name, x in twin.named_buffers() if isinstance(x, Blank) and x.memory.writes}
     places |= {id(x): len(blanks) + at for at, x in enumerate(new)}
     return Outcome(
         replaced(lambda x: Place(places[id(x)]), result, in_place=False),
         tuple(places[id(x)] for x, _ in returned.places),
         tuple(map(Form.of, new)),
         frozenset(at for at, memory in enumerate(memories) if memory and memory.is_weight),
-        tuple(name for name, x in twin.named_buffers() if isinstance(x, Blank) and x.memory.writes),
+        returned.numbers,
+        tuple(written),
+        any(memory.is_overwritten and memory in notes.saved for memory in written.values()),
         notes.draws,
         any(schema_of(op).name.startswith("nll_loss") for op, _ in notes.ops),
     )

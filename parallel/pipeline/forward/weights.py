@@ -83,7 +83,11 @@ class StagingWeights(OuterMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_watched(self.line) or function in _OF_THE_SHARD or not (slots := _slots((args, kwargs))):
+        if not _is_watched(self.line) or function in _OF_THE_SHARD:
+            return function(*args, **kwargs)
+        if ((buffers := self.line.buffers).stale or buffers.watched) and not ops.needs_no_values(function):
+            buffers.before_use(self.line.trip, found((args, kwargs)))
+        if not (slots := _slots((args, kwargs))):
             return function(*args, **kwargs)
         is_fact, is_untracked = (
             ops.needs_no_values(function),
@@ -109,4 +113,5 @@ def apply_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         if function is CheckpointFunction:
             with lines[0].trip.recomputing():
                 return args[0](*args[2:])
+        lines[0].buffers.before_use(lines[0].trip, found(args))
         return ops.run(function.apply, *with_weights_staged(lines[0], (args, kwargs)))

@@ -22,6 +22,7 @@ from shardmesh.collectives import CommunicationError, Work
 from shardmesh.collectives.polling import doing, poll_until
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.torch_private import untraced
+from shardmesh.parallel.analysis.host_generators import python_digest
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.pipeline.transport import wire
@@ -70,13 +71,14 @@ class Mail:
             raise PlanError("a CUDA graph cannot hold a pipeline, whose hosts talk; call the step without capture")
         self._round, self.is_open, self._has_ended = self._round + 1, True, False
         self._course.reset()
-        self._names = 0
+        self._names, start = 0, python_digest()
         try:
             for peer in () if self.is_dry else self.peers:
                 self._listen(peer)
             yield
-            self._end({"course": self._course.hexdigest()})
-            self._close()
+            drew = None if (end := python_digest()) == start else end
+            self._end({"course": self._course.hexdigest(), "drew": drew})
+            self._close(drew)
         except BaseException as error:
             self._fail(error)
             raise
@@ -106,7 +108,7 @@ class Mail:
             if not self.is_dry and self._needs_receipt(peer, self.group.rank, description):
                 self.receive(peer, f"{key} arrives", "the start of a receive")
             if tensor.is_cuda and peer not in self._connected and not self.is_dry:
-                self._wait(peer, "a connection", work.is_completed)
+                self._wait(peer, "a connection", lambda: work.is_completed() or peer not in self._listening)
                 self._connected.add(peer)
         self.read()
 
@@ -205,13 +207,18 @@ class Mail:
             for peer in self.peers:
                 self._post(peer, last_word)
 
-    def _close(self) -> None:
+    def _close(self, drew: int | None) -> None:
         for peer in self.peers:
             self._wait(peer, "the end of the step", lambda: peer not in self._listening)  # noqa: B023
         for peer in () if self.is_dry else self.peers:
             self._raise_for(peer)
             if self._ends[peer]["course"] != self._course.hexdigest():
                 raise PlanError(f"rank {self.group.ranks[peer]} took another path through the model. {_ADVICE}")
+        if None not in (states := {drew, *(end.get("drew") for end in self._ends.values())}) and len(states) > 1:
+            raise PlanError(
+                "the stages of a pipeline drew different numbers from Python's or NumPy's generator. Seed them alike "
+                "on all stages, and give draws that only some ranks make a generator of their own"
+            )
         Work.all_of(self._unfinished + self._headers).wait()
         self._unfinished, self._headers = [], []
 
