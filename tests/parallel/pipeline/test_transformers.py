@@ -55,7 +55,7 @@ def test_the_routers_of_every_stage_are_in_the_loss(mesh, axes):
     reference = causal("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
     model, _ = pipelined(mesh, axes, reference, schedule="interleaved", recompute="full")
     assert_same_step(model, reference, batches(3), own_loss)
-    assert "all stages waited" not in str(plan_of(model))
+    assert "all stages waited" not in (plan := str(plan_of(model))), plan
 
 
 @on_mesh(pp=4)
@@ -74,7 +74,7 @@ def test_an_encoders_output_reaches_every_stage_of_the_decoder(mesh):
         mesh, {"pp": 4}, transformers.T5ForConditionalGeneration(config), schedule="zero_bubble"
     )
     assert_same_step(model, reference, batches(3), own_loss, weight=lambda batch: int((batch["labels"] != -100).sum()))
-    assert "all stages waited" not in str(plan_of(model))
+    assert "all stages waited" not in (plan := str(plan_of(model))), plan
     prompts = text(rows=2)["input_ids"]
     assert_close(*(each.eval().generate(prompts, max_new_tokens=3) for each in (model, reference)))
 
