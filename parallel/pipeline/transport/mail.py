@@ -106,9 +106,12 @@ class Mail:
             with untraced() if not self.is_dry else nullcontext():
                 self._unfinished.append(work := self.group.send(wire.packed(tensor, description), peer, async_op=True))
             if not self.is_dry and self._needs_receipt(peer, self.group.rank, description):
-                self.receive(peer, f"{key} arrives", "the start of a receive")
+                self._wait_while_there(
+                    peer, "the start of a receive", lambda: (peer, f"{key} arrives") in self._letters
+                )
+                self._letters.pop((peer, f"{key} arrives"), None)
             if tensor.is_cuda and peer not in self._connected and not self.is_dry:
-                self._wait(peer, "a connection", lambda: work.is_completed() or peer not in self._listening)
+                self._wait_while_there(peer, "a connection", work.is_completed)
                 self._connected.add(peer)
         self.read()
 
@@ -134,6 +137,13 @@ class Mail:
             if letter.buffer.is_cuda and self._idle is not None:
                 letter.buffer.record_stream(torch.cuda.current_stream(self.device))
         return letter
+
+    def _wait_while_there(self, peer: int, what: str, is_done: Callable[[], bool]) -> None:
+        """A peer that has ended still receives. Its failure is raised only where a letter of its is missing.
+
+        That place does not depend on timing, so the ranks of one stage, which share collectives, all stop at it.
+        """
+        self._wait(peer, what, lambda: is_done() or peer not in self._listening)
 
     def _wait(self, peer: int, what: str, is_done: Callable[[], bool]) -> None:
         def has_come() -> bool:
@@ -209,7 +219,7 @@ class Mail:
 
     def _close(self, drew: int | None) -> None:
         for peer in self.peers:
-            self._wait(peer, "the end of the step", lambda: peer not in self._listening)  # noqa: B023
+            self._wait_while_there(peer, "the end of the step", lambda: False)
         for peer in () if self.is_dry else self.peers:
             self._raise_for(peer)
             if self._ends[peer]["course"] != self._course.hexdigest():
