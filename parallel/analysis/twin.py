@@ -33,6 +33,11 @@ def _small_copy(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, DTensor) or tensor.requires_grad else like(tensor)
 
 
+def has_our_forward(module: nn.Module) -> bool:
+    """Whether a style or a matmul has replaced its own."""
+    return "_parallel_style" in vars(module) or "_parallel_matmul" in vars(module)
+
+
 def bare_twin(
     module: nn.Module,
     others: Iterable[nn.Module],
@@ -54,7 +59,7 @@ def bare_twin(
         state = {name: value for name, value in vars(inner).items() if is_setting(name) and name not in _REPLACED}
         state |= {name: vars(inner)[name] for name in ("training", "_parameters", "_buffers", "_modules")}
         if (forward := vars(inner).get("_parallel_own_forward", vars(inner).get("forward"))) is not None:
-            state |= {} if vars(inner).keys() & {"_parallel_style", "_parallel_matmul"} else {"forward": forward}
+            state |= {} if has_our_forward(inner) else {"forward": forward}
         for tensor in found(state):
             if id(tensor) not in memo:
                 memo[id(tensor)] = of_tensor(tensor)

@@ -131,6 +131,8 @@ def parallelize(
     for name, weights in heads.items():
         make_lazy(model.get_submodule(name), program, layers[name], weights)
     adopt_model(program)
+    if program.pipeline is not None:
+        program.pipeline.adopt_replaced_layers()
     vars(model)["_parallel_plan"] = ModelPlan(program, found._replace(heads=heads), options, policies, memory_limit)
     return model
 

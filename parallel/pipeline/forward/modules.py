@@ -23,6 +23,7 @@ from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.torch_private import around_functions, in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
+from shardmesh.parallel.analysis.twin import has_our_forward
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
 from shardmesh.parallel.fsdp.unit import Unit, slot_behind
@@ -77,6 +78,12 @@ class Pipeline:
     @property
     def line(self) -> Line:
         return line_of(self.program.axes.pipeline)  # type: ignore[arg-type]
+
+    def adopt_replaced_layers(self) -> None:
+        """Our forwards work on real values only, and any code that the stages follow may call such a layer."""
+        for module in filter(has_our_forward, self.program.model.modules()):
+            if "_parallel_own_forward" not in vars(module):
+                RowsForward(module, self.program)
 
     @contextmanager
     def seeing_values(self, mode: Any) -> Iterator[None]:
@@ -165,7 +172,7 @@ class Pipeline:
         with StagingWeights(line):
             if forward.is_outer:
                 return forward.run(args, kwargs)
-            is_ours = vars(module).keys() & {"_parallel_style", "_parallel_matmul"}
+            is_ours = has_our_forward(module)
             return (MethodType(type(module).forward, module) if is_ours else forward.own_forward)(*args, **kwargs)
 
     def _on_its_stage(

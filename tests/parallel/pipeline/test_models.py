@@ -279,3 +279,32 @@ def test_a_head_that_is_tied_by_hand_keeps_its_logits_lazy(mesh):
     with Work() as mine:
         forward_backward(model, *parts)
     assert mine.largest <= 2 * 256 * (1 << 14) / 4
+
+
+class Pair(Layer):
+    def twice(self, x):
+        return self.down(self.up(x).tanh()) * 2
+
+
+class CallsMethods(Stack):
+    """Code that all stages follow calls layers, and never the forward of the module that holds them."""
+
+    class layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pair = Pair()
+
+        def forward(self, x):
+            self.last = x
+            return x + self.pair.twice(x)
+
+    def through(self, x):
+        x = super().through(x)[0]
+        return x + self.blocks[3].pair.twice(x), 0
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+@pytest.mark.parametrize("axes", [{"pp": 2, "dp": 2}, {"pp": 2, "tp": 2}], ids=str)
+@on_mesh(ranks=4)
+def test_layers_with_our_forward_are_called_from_any_method(mesh, axes, schedule):
+    assert_same_step(*pipelined(mesh, axes, CallsMethods(), schedule=schedule, stages=[3, 1]), batches())
