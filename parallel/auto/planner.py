@@ -208,7 +208,11 @@ class _Planner:
     def _note_members(self, region: Region, styles: dict[str, ParallelStyle]) -> None:
         """What it takes to move the region to DTensors later, when a hook is put on one of its modules."""
         makers = (*region.columns, *region.norm_dims)
-        modules = tuple(sorted({name for value in region.values for name in self.handlers.get(value, ())}))
+        seen = {name for value in region.values for name in self.handlers.get(value, ())}
+        # The trace misses a call such as `block.forward(x)`, but values must cross what holds only some of the rest.
+        around = {name[:at] for name in seen for at, letter in enumerate(name) if letter == "."} - seen
+        crossed = {outer for outer in around if not all(name.startswith(f"{outer}.") for name in seen)}
+        modules = tuple(sorted(seen | crossed))
         for name in makers:
             styles[name]._membership = Membership(name, makers, modules)
 

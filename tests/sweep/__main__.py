@@ -38,6 +38,7 @@ def outcome(case, options, report):
     """The verdict, and a remark."""
     report.unlink(missing_ok=True)
     axes, arguments = dict(options.axes), {"case": case, "stack": options.stack, "report": report}
+    arguments["schedule"] = options.schedule
     task = Task(compare.__name__, compare.__file__, "compare", axes, {k: pickle.dumps(v) for k, v in arguments.items()})
     try:
         pool.pool_of(options.backend, math.prod(axes.values())).run(task, options.timeout)
@@ -58,6 +59,7 @@ def main():
     parser.add_argument("axes", nargs="+", type=axis, metavar="AXIS=SIZE")
     parser.add_argument("--types", nargs="+", help="only these model types")
     parser.add_argument("--stack", choices=["parallelize", "auto_plan"], default="parallelize")
+    parser.add_argument("--schedule", choices=["1f1b", "interleaved", "zero_bubble"], help="for the axis pp")
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--timeout", type=float, default=240, help="seconds before a type counts as hung")
     parser.add_argument("-v", "--verbose", action="store_true", help="show tracebacks")

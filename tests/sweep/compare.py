@@ -25,7 +25,7 @@ def _require_close(what, got, want, slack):
 
 
 @on_mesh()
-def compare(mesh, case, stack, report):
+def compare(mesh, case, stack, report, schedule=None):
     """Two batches of other sizes than the example's. The second does not divide evenly."""
     warnings.simplefilter("ignore")
     gc.collect()  # The ranks collect rarely by themselves, and would keep every type's models.
@@ -36,7 +36,7 @@ def compare(mesh, case, stack, report):
         for seed, size in enumerate(sizes)
     )
     if stack == "parallelize":
-        parallelize(model, mesh, kwargs=example)
+        parallelize(model, mesh, kwargs=example, schedule=schedule)
     else:
         parallelize_module(model, mesh["tp"], auto_plan(model, mesh["tp"], kwargs=example, sequence_parallel=True))
     for each in batches:
