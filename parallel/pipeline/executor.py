@@ -24,7 +24,7 @@ from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.pipeline.forward.weights import StagingWeights
 from shardmesh.parallel.pipeline.gradients import pipelines_among, refuse_early_steps
 from shardmesh.parallel.pipeline.schedules import Action, PipelineSchedule
-from shardmesh.parallel.pipeline.transport.edges import nodes_behind
+from shardmesh.parallel.pipeline.transport.edges import leads_anywhere, nodes_behind
 
 _NAMES = {"F": "forward", "B": "backward", "W": "weights' gradients"}
 
@@ -183,7 +183,7 @@ class Executor:
     def _backward(self, action: Action) -> None:
         flight = self.flights[action.microbatch]
         with backlog.putting_off(self.schedule.kind == "zero_bubble") as flight.weights[action.stage]:
-            self._differentiate(flight.roots.pop(action.stage, []), flight)
+            self._differentiate(list(filter(leads_anywhere, flight.roots.pop(action.stage, []))), flight)
 
     def _differentiate(self, roots: list[Tensor], flight: _Flight) -> None:
         if roots:

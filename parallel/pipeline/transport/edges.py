@@ -43,14 +43,22 @@ class Departure(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        mail, what = _mail_of(ctx), f"a gradient of stage {ctx.target}"
-        letter = mail.receive(
-            ctx.target % mail.group.size,
-            f"{ctx.key} back",
-            what,
-            lambda: wire.room_for(ctx.description, mail.device)[1],
-        )
+        mail = _mail_of(ctx)
+        letter = mail.receive(*_gradients_letter(ctx), lambda: wire.room_for(ctx.description, mail.device)[1])
         return None, None, None, letter.tensor if ctx.needs_input_grad[3] else None, None
+
+
+def _gradients_letter(ctx: Any) -> tuple[int, str, str]:
+    return ctx.target % ctx.mail.group.size, f"{ctx.key} back", f"a gradient of stage {ctx.target}"
+
+
+def leads_anywhere(root: Tensor) -> bool:
+    """False for a departure whose target sends no gradient, for which this waits.
+
+    The nodes behind it must not run, since some would make zeros of nothing, and an optimizer skips only `None`.
+    """
+    node: Any = root.grad_fn
+    return not hasattr(node, "target") or node.mail.brings_a_tensor(*_gradients_letter(node))
 
 
 class Arrival(torch.autograd.Function):

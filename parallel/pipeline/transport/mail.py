@@ -138,6 +138,13 @@ class Mail:
                 letter.buffer.record_stream(torch.cuda.current_stream(self.device))
         return letter
 
+    def brings_a_tensor(self, peer: int, key: str, what: str) -> bool:
+        """Waits for the letter, and leaves it for `receive`."""
+        if self.is_dry and peer != self.group.rank:
+            return True
+        self._wait(peer, what, lambda: (peer, key) in self._letters)
+        return self._letters[peer, key].tensor is not None
+
     def _wait_while_there(self, peer: int, what: str, is_done: Callable[[], bool]) -> None:
         """A peer that has ended still receives. Its failure is raised only where a letter of its is missing.
 

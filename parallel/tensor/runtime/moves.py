@@ -181,12 +181,16 @@ class _ApplyMove(torch.autograd.Function):
         ctx.was_plain = was_plain = not isinstance(x, DTensor)
         ctx.back = way.back if not pending else way.back_summing if was_plain or way.send else way.back_pending
         ctx.leaf = x if x.is_leaf and not was_plain else None
-        ctx.set_materialize_grads(ctx.back.send is not None)  # Other ranks may have a gradient to send.
+        # Other ranks may have a gradient to send. Torch's zeros for a DTensor would be plain, and of its whole shape.
+        ctx.set_materialize_grads(plain and ctx.back.send is not None)
         return way.raw(x, plain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if grad is None:
+        if grad is None and ctx.back.send is not None:
+            layout = ctx.back.source
+            grad = torch.zeros(layout.local_shape, dtype=layout.dtype, device=layout.mesh.device)
+        elif grad is None:
             return None, None, None, None
         if (leaf := ctx.leaf) is None or ctx.back.send is not None:
             return ctx.back.of_gradient(grad, ctx.was_plain), None, None, None

@@ -308,3 +308,29 @@ class CallsMethods(Stack):
 @on_mesh(ranks=4)
 def test_layers_with_our_forward_are_called_from_any_method(mesh, axes, schedule):
     assert_same_step(*pipelined(mesh, axes, CallsMethods(), schedule=schedule, stages=[3, 1]), batches())
+
+
+class IgnoresATower(Stack):
+    class layer(Layer):
+        def forward(self, x, memory=None):
+            return super().forward(x)
+
+    def __init__(self):
+        super().__init__()
+        self.other_words = nn.Embedding(*self.words.weight.shape)
+
+    def forward(self, input_ids, labels):
+        memory, x = self.blocks[1](self.blocks[0](self.other_words(input_ids))), self.words(input_ids)
+        for block in self.blocks[2:]:
+            x = block(x, memory)
+        return F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+@pytest.mark.parametrize("axes", [{"pp": 4}, {"pp": 2, "dp": 2}, {"pp": 2, "tp": 2}], ids=str)
+@on_mesh(ranks=4)
+def test_a_tensor_that_is_passed_on_and_never_used_has_no_gradient(mesh, axes):
+    model, reference = pipelined(mesh, axes, IgnoresATower(), schedule="zero_bubble")
+    assert_same_step(model, reference, batches())
+    assert [x.grad is None for x in model.parameters()] == [x.grad is None for x in reference.parameters()]
+    model(**text()).backward()
+    assert all(x.grad is None or not x.grad.full_tensor().any() for x in model.blocks[:2].parameters())
