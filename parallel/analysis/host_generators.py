@@ -33,11 +33,11 @@ def python_digest() -> int:
 
 
 def take_first_python_states(group: Group) -> None:
-    """Where the ranks' differ, as unseeded ones do, all seed theirs from the first rank's."""
-    first, *others = group.exchange(python_digest())
-    if any(other != first for other in others):
-        random.seed(first)
-        np.random.seed(first % 2**32)
+    """Give Python's and NumPy's generators the states that they have on the group's first rank."""
+    (version, words, gauss), (kind, keys, *rest) = random.getstate(), np.random.get_state()
+    words, gauss, keys, rest = group.exchange([words, gauss, keys.tolist(), rest])[0]  # type: ignore[attr-defined]
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state((kind, np.array(keys, dtype=np.uint32), *rest))  # type: ignore[arg-type]
 
 
 def seed_host(seed: int) -> None:

@@ -78,7 +78,7 @@ def _path(question: Question, run: Callable[..., Run], any_picked: bool | None) 
     propagator.follow_all(two.trace.ops, many.trace.ops, _needed(two))
     proof = _proof(propagator.rows, two)
     if two.numbers != many.numbers:
-        raise NotRowWise("keeps a number that depends on the rows")
+        raise NotRowWise("keeps or returns a number that depends on the rows")
     return two, proof, propagator.reads_counts
 
 

@@ -48,13 +48,14 @@ class Run(nn.Module):
         self._question, self.count = question, count
         self.inputs: list[Value] = []
         self.outputs: list[tuple[Value, list[int]]] = []
+        self._given_out: list[Any] = []
         self.trace = _RowTrace(self, **options)
         try:
             self.trace.run((), {}, with_gradients)
         finally:
             del self._question  # The run and its trace form a cycle, which must not hold the real arguments.
         states = [value for inner in twin.modules() for value in vars(inner).values()]
-        self.numbers = repr(found(states, (int, float)))  # Those that the modules hold afterwards.
+        self.numbers = repr([found(states, (int, float)), self._given_out])  # Those that are held afterwards.
 
     def forward(self) -> None:
         given = Contents(self._question.arguments).tensors
@@ -64,8 +65,9 @@ class Run(nn.Module):
         args, kwargs = replaced(lambda x: made[id(x)], self._question.arguments, in_place=False)
         with _WithoutRangeChecks():
             result = vars(self)["_twin"].forward(*args, **kwargs)
-        after = [x for x, _ in Contents((args, kwargs, result)).places]
-        self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x in after]
+        after = Contents((args, kwargs, result))
+        self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x, _ in after.places]
+        self._given_out = after.numbers
         made.clear()
 
     def _stand_in(self, x: Tensor, rows: Rows | None) -> Tensor:

@@ -30,10 +30,14 @@ _ABSENT = object()
 class Attributes:
     """What a model's modules hold. One part of a forward may leave something there for a later part, as a loss."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._tables = [table for module in modules for table in (vars(module), module._buffers)]
+        self._hooks = [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks)]
         self._first_set: dict[tuple[int, str], int] = {}  # The earliest part of any forward that has set each.
         self._numbers: dict[tuple[int, str], set[float]] = {}  # Those that such parts have given it.
+
+    def hooks(self) -> set[int]:
+        return {key for table in self._hooks if table for key in table}
 
     def snapshot(self) -> Snapshot:
         return [table.copy() for table in self._tables]
@@ -76,6 +80,7 @@ class Coroutine:
         self._greenlet.gr_context = contextvars.copy_context()
         self._attributes, self._generators = attributes, generators_of(device)
         self._outside, self.part, self._start = private.ThreadState(), -1, self._states()
+        self._own_hooks: set[int] = set()
         self._paused: tuple[Snapshot, list[torch.Tensor]] | None = None
 
     def resume(self) -> None:
@@ -87,11 +92,14 @@ class Coroutine:
         if self._paused is not None:
             self._attributes.restore(self._paused[0], self.part)
             self._set_states(self._paused[1])
-        before, self._paused = self._attributes.snapshot(), None
+        before, hooks, self._paused = self._attributes.snapshot(), self._attributes.hooks(), None
         self._greenlet.switch()
         self._paused = self._attributes.snapshot(), self._states()
         self._set_states(outer)
         self._attributes.note_changes(before, self._paused[0], self.part)
+        if not self._own_hooks <= (now := self._attributes.hooks()):
+            raise PlanError(f"a hook that was meant for one forward has seen others. {TAKING_TURNS}")
+        self._own_hooks |= now - hooks
         if self._greenlet.dead and not all(map(torch.equal, self._start, self._paused[1])):
             torch.rand((), device="cpu")
 

@@ -75,8 +75,8 @@ class Executor:
         )
         self.schedule, self.last = schedule_of(pipeline, count), pipeline.stages.count - 1
         self.parts = pipeline.stages.count // self.line.group.size
-        self.attributes = Attributes(pipeline.program.model) if self.parts > 1 else None
         self.takes_turns = self.parts > 1 and count > 1
+        self.attributes = Attributes(list(pipeline.program.model.modules()) if self.takes_turns else [])
         self.flights: dict[int, _Flight] = {}
 
     def run(self) -> None:
@@ -148,7 +148,7 @@ class Executor:
 
     def _start(self, at: int) -> _Flight:
         flight = _Flight(Trip(self.line.mail.new_name(), lambda stage: self._reach(at, stage)))
-        if self.attributes is not None:
+        if self.parts > 1:
             flight.coroutine = Coroutine(
                 lambda: self._run_model(at), f"micro-batch {at}", self.attributes, self.line.mail.device
             )

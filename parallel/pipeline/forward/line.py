@@ -19,6 +19,7 @@ from shardmesh.collectives import Group
 from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.host_generators import python_digest
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.pipeline.forward.blanks import ANCHOR, Blank, Form, computed_from
 from shardmesh.parallel.pipeline.forward.buffers import TAKING_TURNS, Buffers
@@ -110,10 +111,12 @@ class Line:
 
     @contextmanager
     def on_trip(self, trip: Trip) -> Iterator[None]:
-        self.trip = trip
+        self.trip, start = trip, python_digest()
         travelling_lines.append(self)
         try:
             yield
+            if (end := python_digest()) != start:
+                self.mail.note_draws(end)
         finally:
             self.trip = None
             travelling_lines.remove(self)

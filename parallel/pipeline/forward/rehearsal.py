@@ -152,6 +152,7 @@ def _facts(modules: list[nn.Module]) -> tuple[Any, ...]:
     """What a module's results may depend on, apart from its arguments. A float counts as zero or not."""
     values = [value for inner in modules for value in vars(inner).values() if type(value) in _SETTINGS]
     facts = [value != 0 if type(value) is float else Staged if type(value) is Staged else value for value in values]
+    facts += [x is None for inner in modules for x in inner._buffers.values()]
     return *facts, *[x is not None and x.requires_grad for inner in modules for x in inner._parameters.values()]
 
 
@@ -182,7 +183,7 @@ def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes
     blanks = computed_from(forms, [])
     by_id = {id(x): blank for x, blank in zip(Contents(arguments).tensors, blanks, strict=True)}
     args, kwargs = replaced(lambda x: by_id[id(x)], arguments, in_place=False)
-    before, numbers = Contents((args, kwargs)), _numbers(twin)
+    before, (numbers, held) = Contents((args, kwargs)), _state(twin)
     with _AllBlank(notes):
         result = twin.forward(*args, **kwargs)
     after, returned = Contents((args, kwargs)), Contents(result)
@@ -193,7 +194,10 @@ def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes
     )
     if not is_same or any(x.memory.writes for x in blanks):
         raise _LeavesMark("it writes to an argument")
-    if _numbers(twin) != numbers:
+    new_numbers, now_held = _state(twin)
+    if list(map(id, now_held)) != list(map(id, held)):
+        raise _LeavesMark("it keeps a tensor")
+    if new_numbers != numbers:
         raise _LeavesMark("it keeps a number")
     places = {id(x): at for at, x in enumerate(blanks)}
     new = [x for x in returned.tensors if id(x) not in places]
@@ -220,8 +224,10 @@ def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes
     )
 
 
-def _numbers(twin: nn.Module) -> str:
-    return repr(found([list(vars(inner).values()) for inner in twin.modules()], (int, float)))
+def _state(twin: nn.Module) -> tuple[str, list[Tensor]]:
+    """The numbers and strings that its modules hold, and the tensors."""
+    values = [list(vars(inner).values()) for inner in twin.modules()]
+    return repr(found(values, (int, float, str))), found(values)
 
 
 class _AllBlank(DispatchMode):

@@ -22,7 +22,6 @@ from shardmesh.collectives import CommunicationError, Work
 from shardmesh.collectives.polling import doing, poll_until
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.torch_private import untraced
-from shardmesh.parallel.analysis.host_generators import python_digest
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
 from shardmesh.parallel.pipeline.transport import wire
@@ -56,6 +55,7 @@ class Mail:
         self._headers: list[Work] = []  # Those sent. They are small, so they are not polled until there are many.
         self._connected: set[int] = set()
         self._course = xxhash.xxh3_64()
+        self._drawn: int | None = None
         # Receives are queued behind this stream's work, of which there is none, and not behind the model's.
         self._idle = (
             torch.cuda.Stream(self.device) if self.device.type == "cuda" and torch.cuda.is_available() else None
@@ -71,14 +71,13 @@ class Mail:
             raise PlanError("a CUDA graph cannot hold a pipeline, whose hosts talk; call the step without capture")
         self._round, self.is_open, self._has_ended = self._round + 1, True, False
         self._course.reset()
-        self._names, start = 0, python_digest()
+        self._names, self._drawn = 0, None
         try:
             for peer in () if self.is_dry else self.peers:
                 self._listen(peer)
             yield
-            drew = None if (end := python_digest()) == start else end
-            self._end({"course": self._course.hexdigest(), "drew": drew})
-            self._close(drew)
+            self._end({"course": self._course.hexdigest(), "drawn": self._drawn})
+            self._close()
         except BaseException as error:
             self._fail(error)
             raise
@@ -94,6 +93,10 @@ class Mail:
     def note(self, event: Any) -> None:
         """Something that all ranks must have done by the round's end."""
         self._course.update(repr(event).encode())
+
+    def note_draws(self, state: int) -> None:
+        """A forward has moved Python's or NumPy's generator. If it does on all ranks, they must agree."""
+        self._drawn = hash((self._drawn or 0, state))
 
     def send(self, peer: int, key: str, body: Any = None, tensor: Tensor | None = None) -> None:
         """`body` is JSON."""
@@ -224,17 +227,20 @@ class Mail:
             for peer in self.peers:
                 self._post(peer, last_word)
 
-    def _close(self, drew: int | None) -> None:
+    def _close(self) -> None:
         for peer in self.peers:
             self._wait_while_there(peer, "the end of the step", lambda: False)
         for peer in () if self.is_dry else self.peers:
             self._raise_for(peer)
             if self._ends[peer]["course"] != self._course.hexdigest():
                 raise PlanError(f"rank {self.group.ranks[peer]} took another path through the model. {_ADVICE}")
-        if None not in (states := {drew, *(end.get("drew") for end in self._ends.values())}) and len(states) > 1:
+        if (
+            None not in (states := {self._drawn, *(end.get("drawn") for end in self._ends.values())})
+            and len(states) > 1
+        ):
             raise PlanError(
                 "the stages of a pipeline drew different numbers from Python's or NumPy's generator. Seed them alike "
-                "on all stages, and give draws that only some ranks make a generator of their own"
+                "on all stages, and give other threads, and draws that only some ranks make, their own"
             )
         Work.all_of(self._unfinished + self._headers).wait()
         self._unfinished, self._headers = [], []

@@ -123,7 +123,7 @@ NOT_ROW_WISE = {
     "branch beside a mask": (branching, "branches on a value"),
     "count beside a mask": (lambda m, x: branching(m, x, lambda mask: mask.sum() > 4), "depends on all the rows"),
     "mean of the picked": (centred_when_picked, "works along the rows"),
-    "kept count": (counting, "keeps a number"),
+    "kept count": (counting, "keeps or returns a number"),
     "own generator": (lambda m, x: x + torch.rand(x.shape, generator=torch.Generator()), "generator of its own"),
     "left sorted": (lambda m, x: sorted_experts(m, x, is_undone=False), "reshapes across rows"),
 }

@@ -26,6 +26,7 @@ class Keeping(Layer):
         self.settings, self.rate, self.seen = SimpleNamespace(is_on=False), 0.1, torch.zeros(WIDTH)
         self.register_buffer("mean", torch.ones(WIDTH))
         self.register_buffer("is_set", torch.tensor(False))
+        self.register_buffer("table", None)
 
     def advance(self):
         self.settings.is_on, self.rate = True, 0.9
@@ -94,6 +95,25 @@ def writes_at_an_index(self, x):
     return x * gate + first, 0
 
 
+def keeps_a_ramp(self, x):
+    self.ramp = torch.linspace(0.5, 1, x.shape[1])[:, None]
+    return Layer.forward(self, x)
+
+
+def reads_a_blocks_ramp(self, x):
+    return Stack.through(self, x)[0] * self.blocks[0].ramp, 0
+
+
+def fills_a_buffer(self, x):
+    if self.table is None or len(self.table) < x.shape[1]:
+        self.table = torch.arange(x.shape[1]).cos()[:, None]
+    return Layer.forward(self, x + self.table[: x.shape[1]])
+
+
+def returns_its_rows(self, x):
+    return Layer.forward(self, x), len(x) // 4
+
+
 class SharesANorm(Stack):
     def __init__(self):
         super().__init__()
@@ -111,6 +131,9 @@ ANY_SCHEDULE = {
     "attribute": lambda: stack_of(writes_an_attribute),
     "assigned": lambda: stack_of(assigns_a_buffer),
     "float": lambda: stack_of(returns_its_rate, scales_by_rates),
+    "ramp": lambda: stack_of(keeps_a_ramp, reads_a_blocks_ramp),
+    "table": lambda: stack_of(fills_a_buffer),
+    "rows": lambda: stack_of(returns_its_rows, scales_by_rates),
     "index": lambda: stack_of(Layer.forward, writes_at_an_index),
 }
 ONE_STAGE_A_RANK = {
@@ -163,6 +186,29 @@ def test_pythons_generators_draw_as_on_one_device(mesh):
     seed(mesh.get_rank())
     with pytest.raises(REFUSED, match="Seed them alike"):
         forward_backward(model, text(), loss_fn=loss_fn)
+
+
+@on_mesh(pp=2, dp=2)
+def test_a_seeded_generator_is_left_alone_and_a_backward_pass_may_draw(mesh):
+    random.seed(mesh.get_rank()), np.random.seed(0)
+    model, reference = pipelined(mesh, {"pp": 2, "dp": 2}, Stack())
+    assert np.random.rand() == np.random.RandomState(0).rand()
+    seed(mesh.get_rank())
+    for block in model.blocks:
+        block.up.weight.register_hook(lambda grad: grad * (random.random() < 2))
+    assert_same_step(model, reference, batches())
+
+
+@on_mesh(pp=2, dp=2)
+def test_a_hook_for_one_forward_works_unless_forwards_take_turns(mesh):
+    def loss_fn(each, batch):
+        with each.blocks[0].register_forward_hook(lambda _, __, y: 2 * y):
+            return each(**batch)
+
+    assert_same_step(*pipelined(mesh, {"pp": 2, "dp": 2}, Stack()), batches(), loss_fn)
+    model, _ = pipelined(mesh, {"pp": 2, "dp": 2}, Stack(), schedule="interleaved")
+    with pytest.raises(REFUSED, match="meant for one forward"):
+        forward_backward(model, *batches(), loss_fn=loss_fn)
 
 
 @on_mesh(pp=2, dp=2)

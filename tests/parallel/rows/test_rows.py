@@ -1,5 +1,6 @@
 """Blocks that mix rows, leak tensors or draw numbers, under `parallelize`."""
 
+import copy
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from shardmesh.parallel import plan_of
+from shardmesh.parallel import parallelize, plan_of
 from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import CLOSE, whole
 from tests.parallel.training.support import WIDTH, Block, Gpt, assert_same_backward, pair, text
@@ -71,6 +72,30 @@ def test_odd_blocks_match_one_device(mesh, block, reason):
         assert_same_backward(model, reference, loss)
     assert_close(list(model.buffers()), list(reference.buffers()), **CLOSE)
     assert reason in plan_of(model).slow.get("blocks.1", "") and bool(reason) == bool(plan_of(model).slow)
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x.shape
+
+
+class Counted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Counting(4, 4), Counting(4, 4)])
+
+    def forward(self, x):
+        for block in self.blocks:
+            x, shape = block(x)
+        return x.square().sum() / shape[0]
+
+
+@on_mesh(dp=3)
+def test_a_block_that_returns_its_size_gives_the_whole_batchs(mesh):
+    reference = Counted()
+    model = parallelize(copy.deepcopy(reference), mesh)
+    assert_same_backward(model, reference, lambda each: each(seeded(6, 4)))
+    assert "returns a number" in plan_of(model).slow["blocks.1"]
 
 
 @on_mesh(dp=2, tp=2)
