@@ -6,11 +6,13 @@ job. A step lasts until its last rank ends, and all of it that a rank does not s
 
 import argparse
 import copy
+import functools
 import json
 import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import workload
 from shardmesh.dtensor import init_device_mesh
@@ -33,19 +34,25 @@ PEERS = {
 }
 
 
-class Sleeping(TorchDispatchMode):
-    def __init__(self, seconds_a_flop: float) -> None:
-        super().__init__()
+class Sleeper:
+    """Puts a sleep in the CPU's matmul kernels. A dispatch mode would slow all ops, and that counts as idle."""
+
+    def __init__(self) -> None:
+        self.start(0)
+        self.library = torch.library.Library("aten", "IMPL")
+        kernels = {"mm": torch.bmm, "addmm": torch.baddbmm, "addmm_": torch.Tensor.baddbmm_}
+        with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
+            for name, batched in kernels.items():
+                self.library.impl(name, functools.partial(self.multiply, batched), "CPU")
+
+    def start(self, seconds_a_flop: float) -> None:
         self.seconds_a_flop, self.flops, self.slept = seconds_a_flop, 0, 0.0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
-            return NotImplemented
-        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_") and not args[0].is_meta:
-            start, flops = time.perf_counter(), 2 * args[-2].numel() * args[-1].shape[1]
-            time.sleep(flops * self.seconds_a_flop)
-            self.flops, self.slept = self.flops + flops, self.slept + time.perf_counter() - start
-        return op(*args, **(kwargs or {}))
+    def multiply(self, batched: Callable[..., torch.Tensor], *args: torch.Tensor, **factors: Any) -> torch.Tensor:
+        start, flops = time.perf_counter(), 2 * args[-2].numel() * args[-1].shape[1]
+        time.sleep(flops * self.seconds_a_flop)
+        self.flops, self.slept = self.flops + flops, self.slept + time.perf_counter() - start
+        return batched(*(x[None] for x in args), **factors)[0]
 
 
 def model_of(blocks: int, args: argparse.Namespace) -> nn.Sequential:
@@ -74,13 +81,13 @@ def with_torch(schedule: PipelineSchedule, group: Any, model: nn.Sequential, ids
     return lambda: peer.step(*[ids] * (rank == 0), target=ids if rank == schedule.ranks - 1 else None)
 
 
-def idle_share(step: Callable[[], object], mesh: Any, flops: int, seconds: float) -> float:
+def idle_share(step: Callable[[], object], mesh: Any, sleeper: Sleeper, flops: int, seconds: float) -> float:
     """Each rank's matmuls have this many FLOPs, for which they sleep this long."""
     mesh.group().barrier()
+    sleeper.start(seconds / flops)
     start = time.perf_counter()
-    with Sleeping(seconds / flops) as sleeping:
-        step()
-    told = mesh.group().exchange([time.perf_counter() - start, sleeping.slept, sleeping.flops])
+    step()
+    told = mesh.group().exchange([time.perf_counter() - start, sleeper.slept, sleeper.flops])
     took, slept, counted = zip(*told, strict=True)
     if set(counted) != {flops}:
         raise RuntimeError(f"each rank's matmuls should have {flops} FLOPs, but they had {counted}")
@@ -91,7 +98,9 @@ def work(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     mesh, rows = init_device_mesh("cpu", (args.ranks,), mesh_dim_names=("pp",)), []
     group, ids = dist.new_group(backend="gloo"), torch.randint(WORDS, (args.microbatches, 4))
+    sleeper, seconds = Sleeper(), args.microbatches * args.sleep
     for kind in PEERS:
+        sleeper.start(0)
         schedule = PipelineSchedule(kind, args.ranks, args.microbatches)
         ours, theirs = (model_of(args.ranks * args.blocks, args) for _ in range(2))
         flops = 6 * ids.numel() * args.blocks * sum(x.numel() for x in theirs[1].parameters() if x.ndim == 2)
@@ -100,10 +109,9 @@ def work(args: argparse.Namespace) -> None:
             "torch": with_torch(schedule, group, theirs, ids),
         }
         for step in steps.values():
-            with Sleeping(0):
-                step()
+            step()
         shares = [
-            {name: idle_share(step, mesh, flops, args.microbatches * args.sleep) for name, step in steps.items()}
+            {name: idle_share(step, mesh, sleeper, flops, seconds) for name, step in steps.items()}
             for _ in range(args.repeats)
         ]
         row = {name: statistics.median(each[name] for each in shares) for name in steps}
