@@ -1,6 +1,7 @@
 """One call that parallelizes a model, and the tensor, sequence and fully sharded parallelism behind it."""
 
 from shardmesh.parallel.auto.planner import auto_plan
+from shardmesh.parallel.context.sharded import context_attention
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.estimation.api import estimate
 from shardmesh.parallel.fsdp import (
@@ -48,6 +49,7 @@ __all__ = [
     "SequenceParallel",
     "auto_plan",
     "capture",
+    "context_attention",
     "estimate",
     "forward_backward",
     "fully_shard",

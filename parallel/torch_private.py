@@ -46,7 +46,7 @@ def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 def has_saved_tensor_hooks() -> bool:
     """In a backward pass, non-reentrant checkpointing recomputes under such hooks, and the reentrant kind does not."""
-    return _saving_hooks() is not None
+    return saving_hooks() is not None
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -264,20 +264,21 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def _saving_hooks() -> Any:
+def saving_hooks() -> Any:
+    """The innermost hooks on saved tensors."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def is_checkpointing() -> bool:
     """Whether the forward of one of torch's non-reentrant checkpoints is running."""
-    return (hooks := _saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return (hooks := saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 @contextmanager
 def _without_saving_hooks(is_unwanted: Callable[[], bool]) -> Iterator[None]:
     with ExitStack() as stack:
-        while _saving_hooks() is not None and is_unwanted():
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *_saving_hooks())
+        while saving_hooks() is not None and is_unwanted():
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *saving_hooks())
             torch._C._autograd._pop_saved_tensors_default_hooks()
         yield
 
@@ -292,7 +293,7 @@ class ThreadState:
 
     def __init__(self) -> None:
         self._functions, self._dispatches = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-        self._hooks = _saving_hooks()
+        self._hooks = saving_hooks()
         self._casts = {
             kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")
         }
@@ -305,7 +306,7 @@ class ThreadState:
                 stack.enter_context(torch.overrides._pop_mode_temporarily())
             while torch._C._len_torch_dispatch_stack() > self._dispatches:
                 stack.enter_context(torch.utils._python_dispatch._pop_mode_temporarily())
-            stack.enter_context(_without_saving_hooks(lambda: _saving_hooks() != self._hooks))
+            stack.enter_context(_without_saving_hooks(lambda: saving_hooks() != self._hooks))
             stack.callback(ThreadState()._set_autocast)
             self._set_autocast()
             yield

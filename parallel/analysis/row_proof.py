@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,11 +41,13 @@ class Proof:
         outputs: One for each of the `Contents.places` in the call's arguments and result afterwards.
         written: The places of the arguments that it changes in place.
         draws: Whether it draws random numbers.
+        attends: Whether it calls attention across its rows, which are then positions.
     """
 
     outputs: tuple[Output, ...]
     written: frozenset[int]
     draws: bool
+    attends: bool
 
 
 def prove(question: Question) -> Proof | str:
@@ -60,7 +62,7 @@ def prove(question: Question) -> Proof | str:
                 other, its_proof, _ = _path(question, run, any_picked)
                 if (_dense_work(other), other.numbers) != (_dense_work(two), two.numbers):
                     raise NotRowWise("branches on a value that depends on all the rows")
-                proof = Proof(proof.outputs, proof.written | its_proof.written, proof.draws or its_proof.draws)
+                proof = replace(proof, written=proof.written | its_proof.written, draws=proof.draws or its_proof.draws)
             if question.may_get_one_row and not _is_alike(run(1), two):
                 raise NotRowWise("runs other ops for one row than for several")
             return proof
@@ -73,7 +75,7 @@ def prove(question: Question) -> Proof | str:
 def _path(question: Question, run: Callable[..., Run], any_picked: bool | None) -> tuple[Run, Proof, bool]:
     """For one path through the module: its run on two rows, its proof, and whether it asks which experts got tokens."""
     two = run(2, any_picked=any_picked)
-    many = run(_many_rows(question), any_picked=any_picked, most_ops=len(two.trace.ops))
+    many = run(question.many or _many_rows(question), any_picked=any_picked, most_ops=len(two.trace.ops))
     propagator = RowPropagator({x: rows for x, rows in zip(two.inputs, question.rows, strict=True) if rows}, many.count)
     propagator.follow_all(two.trace.ops, many.trace.ops, _needed(two))
     proof = _proof(propagator.rows, two)
@@ -100,7 +102,7 @@ def _proof(rows: dict[Value, Rows], two: Run) -> Proof:
     outputs = tuple(Output(_returned(rows.get(value)), order) for value, order in two.outputs)
     written = {base for op in ops if op.written for base in (op.written, *bases_of(op.written))}
     places = frozenset(at for at, value in enumerate(two.inputs) if value in written)
-    return Proof(outputs, places, any(op.is_random for op in ops))
+    return Proof(outputs, places, any(op.is_random for op in ops), bool(_attention_in(two)))
 
 
 def _needed(run: Run) -> set[Op]:
@@ -138,4 +140,10 @@ def _is_alike(one: Run, two: Run) -> bool:
         return Counter(name for op in ops if not op.func.is_view for name in _SAME_WORK.get(op.name, [op.name]))
 
     dims = [[len(value.shape) for value, _ in run.outputs] for run in (one, two)]
-    return dims[0] == dims[1] and work(one.trace.ops) == work(two.trace.ops)
+    return (
+        dims[0] == dims[1] and work(one.trace.ops) == work(two.trace.ops) and _attention_in(one) == _attention_in(two)
+    )
+
+
+def _attention_in(run: Run) -> list[str]:
+    return [op.arguments["settings"] for op in run.trace.ops if op.name == "attention_across_positions"]

@@ -28,7 +28,10 @@ _MOST_INDICES, _MOST_OPS = 1 << 24, 1 << 17
 
 @dataclass(frozen=True)
 class Question:
-    """A call, with where each of its tensors has the batch's `count` rows. `others` are the model's other modules."""
+    """A call, with where each of its tensors has the batch's `count` rows. `others` are the model's other modules.
+
+    Where the rows are positions, `many` is more than the row has, since code may change its ways at any length.
+    """
 
     module: nn.Module
     others: Sequence[nn.Module]
@@ -36,6 +39,7 @@ class Question:
     rows: Sequence[Rows | None]
     count: int
     may_get_one_row: bool
+    many: int | None = None
 
 
 class Run(nn.Module):

@@ -304,6 +304,13 @@ class RowPropagator:
             raise NotRowWise("groups rows that it has not sorted")
         return self._joined([tokens])
 
+    def _op_attention_across_positions(self, op: Op) -> Rows:
+        """When the rows are positions: attention that the ranks compute together. Its mask is for the whole row."""
+        inputs = [self.rows.get(x) for x in op.inputs]
+        if any(rows is None or rows.dim != 2 or rows.order != 1 for rows in inputs[:3]) or any(inputs[3:]):
+            raise NotRowWise("attends to something other than its rows")
+        return self._joined(op.inputs)
+
     def _op_unfold(self, op: Op) -> Rows:
         (x,) = op.inputs
         if self.rows[x].dim == op.arguments["dimension"] % len(x.shape):

@@ -95,6 +95,6 @@ def blank(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
 def like(tensor: Tensor) -> Tensor:
     """A copy of a small plain tensor on the CPU, and a blank for any other."""
     made = blank(tensor.shape, tensor.dtype)
-    if isinstance(tensor, DTensor) or tensor.is_meta or tensor.numel() > SMALL:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.numel() > SMALL:
         return made
     return tensor.detach().to("cpu", made.dtype, copy=True)

@@ -15,8 +15,9 @@ from shardmesh.parallel.analysis.layers import Projection
 from shardmesh.parallel.logits.lazy import LazyLogits
 from shardmesh.parallel.logits.recipe import Recipe
 from shardmesh.parallel.logits.slices import Vocabulary
+from shardmesh.parallel.modes import OuterMode
 from shardmesh.parallel.rows.forward import RowsForward, computed
-from shardmesh.parallel.rows.scope import OuterMode, Program, scope
+from shardmesh.parallel.rows.scope import Program, scope
 
 
 def make_lazy(module: nn.Module, program: Program, layer: Projection | None, weights: list[str]) -> None:
@@ -35,23 +36,23 @@ class _LayerForward(RowsForward):
         self.layer = layer
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        logits = None if self._is_on_own_rows else self._lazy(args, kwargs, is_global=False)
+        logits = None if self._is_on_own_rows else self._lazy(args, kwargs)
         return super().run(args, kwargs) if logits is None else logits
 
     def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (logits := self._lazy(args, kwargs, is_global=True)) is not None:
+        if not self._is_on_own_rows and (logits := self._lazy(args, kwargs)) is not None:
             return logits
-        self._is_on_own_rows = True
+        before, self._is_on_own_rows = self._is_on_own_rows, True
         try:
             return super().run_on_global(args, kwargs)
         finally:
-            self._is_on_own_rows = False
+            self._is_on_own_rows = before
 
-    def _lazy(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_global: bool) -> Tensor | None:
+    def _lazy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         (x,) = computed(args or tuple(kwargs.values()))
         weight = getattr(self.module, self.layer.weight)
         bias = getattr(self.module, self.layer.bias) if self.layer.bias else None
-        return lazy_linear(x, weight.t() if self.layer.out_dim else weight, bias, self.program, is_global)
+        return lazy_linear(x, weight.t() if self.layer.out_dim else weight, bias, self.program)
 
 
 class _ProductForward(RowsForward):
@@ -62,7 +63,7 @@ class _ProductForward(RowsForward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         places = [name.rpartition(".") for name in self.weights]
         weights = [getattr(self.program.model.get_submodule(owner), name, None) for owner, _, name in places]
-        mode, pipeline = _LazyProducts(weights, self.program, scope.is_local), self.program.pipeline
+        mode, pipeline = _LazyProducts(weights, self.program), self.program.pipeline
         with mode if pipeline is None else pipeline.seeing_values(mode):
             return super().run(args, kwargs)
 
@@ -70,21 +71,19 @@ class _ProductForward(RowsForward):
 class _LazyProducts(OuterMode):
     """Catches `F.linear(x, weight)` and `x @ weight.T`, as a head that is tied by hand is written."""
 
-    def __init__(self, weights: list[Any], program: Program, is_local: bool) -> None:
+    def __init__(self, weights: list[Any], program: Program) -> None:
         super().__init__()
-        self.weights, self.program, self.is_local = weights, program, is_local
+        self.weights, self.program, self.axes = weights, program, scope.level.axes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _PRODUCTS and len(args) > 1 and kwargs.keys() <= {"bias"} and scope.is_local == self.is_local:
+        if func in _PRODUCTS and len(args) > 1 and kwargs.keys() <= {"bias"} and scope.level.axes is self.axes:
             x, matrix, bias = (*args, kwargs.get("bias"))[:3]
             is_plain = (
                 not isinstance(matrix, DTensor) and not isinstance(bias, DTensor) and not isinstance(x, LazyLogits)
             )
             if is_plain and matrix.ndim == 2 and any(matrix is w or private.base_of(matrix) is w for w in self.weights):
-                logits = lazy_linear(
-                    x, matrix if func is F.linear else matrix.t(), bias, self.program, not self.is_local
-                )
+                logits = lazy_linear(x, matrix if func is F.linear else matrix.t(), bias, self.program)
                 if logits is not None:
                     return logits
         return func(*args, **kwargs)
@@ -93,10 +92,10 @@ class _LazyProducts(OuterMode):
 _PRODUCTS = {F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__}
 
 
-def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program, is_global: bool) -> Tensor | None:
+def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program) -> Tensor | None:
     """`F.linear`, put off. None where that saves nothing, as in generation, or where torch has an error to raise."""
-    (classes, features), axes = weight.shape, program.axes
-    is_small = x.numel() <= features * features * (axes.shares if is_global else 1)
+    (classes, features), axes = weight.shape, scope.level.axes
+    is_small = x.numel() <= features * features * (axes.shares if axes else 1)
     if x.ndim < 2 or x.shape[-1] != features or not x.numel() or (is_small and not torch.is_grad_enabled()):
         return None
     dtype, device = weight.dtype, weight.device.type
@@ -104,10 +103,10 @@ def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program
         dtype = torch.get_autocast_dtype(device)
     elif x.dtype != dtype or not dtype.is_floating_point:
         return None
-    if is_global:
+    if axes is not None:
         x = axes.adopt(x)
-        along_data = [p if p.is_shard() and not p.is_shard(x.ndim - 1) else Replicate() for p in x.placements]
-        wanted = (*along_data[: axes.data.ndim], *axes.placements(Replicate())[axes.data.ndim :])
+        kept = [p if p.is_shard() and not p.is_shard(x.ndim - 1) else Replicate() for p in x.placements]
+        wanted = tuple(kept if axes.tensor is None else [*kept[:-1], Replicate()])
         x = x if wanted == x.placements else x.redistribute(placements=wanted)
     elif isinstance(x, DTensor):
         x = x.full_tensor()
@@ -117,7 +116,9 @@ def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program
         words = replace(words, first=Shard(0).span(classes, mesh.size(), mesh.get_local_rank())[0], group=mesh.group())
     own_bias = None if bias is None else _own_classes(bias, dtype)
     hidden = x.to(dtype, copy=True)  # The model may write to its own before the logits are computed.
-    return LazyLogits.of(Recipe(hidden, _own_classes(weight, dtype), own_bias, words, axes, mesh, dtype))
+    return LazyLogits.of(
+        Recipe(hidden, _own_classes(weight, dtype), own_bias, words, axes or program.axes, mesh, dtype)
+    )
 
 
 def _own_classes(parameter: Tensor, dtype: torch.dtype) -> Tensor:

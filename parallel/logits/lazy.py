@@ -14,15 +14,10 @@ from torch import Tensor
 from shardmesh.dtensor import dynamo
 from shardmesh.dtensor.torch_private import make_wrapper, pytree
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.lazy_tensors import NEED_NO_VALUES
 from shardmesh.parallel.logits.operations import OPERATIONS, VIEWS, Operation
 from shardmesh.parallel.logits.recipe import Recipe
 
-_FACTS = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested is_sparse _base"
-_QUESTIONS = (
-    "size dim ndimension numel nelement element_size is_floating_point is_complex is_inference __len__ __hash__"
-)
-_NEED_NO_VALUES = {getattr(Tensor, name).__get__ for name in _FACTS.split()}
-_NEED_NO_VALUES |= {getattr(Tensor, name) for name in _QUESTIONS.split()} | {torch.is_floating_point, torch.numel}
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 
 
@@ -72,7 +67,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     def _call(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in _NEED_NO_VALUES:
+        if func in NEED_NO_VALUES:
             with private.without_subclass_functions():
                 return func(*args, **kwargs)
         if not args and "input" in kwargs:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh.dtensor import DTensor
+from shardmesh.parallel.lazy_tensors import functions_named
 from shardmesh.parallel.logits.recipe import Recipe
 from shardmesh.parallel.logits.slices import Step
 
@@ -24,10 +24,8 @@ def _follows(names: str, is_view: bool = False) -> Callable[[Operation], Operati
     """Register `operation(function, recipe, *args, **kwargs)` for the functions and methods of these names."""
 
     def register(operation: Operation) -> Operation:
-        functions = {
-            getattr(owner, name) for name in names.split() for owner in (Tensor, torch, F) if hasattr(owner, name)
-        }
-        OPERATIONS.update(dict.fromkeys(filter(callable, functions), operation))
+        functions = functions_named(names)
+        OPERATIONS.update(dict.fromkeys(functions, operation))
         VIEWS.update(functions if is_view else ())
         return operation
 

@@ -46,6 +46,11 @@ class Recipe:
         sizes.insert(self.hidden.ndim + self.class_dim, self.words.size)
         return torch.Size(sizes)
 
+    @property
+    def levels(self) -> list[Axes]:
+        """Those along which `hidden` is global, the outermost first."""
+        return list(filter(None, (self.axes, self.axes.context))) if isinstance(self.hidden, DTensor) else []
+
     def then(self, step: Step) -> Recipe:
         dtype = step.operand if step.name == "to" else self.dtype
         steps = self.words.steps if self.is_normalized else (*self.words.steps, step)
@@ -53,8 +58,8 @@ class Recipe:
 
     def plus(self, vector: Tensor) -> Recipe:
         """With a number added to each class, before any step."""
-        if isinstance(self.hidden, DTensor):
-            vector = Border.of(self.axes, self.axes.shares).enter(vector, None)
+        for axes in self.levels:
+            vector = Border.of(axes, axes.shares).enter(vector, None)
         if self.tensor is not None:
             vector = move_of(vector, self.tensor, WHOLE, _BY_CLASS)(vector, True)
         return replace(self, bias=vector.clone() if self.bias is None else self.bias + vector)
@@ -88,24 +93,27 @@ class OwnRows:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, hidden = recipe, recipe.hidden
-        self.border: Border | None = None
-        self.rows: Rows | None = None
-        if isinstance(hidden, DTensor):
-            usable = (g for g in guesses([hidden], recipe.axes, False) if g.rows[0].dim < hidden.ndim - 1)  # type: ignore[union-attr]
+        self.borders: list[tuple[Border, Rows | None]] = []
+        for axes in recipe.levels:
+            usable = (g for g in guesses([hidden], axes, False) if g.rows[0].dim < hidden.ndim - 1)  # type: ignore[union-attr]
             guess = next(usable, None)
-            self.border = Border.of(recipe.axes, guess.count if guess else None)
-            self.rows = guess.rows[0] if guess else None
-        self.hidden = self.enter(hidden)
+            border, rows = Border.of(axes, guess.count if guess else None), guess.rows[0] if guess else None
+            self.borders.append((border, rows))
+            hidden = border.enter(hidden, rows)
+        self.hidden = hidden.full_tensor() if isinstance(hidden, DTensor) else hidden
         if recipe.tensor is not None:
             self.hidden = move_of(self.hidden, recipe.tensor, WHOLE, WHOLE)(self.hidden, True, pending=True)
 
     def enter(self, x: Tensor) -> Tensor:
         """For a tensor whose leading dims are the positions."""
-        x = x if self.border is None else self.border.enter(x, self.rows)
+        for border, rows in self.borders:
+            x = border.enter(x, rows)
         return x.full_tensor() if isinstance(x, DTensor) else x
 
     def leave(self, x: Tensor) -> Tensor:
-        return x if self.border is None else self.border.leave(x, self.rows)
+        for border, rows in reversed(self.borders):
+            x = border.leave(x, rows)
+        return x
 
     def statistics(self, index: Tensor | None, mix: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """See `Statistics`. `index` has a last dim of classes for each of this rank's positions."""

@@ -21,7 +21,7 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.pipeline.forward.buffers import TAKING_TURNS
 from shardmesh.parallel.rows.generators import generators_of, own_generators
-from shardmesh.parallel.rows.scope import known_alike, running
+from shardmesh.parallel.rows.scope import OWN, known_alike, running
 
 Snapshot = list[dict[str, Any]]
 _ABSENT = object()
@@ -105,7 +105,7 @@ class Coroutine:
 
     def pause(self) -> None:
         """From inside `function`."""
-        with schedule.suspended(), running(None, is_local=False), known_alike([]), self._outside.restored():
+        with schedule.suspended(), running(None, OWN), known_alike([]), self._outside.restored():
             self._greenlet.parent.switch()
 
     def close(self) -> None:

@@ -17,11 +17,13 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.compiling import CompiledForward
+from shardmesh.parallel.modes import OuterMode
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.recompute.repeat import RepeatableCall
 from shardmesh.parallel.recompute.selective import selective_contexts
+from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.forward import RowsForward, computed, has_cache
-from shardmesh.parallel.rows.scope import OuterMode, Program, scope
+from shardmesh.parallel.rows.scope import Program, scope
 
 
 @dataclass
@@ -44,7 +46,7 @@ class BlockForward(RowsForward):
         self.options = options
         self.was_recomputed = options.recompute != "none"
         self._compiled: Callable[..., Any] | None = None
-        self._global_size: int | None = None
+        self._global: tuple[int, Axes] | None = None  # The size of a global call, and the axes of its ranks.
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_compiled": None}
@@ -54,27 +56,27 @@ class BlockForward(RowsForward):
             return super()._call(args, kwargs)
 
     def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._global_size = _size((args, kwargs))
+        outer = self._global
+        self._global = outer or (_size((args, kwargs)), scope.level.axes)  # type: ignore[assignment]
         try:
             return super().run_on_global(args, kwargs)
         finally:
-            self._global_size = None
+            self._global = outer
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Code that fills a key-value cache would be compiled anew for each layer.
         options, function = self.options, self.own_forward if has_cache(args, kwargs) else self._function()
-        is_global = self._global_size is not None  # Then `run_on_global` has computed any lazy arguments.
+        is_global = self._global is not None  # Then `run_on_global` has computed any lazy arguments.
         if not is_global and (options.compile or options.recompute != "none"):
             args, kwargs = computed((args, kwargs))
         if options.recompute == "none" or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         call = RepeatableCall(self.module, function, (args, kwargs))
         if options.fitters is not None:
-            axes = self.program.axes
-            mesh = axes.joint if is_global else axes.tensor
-            size = self._global_size or _size((args, kwargs))
+            size, axes = self._global or (_size((args, kwargs)), None)
+            mesh = self.program.axes.tensor if axes is None else axes.joint
             group = None if mesh is None else mesh.group()
-            self.was_recomputed = options.fitters[is_global].recomputes(self.module, size, call, group)
+            self.was_recomputed = options.fitters[axes is self.program.axes].recomputes(self.module, size, call, group)
             if not self.was_recomputed:
                 return function(*args, **kwargs)
         is_selective = options.recompute == "selective"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
-from shardmesh.parallel.rows.forward import Arguments
+from shardmesh.parallel.rows.proofs import Arguments
 from shardmesh.parallel.rows.scope import running, scope
 
 # The copy of a larger buffer is kept only if the call changed it. Finding that out makes the host wait for the device.
@@ -32,7 +32,7 @@ class RepeatableCall:
         self.inputs = list({id(x): x for x, holder in Contents(arguments).places if holder is None}.values())
         places = {id(x): _Input(at) for at, x in enumerate(self.inputs)}
         self._template = replaced(lambda x: places.get(id(x), x), arguments, in_place=False)
-        self._function, self._scope = function, (scope.program, scope.is_local)
+        self._function, self._scope = function, (scope.program, scope.level)
         self._first: Arguments | None = arguments
         tables = [inner._buffers for inner in module.modules()]
         self._buffers = [(table, name, x.clone()) for table in tables for name, x in table.items() if x is not None]
@@ -41,7 +41,8 @@ class RepeatableCall:
         if self._first is None:
             return self.again(*inputs)
         (args, kwargs), self._first, self.inputs = self._first, None, []
-        return self._function(*args, **kwargs)
+        with running(*self._scope):
+            return self._function(*args, **kwargs)
 
     def drop_unchanged_copies(self) -> None:
         """After the first call."""

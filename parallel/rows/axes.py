@@ -11,10 +11,9 @@ from torch import Tensor
 from shardmesh.dtensor import DeviceMesh, DTensor, Placement, Replicate, Shard
 from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.mesh import resolve_mesh
-from shardmesh.parallel.errors import NotBuiltError, PlanError
+from shardmesh.parallel.errors import PlanError
 
 NAMES = ("pp", "dp_replicate", "dp", "cp", "tp")
-_NOT_BUILT = {"cp": "context"}
 
 
 @dataclass(frozen=True)
@@ -24,9 +23,13 @@ class Axes:
     Attributes:
         data: The axes that split a batch's rows: `dp`, after `dp_replicate` if that has several ranks.
         tensor: The axis `tp`, if it has several ranks.
-        joint: Both. Activations live on it between modules, as split weights do.
+        joint: Both, and `cp` between them. Activations live on it between modules.
         pipeline: The axis `pp`, if it has several ranks. The slices above are those of this rank's stages.
         everyone: All of them.
+        weights: What FSDP shards over: `data`, with `cp` folded into its last axis.
+        context: With the axis `cp`, how one share is split further. In these axes `data` is `cp`, and `joint` is the
+            share's ranks.
+        splits_positions: Whether these are such axes.
     """
 
     data: DeviceMesh
@@ -34,6 +37,9 @@ class Axes:
     joint: DeviceMesh
     pipeline: DeviceMesh | None
     everyone: DeviceMesh
+    weights: DeviceMesh
+    context: Axes | None = None
+    splits_positions: bool = False
 
     @staticmethod
     def of(mesh: DeviceMesh) -> Axes:
@@ -41,8 +47,8 @@ class Axes:
         if mesh.mesh_dim_names is None and mesh.ndim > 1:
             raise PlanError(f"{mesh} needs mesh_dim_names, chosen from {', '.join(NAMES)}")
         steps = dict(zip(mesh.mesh_dim_names or ("dp",), mesh._axes, strict=True))
-        for name, axis in steps.items():
-            _check_axis(name, len(axis), mesh)
+        for name in steps:
+            _check_axis(name, mesh)
         if mesh.get_coordinate() is None:
             raise PlanError(f"rank {mesh.get_rank()} is not in {mesh}")
 
@@ -51,13 +57,23 @@ class Axes:
             return mesh._derive([steps.get(name, (0,)) for name in names], names)
 
         tensor, pipeline = (sliced(name) if len(steps.get(name, ())) > 1 else None for name in ("tp", "pp"))
-        data, joint = sliced("dp_replicate", "dp"), sliced("dp_replicate", "dp", "tp")
-        return Axes(data, tensor, joint, pipeline, sliced("pp", "dp_replicate", "dp", "tp"))
+        data, joint, everyone = sliced(*NAMES[1:3]), sliced(*NAMES[1:]), sliced(*NAMES)
+        if len(steps.get("cp", ())) < 2:
+            return Axes(data, tensor, joint, pipeline, everyone, data)
+        folded = tuple(row + position for row in data._axes[-1] for position in steps["cp"])
+        weights = mesh._derive([*data._axes[:-1], folded], [*(data.mesh_dim_names or ())[:-1], "dp_cp"])
+        context = Axes(sliced("cp"), tensor, sliced("cp", "tp"), pipeline, everyone, weights, splits_positions=True)
+        return Axes(data, tensor, joint, pipeline, everyone, weights, context)
+
+    @property
+    def rest(self) -> DeviceMesh | None:
+        """The axes of `joint` after those of `data`."""
+        return self.tensor if self.context is None else self.context.joint
 
     @cached_property
     def one_share(self) -> DeviceMesh | None:
         """The ranks that work on this rank's share of a batch, if there are others."""
-        meshes = [mesh for mesh in (self.pipeline, self.tensor) if mesh is not None]
+        meshes = [mesh for mesh in (self.pipeline, self.rest) if mesh is not None]
         return DeviceMesh._concatenate(meshes) if meshes[1:] else next(iter(meshes), None)
 
     @cached_property
@@ -70,9 +86,9 @@ class Axes:
         """Which of those is this rank's."""
         return self.data.group().rank
 
-    def placements(self, along_data: Placement, along_tensor: Placement | None = None) -> tuple[Placement, ...]:
+    def placements(self, along_data: Placement, along_rest: tuple[Placement, ...] = ()) -> tuple[Placement, ...]:
         """For the joint mesh."""
-        return (along_data,) * self.data.ndim + ((along_tensor or Replicate(),) if self.tensor else ())
+        return (along_data,) * self.data.ndim + (along_rest or (Replicate(),) * (self.joint.ndim - self.data.ndim))
 
     def rows_of_all(self, count: int) -> list[range]:
         """The rows that each share has of a batch of `count`. Later shares have no more than earlier ones."""
@@ -109,17 +125,16 @@ class Axes:
         placements = [own.get(ranks, Replicate()) for ranks in groups]
         return DTensor.from_local(x.to_local(), self.joint, placements, shape=x.shape, stride=x.stride())
 
-    def on_data_axes(self, x: Tensor) -> Tensor:
-        """A tensor of the joint mesh that is plain on each rank, with no claim about the ranks along `tp`."""
-        if self.tensor is None or not isinstance(x, DTensor):
+    def without_tensor_axis(self, x: Tensor) -> Tensor:
+        """A tensor of the joint mesh that `tp` does not split, with no claim about the ranks along that."""
+        if self.tensor is None or not isinstance(x, DTensor) or not x.placements[-1].is_replicate():
             return x
-        return DTensor.from_local(x.to_local(), self.data, x.placements[:-1], shape=x.shape, stride=x.stride())
+        mesh = self.joint[(self.joint.mesh_dim_names or ())[:-1]]
+        return DTensor.from_local(x.to_local(), mesh, x.placements[:-1], shape=x.shape, stride=x.stride())
 
 
-def _check_axis(name: str, size: int, mesh: DeviceMesh) -> None:
+def _check_axis(name: str, mesh: DeviceMesh) -> None:
     if name not in NAMES:
         close = difflib.get_close_matches(name, NAMES, n=1)
         advice = f"did you mean {close[0]!r}?" if close else f"the axes are {', '.join(NAMES)}"
         raise PlanError(f"{mesh} has an unknown axis {name!r}; {advice}")
-    if name in _NOT_BUILT and size > 1:
-        raise NotBuiltError(f"{_NOT_BUILT[name]} parallelism, the axis {name!r}, is not built yet; use pp, dp and tp")

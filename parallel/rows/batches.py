@@ -12,6 +12,7 @@ from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.autograd.plain_operands import alike, has_values, summary
 from shardmesh.dtensor.nested import found, mapped, named_tensors
 from shardmesh.parallel.analysis.example import checksum
+from shardmesh.parallel.context.masks.lazy import LazyMask, dense
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.scope import Program, scope
@@ -38,7 +39,7 @@ def require_same_batch(program: Program, batch: Any, name: str) -> None:
     """Raise on all ranks unless those that must hold the same plain tensors do. It takes one exchange on the host."""
     axes, is_own = program.axes, is_own_batch(program, batch)
     if program.pipeline is not None and program.pipeline.line.trip is not None:  # The stages are at different points.
-        mesh = axes.tensor if is_own else axes.joint
+        mesh = axes.rest if is_own else axes.joint
     else:
         mesh = axes.one_share if is_own else axes.everyone
     tensors = {path: x for path, x in named_tensors(batch, name) if id(x) not in scope.checked}
@@ -50,7 +51,7 @@ def require_same_batch(program: Program, batch: Any, name: str) -> None:
         for path in first | theirs:
             if path not in first or path not in theirs or not alike(first[path], theirs[path]):
                 advice = (
-                    "The ranks along tp and pp share one batch, also with local_batches=True"
+                    "The ranks along cp, tp and pp share one batch, also with local_batches=True"
                     if is_own
                     else "Pass the whole batch on every rank, or give parallelize local_batches=True"
                 )
@@ -84,8 +85,11 @@ def on_device(batch: Any, axes: Axes) -> Any:
 
 
 def split_by_rows(batch: Any, axes: Axes) -> Any:
-    """The tensors that have the batch's rows become DTensors. The others stay plain, and so count as replicated."""
-    count, made = rows_in(found(batch)), {}
+    """The tensors that have the batch's rows become DTensors. The others stay plain, and so count as replicated.
+
+    Positions are split only where a module is proven to allow it, so labels and masks stay whole along `cp`.
+    """
+    count, made = 0 if axes.splits_positions else rows_in(found(batch)), {}
 
     def split(x: Tensor) -> Tensor:
         if id(x) not in made:
@@ -107,4 +111,4 @@ def finished(result: Any, program: Program) -> Any:
             made[id(x)] = x.full_tensor()
         return made[id(x)]
 
-    return mapped(whole, result, DTensor)
+    return mapped(whole, mapped(dense, result, LazyMask) if program.axes.context else result, DTensor)

@@ -7,7 +7,7 @@ DTensor, where every rank gets its whole gradient.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -20,6 +20,7 @@ from shardmesh.dtensor.layout import Layout, dense_strides
 from shardmesh.dtensor.movement.redistribute import arrange
 from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.parallel.analysis.rows import Rows
+from shardmesh.parallel.context.masks.lazy import dense, is_lazy
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 
@@ -28,7 +29,8 @@ from shardmesh.parallel.rows.axes import Axes
 class Border:
     """For one batch of `count` rows. With a `count` of None, every rank computes the same, on whole tensors.
 
-    On a rank's side, a tensor is plain unless the axis `tp` splits it or has a sum pending.
+    On a rank's side, a tensor is plain unless one of the other axes, `cp` and `tp`, splits it or has a sum pending.
+    The border along `cp` is a second one, inside that of the rows. Its "rows" are positions.
     """
 
     axes: Axes
@@ -40,39 +42,42 @@ class Border:
         return Border(axes, count)
 
     @cached_property
-    def _sizes(self) -> list[int]:
+    def sizes(self) -> list[int]:
+        """How many rows each share has."""
         return [len(run) for run in self.axes.rows_of_all(self.count or 0)]
 
     @property
     def fewest_rows(self) -> int:
-        return self._sizes[-1]
+        return self.sizes[-1]
 
     @property
     def is_idle(self) -> bool:
         """Code rarely runs on no rows, so a rank that has none computes on a made-up one, and drops the result."""
-        return self.count is not None and not self._sizes[self.axes.share]
+        return self.count is not None and not self.sizes[self.axes.share]
 
     @property
     def own_rows(self) -> int:
-        return self._sizes[self.axes.share] or 1
+        return self.sizes[self.axes.share] or 1
 
     def _along_data(self, shape: tuple[int, ...], rows: Rows | None) -> Placement:
         if rows is None or self.count is None:
             return Replicate()
         return Shard(rows.dim, block=max(shape[rows.dim] // (self.count * rows.order), 1), groups=rows.order)
 
-    def _along_tensor(self, x: Tensor) -> Placement | None:
-        if self.axes.tensor is None or not isinstance(x, DTensor):
-            return None
-        placement = x.placements[-1]
-        return replace(placement, order=0) if isinstance(placement, Shard) else placement
+    def _along_rest(self, x: Tensor) -> tuple[Placement, ...]:
+        if self.axes.rest is None or not isinstance(x, DTensor):
+            return ()
+        return x.placements[-self.axes.rest.ndim :]
 
     def enter(self, x: Tensor, rows: Rows | None) -> Tensor:
         """This rank's rows of a global tensor, or all of one that has none. Forward: usually no collective."""
+        if is_lazy(x) and rows is not None and rows.order == 1:
+            return x.part(rows.dim, self._run_of(x.shape[rows.dim]))  # type: ignore[attr-defined]
+        x = x if rows is None else dense(x)
         if rows is None and not isinstance(x, DTensor) and not (x.requires_grad and self.count is not None):
             return x
         x = self.axes.adopt(x)
-        own = self._enter(x, rows, self._along_tensor(x))
+        own = self._enter(x, rows, self._along_rest(x))
         holds_indices = not (x.is_floating_point() or x.is_complex() or isinstance(own, DTensor))
         if rows is None or self.count is None or self.fewest_rows or not holds_indices:
             return own
@@ -80,14 +85,22 @@ class Border:
         by_row = x.full_tensor().unflatten(rows.dim, (rows.order, self.count, -1))
         return by_row.select(rows.dim + 1, 0).reshape(own.shape) if self.is_idle else own
 
-    def _enter(self, x: DTensor, rows: Rows | None, along_tensor: Placement | None) -> Tensor:
-        layout = x._layout.with_placements(self.axes.placements(self._along_data(x.shape, rows), along_tensor))
+    def _enter(self, x: DTensor, rows: Rows | None, along_rest: tuple[Placement, ...]) -> Tensor:
+        layout = x._layout.with_placements(self.axes.placements(self._along_data(x.shape, rows), along_rest))
         if layout is not x._layout:
             x = x.redistribute(placements=layout.placements)
         return _Enter.apply(x, self, rows) if x.requires_grad and torch.is_grad_enabled() else self.own(x, rows)
 
+    def _run_of(self, size: int) -> range:
+        """This rank's part of a dim of rows. An idle rank takes the first row."""
+        unit, first = size // (self.count or 1), 0 if self.is_idle else sum(self.sizes[: self.axes.share])
+        return range(first * unit, (first + self.own_rows) * unit)
+
     def leave(self, x: Tensor, rows: Rows | None, dim_order: list[int] | None = None) -> Tensor:
         """The global tensor of which `x` is this rank's rows. `dim_order` is how its dims lie in memory."""
+        x = x if rows is None else dense(x)
+        if isinstance(x, DTensor) and self.axes.context is not None:
+            x = self.axes.context.adopt(x)
         if rows is None and not isinstance(x, DTensor) and not (x.requires_grad and self.count is not None):
             return x
         if x.requires_grad and torch.is_grad_enabled():
@@ -96,18 +109,18 @@ class Border:
 
     def own(self, x: DTensor, rows: Rows | None) -> Tensor:
         """`enter` with no autograd, for a tensor that is in place."""
-        local, shape, along_tensor = x._current().detach(), list(x.shape), self._along_tensor(x)
+        local, shape, along_rest = x._current().detach(), list(x.shape), self._along_rest(x)
         if rows is not None and self.count is not None:
             shape[rows.dim] = shape[rows.dim] // self.count * self.own_rows
         is_made_up = rows is not None and self.is_idle
-        if along_tensor is None or along_tensor.is_replicate():
+        if all(placement.is_replicate() for placement in along_rest):
             return local.new_zeros(shape) if is_made_up else local
-        layout = Layout.of(self.axes.tensor, [along_tensor], shape, x.dtype)  # type: ignore[arg-type]
+        layout = Layout.of(self.axes.rest, along_rest, shape, x.dtype)  # type: ignore[arg-type]
         return wrap(local.new_zeros(layout.local_shape) if is_made_up else local.contiguous(), layout)
 
     def whole(self, x: Tensor, rows: Rows | None, dim_order: list[int] | None, shared: Placement) -> DTensor:
         """`leave` with no autograd. `shared` says what the ranks' tensors are to the whole, if they have no rows."""
-        if isinstance(x, DTensor) and x.device_mesh != self.axes.tensor:
+        if isinstance(x, DTensor) and x.device_mesh != self.axes.rest:
             raise PlanError(f"a module that ran on each rank's own rows gave a DTensor on {x.device_mesh}")
         local, shape = (x._current() if isinstance(x, DTensor) else x).detach(), list(x.shape)
         if rows is not None and self.count is not None:
@@ -115,7 +128,7 @@ class Border:
             shared = self._along_data(tuple(shape), rows)
             local = local.narrow(rows.dim, 0, 0) if self.is_idle else local
         stride = dense_strides(shape, dim_order or range(len(shape)))
-        layout = Layout.of(self.axes.joint, self.axes.placements(shared, self._along_tensor(x)), shape, x.dtype, stride)
+        layout = Layout.of(self.axes.joint, self.axes.placements(shared, self._along_rest(x)), shape, x.dtype, stride)
         if layout.local_shape != local.shape:
             raise PlanError(f"a module gave a tensor of shape {tuple(x.shape)} for {self.own_rows} rows, unlike before")
         return wrap(arrange(local, layout), layout)
@@ -149,7 +162,7 @@ class _Leave(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, border: Border, rows: Rows | None, dim_order: list[int] | None, shared: Placement
     ) -> DTensor:
-        ctx.border, ctx.rows, ctx.along_tensor = border, rows, border._along_tensor(x)
+        ctx.border, ctx.rows, ctx.along_rest = border, rows, border._along_rest(x)
         return border.whole(x, rows, dim_order, shared)
 
     @staticmethod
@@ -157,9 +170,9 @@ class _Leave(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         border, rows, grad = ctx.border, ctx.rows, ctx.border.axes.adopt(grad)
         # A DTensor takes its gradient in any layout, and a plain tensor needs it whole.
-        own = border._enter(grad, rows, ctx.along_tensor and border._along_tensor(grad))
-        if ctx.along_tensor is not None and not isinstance(own, DTensor):
-            own = DTensor.from_local(own, border.axes.tensor)
+        own = border._enter(grad, rows, ctx.along_rest and border._along_rest(grad))
+        if ctx.along_rest and not isinstance(own, DTensor):
+            own = DTensor.from_local(own, border.axes.rest)
         if border.count is not None and rows is not None:
             own = own * border.axes.shares
         elif border.count is not None and not border.fewest_rows:  # Idle ranks add nothing to the mean.

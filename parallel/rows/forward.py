@@ -1,6 +1,7 @@
 """The forward of a module in a parallelized model: it runs on this rank's rows where that is proven right.
 
-Otherwise the module's own code runs on DTensors, and each of its children gets the same choice.
+Otherwise the module's own code runs on DTensors, and each of its children gets the same choice. With the axis `cp` the
+choice is made twice: on a share's rows it is made again, for the positions.
 """
 
 from __future__ import annotations
@@ -18,23 +19,18 @@ from torch import Tensor, nn
 from shardmesh.dtensor import DTensor, dynamo
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward
-from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, cache_class, replaced
-from shardmesh.parallel.analysis.row_proof import Output, Proof, prove
-from shardmesh.parallel.analysis.row_runs import Question
+from shardmesh.parallel.analysis.row_proof import Output, Proof
+from shardmesh.parallel.context.masks.lazy import dense, is_lazy
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.rows import batches
+from shardmesh.parallel.rows import batches, levels
+from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.border import Border, WithoutGradient
 from shardmesh.parallel.rows.generators import own_generators
-from shardmesh.parallel.rows.guesses import Guess, guesses
-from shardmesh.parallel.rows.scope import Program, running, scope
+from shardmesh.parallel.rows.guesses import Guess
+from shardmesh.parallel.rows.proofs import HOOKED, Arguments, Proofs, is_hooked_inside
+from shardmesh.parallel.rows.scope import Level, Program, running, scope
 from shardmesh.parallel.tensor.forward import is_styled
-from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_MOST_PROOFS = 64
-HOOKED = "a module inside it has a hook, which must see global shapes"
-NO_ROWS = "its arguments have no rows to split"
 
 
 class RowsForward:
@@ -43,6 +39,7 @@ class RowsForward:
     Attributes:
         is_outer: Whether the module holds blocks or output layers, so that its own code always gets global tensors.
         why_not_local: What kept its last call from running on each rank's rows, if anything did.
+        along_context: How its last call was split along `cp`, if it got that far.
     """
 
     is_block = False
@@ -52,9 +49,10 @@ class RowsForward:
         self.module, self.program, self.is_outer = module, program, is_outer
         self.why_not_local: str | None = None
         self.was_asked = False
-        self._proofs: dict[Any, Proof | str] = {}
+        self.along_context: Guess | str | None = None
+        self._proofs = Proofs(module, program)
         # What a recomputation needs to do as the last forward did.
-        self._was_local: bool | None = None
+        self._last_level: Level | None = None
         self._was_hooked = False
         self._had_method = isinstance(own, MethodType)
         own = partial(own.__func__, own.__self__) if isinstance(own, MethodType) else own
@@ -67,7 +65,7 @@ class RowsForward:
         return MethodType(type(self.module).forward, self.module) if own is None or is_styled(self.module) else own
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_proofs": {}}
+        return vars(self) | {"_last_level": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
@@ -83,7 +81,7 @@ class RowsForward:
     @contextmanager
     def stepping_aside(self) -> Iterator[None]:
         """For a compiled call on a rank's rows. Dynamo would tie its code to this object, and so to one block."""
-        table, self._was_local = vars(self.module), True
+        table, self._last_level = vars(self.module), scope.level
         standing = table.pop("forward")
         if (own := table["_parallel_own_forward"]) is not None:
             table["forward"] = MethodType(own.func, *own.args) if self._had_method else own
@@ -100,9 +98,9 @@ class RowsForward:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_inside = scope.program is self.program
         if not in_backward():
-            self._was_local = scope.is_local if is_inside else None
-        elif not is_inside and self._was_local is not None:
-            with running(self.program, self._was_local and not self._has_global((args, kwargs))):
+            self._last_level = scope.level if is_inside else None
+        elif not is_inside and self._last_level is not None:
+            with running(self.program, self._level_of((args, kwargs)) or self._last_level):
                 return self._call(args, kwargs)
         if not is_inside:
             return self._enter_model(args, kwargs)
@@ -116,8 +114,10 @@ class RowsForward:
         """On this rank's stage."""
         return self.run(args, kwargs) if scope.is_local else self.run_on_global(args, kwargs)
 
-    def _has_global(self, arguments: Arguments) -> bool:
-        return any(x.device_mesh == self.program.axes.joint for x in found(arguments, DTensor))
+    def _level_of(self, arguments: Arguments) -> Level | None:
+        """If some of these are global."""
+        meshes, axes = {x.device_mesh for x in found(arguments, DTensor)}, self.program.axes
+        return next((levels.over(self.program, x) for x in (axes, axes.context) if x and x.joint in meshes), None)
 
     def _enter_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call from outside the model, of the model itself or of a part such as its encoder."""
@@ -133,15 +133,16 @@ class RowsForward:
             batches.require_same_batch(program, dict(enumerate(args)) | kwargs, "the argument ")
             if self.module is model:
                 batches.count_call(program, (args, kwargs), is_own)
-        with running(program, is_own), ExitStack() as stack:
-            if not is_own:
-                result = self._route(*batches.split_by_rows((args, kwargs), program.axes))
-                return batches.finished(
-                    computed(result) if program.is_generating and not program.pipeline else result, program
-                )
-            if program.axes.shares > 1 and self.module.training:
+        axes = program.axes.context if is_own else program.axes
+        with running(program, levels.over(program, axes)), ExitStack() as stack:
+            if is_own and program.axes.shares > 1 and self.module.training:
                 stack.enter_context(own_generators(program.axes.data.device, program.axes.share, is_sure_to_draw=False))
-            return self._route(*batches.on_device((args, kwargs), program.axes))
+            if axes is None:
+                return self._route(*batches.on_device((args, kwargs), program.axes))
+            result = self._route(*batches.split_by_rows((args, kwargs), axes))
+            return batches.finished(
+                computed(result) if program.is_generating and not program.pipeline else result, program
+            )
 
     def _would_make_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """In training and unasked, as transformers does. A block that is given one cannot run compiled, or alone."""
@@ -156,64 +157,57 @@ class RowsForward:
         if not self.is_outer:
             args, kwargs = computed((args, kwargs))
             contents = Contents((args, kwargs))
-            guess, proof = self.ask(contents, (args, kwargs))
+            guess, proof = self.ask(contents, (args, kwargs), scope.level.axes)  # type: ignore[arg-type]
             if guess is not None and isinstance(proof, Proof):
                 return self._run_on_rows((args, kwargs), contents, guess, proof)
             if is_styled(self.module):
                 return self._run_on_rows((args, kwargs), contents, None, None)
         adopt_children(self.module, self.program)
-        return self.run(args, kwargs)
+        with running(self.program, scope.level):  # A block has left the modes that were around it.
+            return self.run(args, kwargs)
 
-    def ask(self, contents: Contents, arguments: Arguments) -> tuple[Guess | None, Proof | str]:
-        """A proven guess, or the reason why the likeliest fails. Each kind of call is traced once."""
-        modules, reasons = list(self.module.modules()), []
+    def ask(self, contents: Contents, arguments: Arguments, axes: Axes) -> tuple[Guess | None, Proof | str]:
+        """A proven guess, or the reason why the likeliest fails."""
+        modules = list(self.module.modules())
         if not in_backward():
-            tables = (table for inner in modules[1:] for table in private.hook_tables(inner).values() if table)
-            hooked_everywhere = len(modules) > 1 and has_users_hooks(private.GLOBAL_HOOK_TABLES.values())
-            self._was_hooked = hooked_everywhere or has_users_hooks(tables)
-        facts = _facts(modules, contents)
-        for guess in () if self._was_hooked else guesses(contents.tensors, self.program.axes, self.is_block):
-            may_get_one_row = Border.of(self.program.axes, guess.count).fewest_rows < 2
-            key = facts, guess.rows, _sizes(contents.tensors, guess), may_get_one_row
-            if key not in self._proofs:
-                if len(self._proofs) >= _MOST_PROOFS:
-                    del self._proofs[next(iter(self._proofs))]
-                others = list(self.program.model.modules())
-                with running(self.program, is_local=True):
-                    question = Question(self.module, others, arguments, guess.rows, guess.count, may_get_one_row)
-                    self._proofs[key] = prove(question)
-            if isinstance(proof := self._proofs[key], Proof):
-                self.was_asked, self.why_not_local = True, None
-                return guess, proof
-            reasons.append(proof)
-        self.was_asked, self.why_not_local = True, HOOKED if self._was_hooked else next(iter(reasons), NO_ROWS)
-        return None, self.why_not_local
+            self._was_hooked = is_hooked_inside(modules)
+        guess, proof = (
+            (None, HOOKED) if self._was_hooked else self._proofs.first(contents, arguments, axes, self.is_block)
+        )
+        if axes.splits_positions:
+            self.along_context = guess or str(proof)
+        else:
+            self.was_asked, self.why_not_local = True, None if guess else str(proof)
+        return guess, proof
 
-    def preview(self, arguments: Arguments) -> None:
+    def preview(self, arguments: Arguments, each: list[Axes]) -> None:
         """`ask`, for the printed plan. One rank alone may do it, so what it proves is not kept."""
-        proofs, self._proofs, was_hooked = self._proofs, {}, self._was_hooked
+        proofs, self._proofs, was_hooked = self._proofs, Proofs(self.module, self.program), self._was_hooked
         try:
-            self.ask(Contents(arguments), arguments)
+            for axes in each:
+                self.ask(Contents(arguments), arguments, axes)
         finally:
             self._proofs, self._was_hooked = proofs, was_hooked
 
     def _run_on_rows(self, arguments: Arguments, contents: Contents, guess: Guess | None, proof: Proof | None) -> Any:
         """With no proof, on all the rows: a styled layer cannot take the joint mesh's DTensors."""
-        border, given = Border.of(self.program.axes, guess.count if guess else None), contents.tensors
+        border, given = Border.of(scope.level.axes, guess.count if guess else None), contents.tensors
+        is_last = border.axes.context is None
         rows = guess.rows if guess else [None] * len(given)
         written = proof.written if proof else ()
         trains = self.module.training and torch.is_grad_enabled()
         reads_cache = not trains and has_cache(*arguments)
         own = [border.enter(x, its_rows) for x, its_rows in zip(given, rows, strict=True)]
         own = [x.clone() if at in written and x is not given[at] else x for at, x in enumerate(own)]
-        if (sides := vars(self.module).get("_parallel_sides")) and sides.inputs and not isinstance(own[0], DTensor):
+        sides = vars(self.module).get("_parallel_sides")
+        if is_last and sides and sides.inputs and not isinstance(own[0], DTensor):
             own[0] = DTensor.from_local(own[0], border.axes.tensor)  # The layer would take it for a shard.
         inward = {id(old): new for old, new in zip(given, own, strict=True)}
         outward = {id(new): old for old, new in zip(given, own, strict=True)}
         arguments = replaced(lambda x: inward[id(x)], arguments, in_place=True)
         try:
-            with self._on_own_rows(border, proof is not None and proof.draws, reads_cache):
-                result = self.run(*arguments)
+            with self._on_own_rows(border, proof, reads_cache):
+                result = self.run_here(*arguments)
         except BaseException:
             replaced(lambda x: outward.get(id(x), x), arguments, in_place=True)
             raise
@@ -230,12 +224,12 @@ class RowsForward:
             if id(x) in outward:
                 continue
             outward[id(x)] = border.leave(x, *output)
-            if _is_cache(holder) and not (reads_cache or isinstance(x, DTensor)):
-                outward[id(x)] = border.axes.on_data_axes(outward[id(x)])
+            if _is_cache(holder) and not reads_cache:
+                outward[id(x)] = border.axes.without_tensor_axis(outward[id(x)])
         return replaced(lambda x: outward[id(x)], (*arguments, result), in_place=True)[-1]
 
     @contextmanager
-    def _on_own_rows(self, border: Border, draws: bool, reads_cache: bool) -> Iterator[None]:
+    def _on_own_rows(self, border: Border, proof: Proof | None, reads_cache: bool) -> Iterator[None]:
         """A region of tensor parallelism runs on DTensors if its values cross the border, as a cache's heads do."""
         inside = self.module.modules() if reads_cache else [self.module]
         switches = [switch for inner in inside for switch in vars(inner).get("_parallel_switches", ())]
@@ -246,8 +240,8 @@ class RowsForward:
                 switch.forced += 1
             for table, name, weight in weights:
                 table[name] = WithoutGradient.apply(weight)
-            with running(self.program, is_local=True), ExitStack() as stack:
-                if draws:
+            with running(self.program, levels.inside(self.program, border, proof)), ExitStack() as stack:
+                if proof is not None and proof.draws:
                     stack.enter_context(
                         own_generators(border.axes.data.device, border.axes.share, is_sure_to_draw=True)
                     )
@@ -281,23 +275,12 @@ def is_fixed(module: nn.Module) -> bool:
 
 
 def computed(value: Any) -> Any:
-    """With any lazy tensors, such as logits, replaced by their values."""
-    return replaced(lambda x: x.computed() if hasattr(type(x), "computed") else x, value, in_place=True)
+    """With lazy logits replaced by their values, and masks by theirs if they have some."""
 
+    def values(x: Any) -> Tensor:
+        return x.computed() if hasattr(type(x), "computed") else x if is_lazy(x) else dense(x)
 
-def _facts(modules: list[nn.Module], contents: Contents) -> tuple[Any, ...]:
-    """What the path through a module's code may depend on, apart from sizes."""
-    flags = [bool(value) for inner in modules for value in vars(inner).values() if type(value) in (bool, float)]
-    kinds = [(x.dtype.is_floating_point, x.requires_grad) for x in contents.tensors]
-    return len(modules), tuple(flags), tuple(contents.form), tuple(kinds), torch.is_grad_enabled()
-
-
-def _sizes(tensors: list[Tensor], guess: Guess) -> tuple[tuple[int, ...], ...]:
-    """For each dim of each tensor, whether a row has none of it, one entry or more."""
-    return tuple(
-        tuple([min(size // guess.count if rows and dim == rows.dim else size, 2) for dim, size in enumerate(x.shape)])
-        for x, rows in zip(tensors, guess.rows, strict=True)
-    )
+    return replaced(values, value, in_place=True)
 
 
 def _trained_weights(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:

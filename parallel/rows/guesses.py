@@ -15,8 +15,11 @@ from shardmesh.parallel.rows.axes import Axes
 
 @dataclass(frozen=True)
 class Guess:
+    """With `are_positions`, attention may mix the rows, and the ranks then compute it together."""
+
     count: int
     rows: tuple[Rows | None, ...]
+    are_positions: bool = False
 
 
 def guesses(tensors: Sequence[Tensor], axes: Axes, is_block: bool) -> Iterator[Guess]:
@@ -25,6 +28,9 @@ def guesses(tensors: Sequence[Tensor], axes: Axes, is_block: bool) -> Iterator[G
     Plain tensors are split only for a block, since outside those they are mostly small tables.
     """
     cuts = [_cut_of(x, axes) for x in tensors]
+    if axes.splits_positions:
+        yield from _along_context(tensors, cuts, axes.shares, is_block)
+        return
     if any(cuts):
         count = math.gcd(*(x.shape[cut.dim] // cut.unit for x, cut in zip(tensors, cuts, strict=True) if cut))
         yield from _completions(tensors, count, [Rows(cut.dim, cut.groups) if cut else None for cut in cuts])
@@ -32,6 +38,45 @@ def guesses(tensors: Sequence[Tensor], axes: Axes, is_block: bool) -> Iterator[G
         for dim in range(min(tensors[0].ndim - 1, 2 if is_block and tensors[0].shape[:1] != (1,) else 1)):
             if cuts[0] is None or cuts[0].dim != dim:
                 yield from _completions(tensors, tensors[0].shape[dim], [Rows(dim), *[None] * (len(tensors) - 1)])
+
+
+def _along_context(tensors: Sequence[Tensor], cuts: list[Shard | None], ranks: int, is_block: bool) -> Iterator[Guess]:
+    """The positions of the first tensor, or of a block's later one. If none fits, rows that divide evenly will do."""
+    if not tensors or not tensors[0].ndim:
+        return
+    first, cut = tensors[0], cuts[0]
+    # A tensor of floats ends in features. A table such as that of positions is kept whole: it is cut by its reader.
+    dims = range(first.ndim - first.is_floating_point())
+    likely = [dim for dim in ([cut.dim] if cut and (cut.dim or len(dims) < 2) else []) + [1, 0] if dim in dims]
+    for dim in dict.fromkeys(likely):
+        count, groups = first.shape[dim], cut.groups if cut and cut.dim == dim and len(dims) < 2 else 1
+        is_worth_it = count >= ranks and (
+            dim == likely[0] or count % ranks == 0 or (is_block and count > first.shape[1])
+        )
+        if is_worth_it:
+            yield from _with_positions(tensors, cuts, Rows(dim, groups), count // groups)
+        if is_worth_it and dim == 0 and len(dims) > 1 and count % ranks == 0:
+            yield from _completions(tensors, count, [Rows(0), *[None] * (len(tensors) - 1)])
+
+
+def _with_positions(tensors: Sequence[Tensor], cuts: list[Shard | None], first: Rows, count: int) -> Iterator[Guess]:
+    """Rotary tables have positions too. A mask has them twice, and stays whole."""
+
+    def find(x: Tensor, cut: Shard | None, dims: Sequence[int]) -> Rows | None:
+        if cut and x.shape[cut.dim] == count * cut.groups and (cut.dim > 0) == (first.dim > 0):
+            return Rows(cut.dim, cut.groups)
+        is_mask = x.ndim > 1 and x.shape[-1] == count and x.shape[-2] in (1, count) and x.ndim != 3
+        fitting = (dim % x.ndim for dim in dims if -x.ndim <= dim < x.ndim and x.shape[dim] == count)
+        return None if is_mask and -1 not in dims else next(map(Rows, fitting), None)
+
+    seen = set()
+    for dims in ((first.dim, -2), (-2, first.dim), (first.dim, -2, -1, 0), ()):
+        rows = (first, *(find(x, cut, dims) for x, cut in zip(tensors[1:], cuts[1:], strict=True)))
+        # Another sequence, such as an encoder's, would have to be gathered.
+        gathers = any(cut and not its and x.requires_grad for x, cut, its in zip(tensors, cuts, rows, strict=True))
+        if not gathers and rows not in seen:
+            seen.add(rows)
+            yield Guess(count, rows, are_positions=True)
 
 
 def _cut_of(x: Tensor, axes: Axes) -> Shard | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from shardmesh.parallel.context.catching import Handler, catching, is_catching
 from shardmesh.parallel.rows.axes import Axes
 
 
@@ -20,6 +20,7 @@ class Program:
 
     Attributes:
         local_batches: Whether a plain argument is each rank's own batch, and not the whole one.
+        attention: How attention crosses the axis `cp`: "auto", "all_to_all" or "ring".
         pipeline: What runs its modules' calls on their stages, if the mesh has the axis `pp`.
         is_gathered: Whether `gathered` holds the weights whole.
         is_generating: Whether `generate` is running, which gets whole outputs.
@@ -30,19 +31,32 @@ class Program:
     axes: Axes
     local_batches: bool
     is_compiled: bool = False
+    attention: str = "auto"
     pipeline: Any = None
     is_gathered: bool = False
     is_generating: bool = False
     rows_seen: dict[tuple[int, bool], int] = field(default_factory=dict)
 
 
-class OuterMode(TorchFunctionMode):
-    """A mode that watches only the code around the blocks."""
+class Level(NamedTuple):
+    """What the tensors of the running code stand for.
+
+    Attributes:
+        axes: Along these they are global: DTensors, or equal on all ranks. With None they are this rank's own.
+        handler: With the axis `cp`, what computes attention on such tensors.
+    """
+
+    axes: Axes | None = None
+    handler: Handler | None = None
+
+
+OWN = Level()
 
 
 class _Scope(threading.local):
     program: Program | None = None  # Whose code is running.
-    is_local = False  # Whether its tensors are this rank's own. If not they are global: DTensors, or equal everywhere.
+    level = OWN
+    is_local = False  # Whether a program is running, on this rank's own tensors.
     checked: dict[int, Any] = {}  # noqa: RUF012 - By id, the tensors that are known to be equal on all ranks.
 
 
@@ -60,10 +74,12 @@ def known_alike(tensors: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def running(program: Program | None, is_local: bool) -> Iterator[None]:
-    before = scope.program, scope.is_local
-    scope.program, scope.is_local = program, is_local
+def running(program: Program | None, level: Level) -> Iterator[None]:
+    before = scope.program, scope.level, scope.is_local
+    scope.program, scope.level, scope.is_local = program, level, program is not None and level.axes is None
+    watches = level.handler is not None and level.axes is not None
     try:
-        yield
+        with catching(level.handler, watches) if level.handler or is_catching() else nullcontext():
+            yield
     finally:
-        scope.program, scope.is_local = before
+        scope.program, scope.level, scope.is_local = before

@@ -12,6 +12,8 @@ from torch import nn
 
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel.analysis.example import Example
+from shardmesh.parallel.context.methods import METHODS
+from shardmesh.parallel.context.transformers_attention import require_readable
 from shardmesh.parallel.errors import NotBuiltError, PlanError, is_count
 from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
@@ -72,6 +74,15 @@ def checked_stages(axes: Axes, schedule: str, stages: Any) -> tuple[int, list[in
         PipelineSchedule(schedule, 1, 1)
         return 1, None
     return PipelineSchedule(schedule, axes.pipeline.size(), 1, len(sizes) if sizes else stages).stages or 1, sizes
+
+
+def require_splittable(model: nn.Module, axes: Axes, attention: str) -> None:
+    if axes.context is not None and len(set(axes.everyone.group().exchange(repr(attention)))) > 1:
+        raise PlanError("the ranks gave parallelize different values of attention")
+    if attention not in METHODS:
+        raise PlanError(f"attention is one of {METHODS}; got {attention!r}")
+    if axes.context is not None:
+        require_readable(model)
 
 
 def require_built(ep: int | None) -> None:

@@ -82,7 +82,7 @@ def choose_matmuls(
 ) -> None:
     """After the layers are split and sharded. `waits` has the layers whose weights' gradients are to wait."""
     wide = torch.float32 if precision.param_dtype and precision.reduce_dtype == torch.float32 else None
-    fp8 = Fp8Product(options.fp8 == "row", options.compile, axes.shares) if options.fp8 else None
+    fp8 = Fp8Product(options.fp8 == "row", options.compile, axes.weights.size()) if options.fp8 else None
     for forms, not_in_fp8 in found:
         layers = [(model.get_submodule(name), form) for name, form in forms.items()]
         slots = [slots_of(module)[form.weight] for module, form in layers]

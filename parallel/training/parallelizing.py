@@ -57,6 +57,7 @@ def parallelize(
     fp8: bool | str = False,
     blocks: Sequence[str | nn.Module] | None = None,
     stages: int | Sequence[int] | None = None,
+    attention: str = "auto",
     sequence_parallel: bool = True,
     lazy_logits: bool = True,
     keep_matmuls: int = 0,
@@ -69,7 +70,7 @@ def parallelize(
 
     Args:
         model: The model as it is on one device. Where the ranks' weights differ, the first rank's are taken.
-        mesh: Its axes are any of `pp`, `dp_replicate`, `dp` and `tp`. None is `dp` over all ranks.
+        mesh: Its axes are any of `pp`, `dp_replicate`, `dp`, `cp` and `tp`. None is `dp` over all ranks.
         args: Positional arguments of an example call. Later calls may have other sizes.
         kwargs: Its keyword arguments.
         ep: For expert parallelism, which is not built yet: None or 1.
@@ -85,6 +86,7 @@ def parallelize(
             that repeat.
         stages: For `pp`: their number, a multiple of its size, or a list of how many blocks each gets. By default each
             rank has one, or with "interleaved" two, and the blocks are dealt out by their FLOPs.
+        attention: For `cp`: "all_to_all", "ring", or "auto" to choose from the heads, the mask and the nodes.
         sequence_parallel: Whether `tp` also splits the positions between its layers.
         lazy_logits: Whether output layers put off their logits, so that a loss never makes them whole.
         keep_matmuls: With "selective", how many of each block's first matmuls also keep their outputs.
@@ -104,17 +106,20 @@ def parallelize(
         recompute or "none", keep_matmuls, offload_inputs, compile, checks.checked_fp8(fp8, axes, example)
     )
     checks.require_valid(options, memory_limit)
+    checks.require_splittable(model, axes, attention)
     chosen = None if blocks is None else checks.checked_blocks(model, blocks)
     _take_first_weights(model, axes)
     room = usable_bytes(axes.data.device, memory_limit) * _FOR_WEIGHTS * axes.everyone.size() / count
-    room = math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.data.size(-1) / axes.shares
+    room = (
+        math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.weights.size(-1) / axes.weights.size()
+    )
     found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room))
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}
     if recompute == "auto":
         free = partial(free_bytes, model, axes, memory_limit)
         options.fitters = Fitter(free), Fitter(free)
-    program = Program(model, axes, local_batches, is_compiled=compile)
+    program = Program(model, axes, local_batches, is_compiled=compile, attention=attention)
     owners = _owners(model, axes, found)
 
     if axes.tensor is not None:
@@ -154,12 +159,12 @@ def _shard_weights(
 ) -> None:
     """A large output layer is a unit too, so that it is gathered and reduced under the last block's work."""
     sizes = {name: sum(x.numel() for x in model.get_submodule(name).parameters()) for name in found.lone_heads}
-    heads = [name for name, size in sizes.items() if size >= LARGE_HEAD and found.blocks and axes.shares > 1]
+    heads = [name for name, size in sizes.items() if size >= LARGE_HEAD and found.blocks and axes.weights.size() > 1]
     for name in [*found.blocks, *heads]:
         is_needed_at_once = heads and name in (found.blocks[-1], *heads)
         settings = Settings(precision, offload, False if is_needed_at_once else None)
-        make_unit([model.get_submodule(name)], axes.data, settings, owners=owners)
-    make_unit([model], axes.data, Settings(precision, offload, None), owners=owners)
+        make_unit([model.get_submodule(name)], axes.weights, settings, owners=owners)
+    make_unit([model], axes.weights, Settings(precision, offload, None), owners=owners)
 
 
 def _all_ranks() -> DeviceMesh:

@@ -14,7 +14,9 @@ from shardmesh.parallel.pipeline.executor import schedule_of
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.rows.batches import size_of
-from shardmesh.parallel.rows.forward import NO_ROWS, RowsForward
+from shardmesh.parallel.rows.forward import RowsForward
+from shardmesh.parallel.rows.guesses import Guess
+from shardmesh.parallel.rows.proofs import NO_ROWS
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.forward import is_styled
 from shardmesh.parallel.training.planning import Findings
@@ -46,12 +48,18 @@ class ModelPlan:
 
     @property
     def slow(self) -> dict[str, str]:
-        """Why a module's last call did not run on each rank's own rows, by its name. Until then, the example's call."""
+        """Why a module's last call did not run on each rank's own rows or positions, by its name.
+
+        Until the first call, it is the example's.
+        """
         forwards = self._forwards()
-        if not any(forward.was_asked for forward in forwards.values()):
+        if not any(forward.was_asked or forward.along_context for forward in forwards.values()):
             self._preview(forwards)
-        reasons = {name: forward.why_not_local for name, forward in forwards.items()}
-        return {name: why for name, why in reasons.items() if why and (why != NO_ROWS or name in self.blocks)}
+        return self._reasons("along_context") | self._reasons("why_not_local")
+
+    def _reasons(self, kind: str) -> dict[str, str]:
+        reasons = {name: why for name, each in self._forwards().items() if isinstance(why := getattr(each, kind), str)}
+        return {name: why for name, why in reasons.items() if why not in (NO_ROWS, NO_POSITIONS) or name in self.blocks}
 
     def schedule(self, microbatches: int) -> PipelineSchedule:
         """The one that `forward_backward` runs for this many micro-batches."""
@@ -60,10 +68,13 @@ class ModelPlan:
 
     def _preview(self, forwards: dict[str, RowsForward]) -> None:
         program, example = self._program, self._example
-        if example is None or size_of(example)[0] < 2 or program.axes.shares == 1 or program.local_batches:
+        if example is None:
+            return
+        splits_rows = size_of(example)[0] > 1 and program.axes.shares > 1 and not program.local_batches
+        if not (levels := [program.axes] * splits_rows + list(filter(None, [program.axes.context]))):
             return
         for name, arguments in first_calls(program.model, example, self.blocks).items():
-            forwards[name].preview(arguments)
+            forwards[name].preview(arguments, levels)
 
     def _forwards(self) -> dict[str, RowsForward]:
         modules = self._program.model.named_modules()
@@ -73,9 +84,9 @@ class ModelPlan:
 
     def __repr__(self) -> str:
         axes, (precision, offload) = self._program.axes, self._policies
-        shards = axes.data.size(-1)
+        shards = axes.weights.size(-1)
         weights = [f"sharded over {shards} rank{'s' * (shards > 1)}"]
-        weights += [f"in {axes.data.size(0)} replicas"] * (axes.data.ndim > 1)
+        weights += [f"in {axes.weights.size(0)} replicas"] * (axes.weights.ndim > 1)
         weights += [f"computed in {precision.param_dtype}"] * bool(precision.param_dtype)
         weights += ["kept on the host"] * (type(offload) is not OffloadPolicy)
         sections = {
@@ -83,6 +94,7 @@ class ModelPlan:
             "Pipeline": self._pipeline(),
             "Weights": [", ".join(weights)],
             "Rows": self._rows(),
+            "Positions": self._positions(),
             "Tensor parallelism": self._styles(),
             "In fp8": self._in_fp8(),
             "Lazy logits": [name or "(the model)" for name in self.heads],
@@ -130,12 +142,26 @@ class ModelPlan:
             return []
         if program.local_batches:
             return [f"each of {program.axes.shares} shares passes its own batch"]
-        lines, slow = [f"cut into {program.axes.shares} shares"], self.slow
+        lines, slow = (
+            [f"cut into {program.axes.shares} shares"],
+            {n: why for n, why in self.slow.items() if forwards[n].why_not_local},
+        )
         asked = [name for name in self._own_blocks() if forwards[name].was_asked]
         lines += _folded((name, "runs on each rank's own rows") for name in asked if name not in slow)
         lines += _folded((name, "is traced at its first call") for name in self._own_blocks() if name not in asked)
         how = {name: "gets all the rows" if is_styled(forwards[name].module) else "runs on DTensors" for name in slow}
         return lines + _folded((name, f"{how[name]}, which is slow: {why}") for name, why in slow.items())
+
+    def _positions(self) -> list[str]:
+        if (context := self._program.axes.context) is None:
+            return []
+        lines = [f"cut into {context.shares} runs, with attention={self._program.attention!r}"]
+        forwards, slow = self._forwards(), self.slow and self._reasons("along_context")
+        guesses = {name: guess for name, each in forwards.items() if isinstance(guess := each.along_context, Guess)}
+        parts = {name: "positions" if guess.are_positions else "rows" for name, guess in guesses.items()}
+        shown = [name for name, part in parts.items() if name in self.blocks or part == "rows"]
+        lines += _folded((name, f"runs on each rank's own {parts[name]}") for name in shown)
+        return lines + _folded((name, f"runs on DTensors, which is slow: {why}") for name, why in slow.items())
 
     def _in_fp8(self) -> list[str]:
         scales = self._options.fp8

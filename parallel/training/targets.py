@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh.dtensor import DTensor
-from shardmesh.parallel.rows.scope import OuterMode
+from shardmesh.parallel.modes import OuterMode
 
 
 class TargetCounter(OuterMode):

@@ -250,7 +250,7 @@ def _crossed(form: Form, edge: Edge, tracks: bool, source: Blank | None) -> Blan
 def _like(form: Form) -> Tensor:
     """For the `dry` back end: the tensor as another stage probably has it."""
     x, program = torch.empty((), dtype=form.dtype, device=form.device).expand(form.shape), scope.program
-    if program is None or scope.is_local or x.ndim < 2 or len(x) < 2:
+    if program is None or scope.level.axes is not program.axes or x.ndim < 2 or len(x) < 2:
         return x
     own = len(program.axes.rows_of_all(len(x))[program.axes.share])
     return program.axes.from_own_rows(x.new_empty(own, *x.shape[1:]), len(x))

@@ -27,6 +27,7 @@ from shardmesh.parallel.analysis.twin import has_our_forward
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
 from shardmesh.parallel.fsdp.unit import Unit, slot_behind
+from shardmesh.parallel.modes import OuterMode
 from shardmesh.parallel.pipeline.forward.blanks import computed_from
 from shardmesh.parallel.pipeline.forward.buffers import marks_of, require_unwritten
 from shardmesh.parallel.pipeline.forward.line import Line, line_of
@@ -37,8 +38,9 @@ from shardmesh.parallel.pipeline.forward.weights import StagingWeights, apply_fu
 from shardmesh.parallel.pipeline.stages import Stages
 from shardmesh.parallel.recompute.block import BlockOptions
 from shardmesh.parallel.recompute.repeat import RepeatableCall
-from shardmesh.parallel.rows.forward import Arguments, RowsForward, adopt_children, has_cache
-from shardmesh.parallel.rows.scope import OuterMode, Program
+from shardmesh.parallel.rows.forward import RowsForward, adopt_children, has_cache
+from shardmesh.parallel.rows.proofs import Arguments
+from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.safeguards.hooks import has_users_hooks
 from shardmesh.parallel.verification.runs import Observer
 

@@ -19,7 +19,7 @@ from shardmesh.parallel.analysis.trace import leaving_no_garbage, take_from_list
 from shardmesh.parallel.analysis.twin import bare_twin
 from shardmesh.parallel.pipeline.forward.blanks import Blank, Form, Notes, computed_from, noting, without_values
 from shardmesh.parallel.pipeline.forward.staged import Staged
-from shardmesh.parallel.rows.forward import Arguments
+from shardmesh.parallel.rows.proofs import Arguments
 
 _MOST_KNOWN, _MOST_OPS, _MOST_ENTRIES = 1 << 13, 1 << 17, 1 << 20
 _SETTINGS = frozenset({bool, int, float, str, Staged})

@@ -16,11 +16,11 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.fsdp.slots import Slot
 from shardmesh.parallel.fsdp.unit import slot_behind
+from shardmesh.parallel.modes import OuterMode
 from shardmesh.parallel.pipeline.forward import ops
 from shardmesh.parallel.pipeline.forward.blanks import Form, Memory
 from shardmesh.parallel.pipeline.forward.line import Line, travelling_lines
 from shardmesh.parallel.pipeline.forward.staged import Staged
-from shardmesh.parallel.rows.scope import OuterMode
 
 _OF_THE_SHARD = ops.getters("grad") | ops.setters("grad requires_grad") | ops.methods("requires_grad_")
 _WITHOUT_GRADIENT = ops.getters("data") | ops.methods("detach")

@@ -1,0 +1,1 @@
+"""Attention over positions that are split between ranks: the axis `cp`."""

@@ -1,0 +1,1 @@
+"""Which keys each query attends to, with no tensor of length squared."""

@@ -1,0 +1,1 @@
+"""Attention in pieces, for which ranks pass each other keys or queries under compute."""

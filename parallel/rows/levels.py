@@ -1,0 +1,98 @@
+"""How attention is computed on each kind of tensors that a model's code may be running on, with the axis `cp`."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardmesh.dtensor import DTensor
+from shardmesh.parallel.analysis.row_proof import Proof
+from shardmesh.parallel.context import catching, sharded
+from shardmesh.parallel.context.call import Attention
+from shardmesh.parallel.context.masks.lazy import is_lazy
+from shardmesh.parallel.context.methods import Split, attend
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.border import Border
+from shardmesh.parallel.rows.scope import OWN, Level, Program
+
+_library = torch.library.Library("shardmesh", "FRAGMENT")
+_library.define(
+    "attention_across_positions(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, str settings) "
+    "-> Tensor"
+)
+
+
+def _shape_of_output(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    return query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3]).transpose(1, 2)
+
+
+_library.impl("attention_across_positions", _shape_of_output, "CompositeExplicitAutograd")
+
+
+def over(program: Program, axes: Axes | None) -> Level:
+    """For tensors that are global along these axes."""
+    if axes is None or program.axes.context is None:
+        return Level(axes)
+    return Level(axes, partial(_on_global, axes, program.attention))
+
+
+def inside(program: Program, border: Border, proof: Proof | None) -> Level:
+    """For the tensors that have crossed this border."""
+    if not border.axes.splits_positions:
+        return over(program, border.axes.context)
+    return Level(None, partial(_on_own_positions, border, program.attention) if proof and proof.attends else _on_whole)
+
+
+def in_trace(program: Program, over_positions: bool) -> Level:
+    if program.axes.context is None:
+        return OWN
+    return Level(None, partial(_traced, torch.is_grad_enabled()) if over_positions else _on_whole)
+
+
+def _traced(with_gradients: bool, call: Attention) -> Tensor | None:
+    """A checkpoint of the model's own would recompute the attention on one rank's positions alone."""
+    if call.fault() or catching.is_in_other_checkpoint() or torch.is_grad_enabled() != with_gradients:
+        return None
+    settings = repr((call.dropout, call.is_causal, call.scale, call.softcap, call.mask is None))
+    return torch.ops.shardmesh.attention_across_positions(*call.inputs, call.mask, call.sinks, settings)
+
+
+def _can_take(call: Attention) -> bool:
+    are_real = all(type(x) in (Tensor, DTensor) and not x.is_meta and x.numel() for x in call.inputs)
+    return are_real and not (call.fault() or catching.is_in_other_checkpoint())
+
+
+def _with_split(call: Attention, split: Split) -> Tensor:
+    """Inside a block, DTensors are those of `tp`."""
+    mesh = next((x.device_mesh for x in call.inputs if isinstance(x, DTensor)), None)
+    return attend(call, split) if mesh is None else sharded.on_dtensors(call, mesh, None, split)
+
+
+def _on_whole(call: Attention) -> Tensor | None:
+    """Nothing is to be sent, but the mask need not become dense."""
+    return _with_split(call, Split.none(call)) if is_lazy(call.mask) and _can_take(call) else None
+
+
+def _on_own_positions(border: Border, method: str, call: Attention) -> Tensor:
+    if fault := call.fault():
+        raise PlanError(f"attention over the axis cp: {fault}")
+    units = (x.shape[2] // border.own_rows for x in call.inputs[:2])
+    queries, keys = (tuple(size * unit for size in border.sizes) for unit in units)
+    return _with_split(call, Split(border.axes.data.group(), queries, keys, method))
+
+
+def _on_global(axes: Axes, method: str, call: Attention) -> Tensor | None:
+    if not any(isinstance(x, DTensor) for x in call.inputs):
+        return _on_whole(call)
+    along = (axes.joint.mesh_dim_names or ()).index("cp")
+    ranks = axes.joint.shape[along]
+    if not _can_take(call) or call.query.shape[2] < ranks:
+        return None
+    call = call.with_inputs(*map(axes.adopt, call.inputs))
+    now = call.query.placements[along]  # type: ignore[attr-defined]
+    has_whole_rows = now.is_shard(0) or (now.is_shard(1) and call.key.shape[1] % axes.joint.size() == 0)
+    axis = None if has_whole_rows else along
+    return sharded.on_dtensors(call, axes.joint, axis, sharded.split_along(call, axes.joint, axis, method))
