@@ -1,6 +1,7 @@
 """One call that parallelizes a model, and the tensor, sequence and fully sharded parallelism behind it."""
 
 from shardmesh.parallel.auto.planner import auto_plan
+from shardmesh.parallel.context.by_hand import context_parallel, context_parallel_unshard
 from shardmesh.parallel.context.sharded import context_attention
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.estimation.api import estimate
@@ -50,6 +51,8 @@ __all__ = [
     "auto_plan",
     "capture",
     "context_attention",
+    "context_parallel",
+    "context_parallel_unshard",
     "estimate",
     "forward_backward",
     "fully_shard",

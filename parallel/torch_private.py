@@ -190,6 +190,11 @@ def allowing_compilations(count: int) -> AbstractContextManager[None]:
     return config.patch(recompile_limit=max(config.recompile_limit, count))
 
 
+def with_constant_floats() -> AbstractContextManager[None]:
+    """What is compiled inside is compiled anew for another float, which would otherwise become an input."""
+    return torch._dynamo.config.patch(specialize_float=True)
+
+
 def repeating_pointwise(is_on: bool) -> AbstractContextManager[None]:
     """What is compiled inside may compute in the backward pass what it must then write to memory again."""
     from torch._functorch import config

@@ -195,9 +195,9 @@ class RowPropagator:
         order, size = rows.target
         if op.name in ("_to_copy", "clone", "alias"):
             return rows
-        if order == 1 and isinstance(divisor, int) and size % (2 * divisor) == 0:
+        if isinstance(order, int) and isinstance(divisor, int) and size % (2 * order * divisor) == 0:
             if op.name == "floor_divide" or op.arguments.get("rounding_mode"):
-                return replace(rows, target=(1, size // divisor))
+                return replace(rows, target=(order, size // divisor))
             if op.name == "remainder":
                 return replace(rows, target=None)
         return self._joined(op.inputs)

@@ -77,7 +77,7 @@ def _mask_from(function: MaskFunction, call: Attention) -> Tensor:
     sizes = (*call.query.shape[:3], call.key.shape[2])
     indices = [torch.arange(size, device=call.query.device) for size in sizes]
     with MakingMasksLazy():
-        return function(*(x.view(-1, *[1] * (3 - dim))[(None,) * dim] for dim, x in enumerate(indices)))
+        return function(*(x.view(*[1] * dim, -1, *[1] * (3 - dim)) for dim, x in enumerate(indices)))
 
 
 def split_along(call: Attention, mesh: DeviceMesh, axis: int | None, method: str) -> Split:
@@ -86,6 +86,12 @@ def split_along(call: Attention, mesh: DeviceMesh, axis: int | None, method: str
     ranks = mesh.shape[axis]
     queries, keys = (tuple(Shard(2).local_size(x.shape[2], ranks, at) for at in range(ranks)) for x in call.inputs[:2])
     return Split(mesh.group(axis), queries, keys, method)
+
+
+def with_split(call: Attention, split: Split) -> Tensor:
+    """On this rank's own positions. The inputs may still be DTensors, along other axes such as `tp`."""
+    mesh = next((x.device_mesh for x in call.inputs if isinstance(x, DTensor)), None)
+    return attend(call, split) if mesh is None else on_dtensors(call, mesh, None, split)
 
 
 def on_dtensors(call: Attention, mesh: DeviceMesh, axis: int | None, split: Split) -> Tensor:

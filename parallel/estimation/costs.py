@@ -16,6 +16,7 @@ CUBLAS_WORKSPACE = 32 << 20
 MATMULS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm"})
 
 _ATTENTION = {f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")}
+_ATTENTION.add("_scaled_dot_product_flash_attention_for_cpu")  # It stands for them in the pieces of a ring.
 _ATTENTION_BACKWARD = {f"{name}_backward" for name in _ATTENTION}
 # These copy an input that is not contiguous.
 _NEED_CONTIGUOUS = frozenset(

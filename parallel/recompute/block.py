@@ -100,8 +100,11 @@ class BlockForward(RowsForward):
     def _run_compiled(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for inner in self.module.modules():
-                if type(forward := vars(inner).get("forward")) is RowsForward:  # Left by a call on a slow path.
-                    stack.enter_context(forward.stepping_aside())
+                if type(forward := vars(inner).get("forward")) is RowsForward:
+                    is_long = forward.slices is not None and forward.slices.is_long(
+                        next(iter(found((args, kwargs))), 0)
+                    )
+                    stack.enter_context(forward.stepping_aside(with_slices=is_long))
             return self._compiled(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -40,9 +40,11 @@ class RowsForward:
         is_outer: Whether the module holds blocks or output layers, so that its own code always gets global tensors.
         why_not_local: What kept its last call from running on each rank's rows, if anything did.
         along_context: How its last call was split along `cp`, if it got that far.
+        slices: For a feed-forward layer: what runs it on slices of a long input.
     """
 
     is_block = False
+    slices: Any = None
 
     def __init__(self, module: nn.Module, program: Program, is_outer: bool = False) -> None:
         own = vars(module).get("forward")
@@ -79,11 +81,13 @@ class RowsForward:
         return type(self.module).forward(self.module, *args, **kwargs) if own is None else own(*args, **kwargs)  # type: ignore[operator]
 
     @contextmanager
-    def stepping_aside(self) -> Iterator[None]:
+    def stepping_aside(self, with_slices: bool) -> Iterator[None]:
         """For a compiled call on a rank's rows. Dynamo would tie its code to this object, and so to one block."""
         table, self._last_level = vars(self.module), scope.level
         standing = table.pop("forward")
-        if (own := table["_parallel_own_forward"]) is not None:
+        if with_slices:
+            table.update(forward=MethodType(_in_slices, self.module), _parallel_aside=standing)
+        elif (own := table["_parallel_own_forward"]) is not None:
             table["forward"] = MethodType(own.func, *own.args) if self._had_method else own
         try:
             yield
@@ -92,6 +96,8 @@ class RowsForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The module's work, on whichever kind of tensors `scope` says."""
+        if self.slices is not None and scope.is_local and len(args) == 1 and not kwargs:
+            return self.slices(self.own_forward, *args)
         return self.own_forward(*args, **kwargs)
 
     @dynamo.never_compile
@@ -175,6 +181,9 @@ class RowsForward:
             (None, HOOKED) if self._was_hooked else self._proofs.first(contents, arguments, axes, self.is_block)
         )
         if axes.splits_positions:
+            for inner in modules[1:] if guess and not isinstance(self.along_context, Guess) else ():
+                if isinstance(forward := vars(inner).get("forward"), RowsForward):
+                    forward.along_context = None
             self.along_context = guess or str(proof)
         else:
             self.was_asked, self.why_not_local = True, None if guess else str(proof)
@@ -255,6 +264,12 @@ class RowsForward:
 
 
 _untraced = dynamo.disable(RowsForward._call)
+_run_aside = dynamo.disable(lambda module, args: module._parallel_aside.run(args, {}))
+
+
+def _in_slices(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A method, which Dynamo knows by its code. It leaves the compiled graph for the loop over slices."""
+    return type(module).forward(module, *args, **kwargs) if kwargs or len(args) != 1 else _run_aside(module, args)
 
 
 def adopt_children(module: nn.Module, program: Program) -> None:

@@ -12,7 +12,7 @@ from shardmesh.parallel.analysis.row_proof import Proof
 from shardmesh.parallel.context import catching, sharded
 from shardmesh.parallel.context.call import Attention
 from shardmesh.parallel.context.masks.lazy import is_lazy
-from shardmesh.parallel.context.methods import Split, attend
+from shardmesh.parallel.context.methods import Split
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.border import Border
@@ -65,15 +65,9 @@ def _can_take(call: Attention) -> bool:
     return are_real and not (call.fault() or catching.is_in_other_checkpoint())
 
 
-def _with_split(call: Attention, split: Split) -> Tensor:
-    """Inside a block, DTensors are those of `tp`."""
-    mesh = next((x.device_mesh for x in call.inputs if isinstance(x, DTensor)), None)
-    return attend(call, split) if mesh is None else sharded.on_dtensors(call, mesh, None, split)
-
-
 def _on_whole(call: Attention) -> Tensor | None:
     """Nothing is to be sent, but the mask need not become dense."""
-    return _with_split(call, Split.none(call)) if is_lazy(call.mask) and _can_take(call) else None
+    return sharded.with_split(call, Split.none(call)) if is_lazy(call.mask) and _can_take(call) else None
 
 
 def _on_own_positions(border: Border, method: str, call: Attention) -> Tensor:
@@ -81,7 +75,7 @@ def _on_own_positions(border: Border, method: str, call: Attention) -> Tensor:
         raise PlanError(f"attention over the axis cp: {fault}")
     units = (x.shape[2] // border.own_rows for x in call.inputs[:2])
     queries, keys = (tuple(size * unit for size in border.sizes) for unit in units)
-    return _with_split(call, Split(border.axes.data.group(), queries, keys, method))
+    return sharded.with_split(call, Split(border.axes.data.group(), queries, keys, method))
 
 
 def _on_global(axes: Axes, method: str, call: Attention) -> Tensor | None:

@@ -112,7 +112,9 @@ def checked_policies(precision: Any, offload: Any) -> tuple[MixedPrecisionPolicy
     return precision or MixedPrecisionPolicy(), offload or OffloadPolicy()
 
 
-def require_valid(options: BlockOptions, memory_limit: Any) -> None:
+def require_valid(options: BlockOptions, memory_limit: Any, slice_positions: Any) -> None:
+    if not (slice_positions is None or is_count(slice_positions)):
+        raise PlanError(f"slice_positions is a number of positions, such as 16384; got {slice_positions!r}")
     if options.recompute not in _RECOMPUTE:
         raise PlanError(f"recompute is one of {_RECOMPUTE}; got {options.recompute!r}")
     if not is_count(options.keep_matmuls, 0) or (options.keep_matmuls and options.recompute != "selective"):

@@ -25,6 +25,7 @@ from shardmesh.parallel.pipeline.forward.modules import Pipeline
 from shardmesh.parallel.pipeline.gradients import around_backward
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
+from shardmesh.parallel.recompute.slices import SLICE, slice_feed_forwards
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
@@ -62,6 +63,7 @@ def parallelize(
     lazy_logits: bool = True,
     keep_matmuls: int = 0,
     offload_inputs: bool = False,
+    slice_positions: int | None = None,
     memory_limit: int | None = None,
 ) -> M:
     """Make an unedited model train on a mesh with the numbers of one device. It is changed in place, and returned.
@@ -91,6 +93,8 @@ def parallelize(
         lazy_logits: Whether output layers put off their logits, so that a loss never makes them whole.
         keep_matmuls: With "selective", how many of each block's first matmuls also keep their outputs.
         offload_inputs: Whether a recomputed block's inputs wait in host memory.
+        slice_positions: The most positions that a block's feed-forward layer takes at once, with `recompute` or
+            without gradients. By default 32,768 with the axis `cp`, and otherwise all.
         memory_limit: The bytes that a rank may use, for "auto", stages and accumulation. By default 85% of its own.
 
     Raises:
@@ -105,7 +109,7 @@ def parallelize(
     options = BlockOptions(
         recompute or "none", keep_matmuls, offload_inputs, compile, checks.checked_fp8(fp8, axes, example)
     )
-    checks.require_valid(options, memory_limit)
+    checks.require_valid(options, memory_limit, slice_positions)
     checks.require_splittable(model, axes, attention)
     chosen = None if blocks is None else checks.checked_blocks(model, blocks)
     _take_first_weights(model, axes)
@@ -133,6 +137,8 @@ def parallelize(
     choose_matmuls(model, axes, found.layers, options, policies[0], waits)
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
+        if most := slice_positions or (axes.context and SLICE):
+            slice_feed_forwards(model.get_submodule(name), program, most, in_training=options.recompute != "none")
     for name, weights in heads.items():
         make_lazy(model.get_submodule(name), program, layers[name], weights)
     adopt_model(program)

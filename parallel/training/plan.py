@@ -16,7 +16,7 @@ from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.rows.forward import RowsForward
 from shardmesh.parallel.rows.guesses import Guess
-from shardmesh.parallel.rows.proofs import NO_ROWS
+from shardmesh.parallel.rows.proofs import NO_POSITIONS, NO_ROWS
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.forward import is_styled
 from shardmesh.parallel.training.planning import Findings

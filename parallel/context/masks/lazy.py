@@ -26,7 +26,8 @@ _CASTS = functions_named("to type_as bool float double half bfloat16 long int co
 _POINTWISE = _PAIRING | _CASTS
 _POINTWISE |= functions_named(
     """__rsub__ __radd__ __rmul__ __rand__ __ror__ __xor__ __invert__ logical_not bitwise_not neg __neg__ abs __abs__
-    div __truediv__ __floordiv__ __mod__ where masked_fill clamp minimum maximum clone"""
+    div __truediv__ __floordiv__ floor_divide __mod__ remainder
+    where masked_fill clamp minimum maximum clone"""
 )
 _RESHAPES = functions_named("view reshape")
 _VIEWS = _RESHAPES | functions_named("__getitem__ narrow unsqueeze squeeze expand expand_as transpose permute")

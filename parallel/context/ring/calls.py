@@ -16,6 +16,7 @@ from shardmesh.parallel.context import torch_private as private
 from shardmesh.parallel.context.masks.mask import Mask
 from shardmesh.parallel.context.masks.pieces import Piece, hull
 from shardmesh.parallel.context.masks.spans import FAR, SUNK
+from shardmesh.parallel.context.ring.flex import FLEX
 from shardmesh.parallel.context.ring.kernels import CPU, CUDNN, EFFICIENT, FLASH, MATMULS, Kernel, Lengths
 
 # The most entries of a bias, or of the scores that matmuls make.
@@ -23,6 +24,8 @@ _MOST_ENTRIES = 1 << 25
 # From this many pairs, a plan of cuDNN's repays its making: if it will be used again, and if not.
 _LARGE, _HUGE = 1 << 22, 1 << 30
 _LEAST_BAND = 128
+# Fewer pairs do not repay compiling. Its table of blocks grows with the queries times the keys.
+_LEAST_FOR_FLEX, _MOST_FOR_FLEX = 1 << 19, (1 << 15, 1 << 17)
 
 
 class Call(NamedTuple):
@@ -42,6 +45,7 @@ class Chooser:
     fused: Kernel | None
     has_flash: bool
     has_cudnn: bool
+    has_flex: bool
     rows: int
     heads: range
     device: torch.device
@@ -54,7 +58,11 @@ class Chooser:
             cudnn, flash, efficient = private.usable_on_gpu(query, key, value, dropout)
             fused, flash = EFFICIENT if efficient else None, flash and query.shape[-1] % 8 == 0
             cudnn &= torch.cuda.get_device_capability(query.device) >= (9, 0) and not dropout
-        return Chooser(None if softcap is not None or dropout else fused, flash, cudnn, len(query), heads, query.device)
+        widths = query.shape[-1], value.shape[-1]
+        flex = query.is_cuda and softcap is not None and not dropout and query.itemsize < 8 and min(widths) >= 16
+        return Chooser(
+            None if softcap is not None or dropout else fused, flash, cudnn, flex, len(query), heads, query.device
+        )
 
     def calls(self, pieces: Iterable[Piece], mask: Mask) -> list[Call]:
         calls, for_flash = [], []
@@ -63,6 +71,8 @@ class Chooser:
                 calls += self._masked(piece, mask)
             elif self.has_cudnn and not piece.has_window and piece.area >= (_LARGE if mask.term is None else _HUGE):
                 calls += self._squared(piece, CUDNN)
+            elif self.has_flex and piece.area >= _LEAST_FOR_FLEX:
+                calls += (Call(FLEX, part, _window(_reaches(part))) for part in piece.in_blocks(*_MOST_FOR_FLEX))
             elif self.has_flash:
                 for_flash += piece.at_corners() if len(piece.queries) > len(piece.keys) else [piece]
             elif self.fused is None or piece.has_window:
@@ -112,8 +122,7 @@ def _documents(pieces: list[Piece]) -> Iterator[tuple[list[Piece], tuple[int | N
     run: list[Piece] = []
     reaches = [(0, False), (0, False)]
     for piece in pieces:
-        diagonal = piece.keys.stop - piece.queries.stop
-        own = [(diagonal - piece.low, piece.has_window), (piece.high - diagonal, piece.has_diagonal)]
+        own = _reaches(piece)
         shared = [_shared_reach(a, b) for a, b in zip(reaches, own, strict=True)]
         if run and (None in shared or not _is_next(run[-1], piece)):
             yield run, _window(reaches)
@@ -124,13 +133,18 @@ def _documents(pieces: list[Piece]) -> Iterator[tuple[list[Piece], tuple[int | N
         yield run, _window(reaches)
 
 
+def _reaches(piece: Piece) -> list[tuple[int, bool]]:
+    """Before and after the diagonal through its last pair: a distance, and if it is a limit or only the least to do."""
+    diagonal = piece.keys.stop - piece.queries.stop
+    return [(diagonal - piece.low, piece.has_window), (piece.high - diagonal, piece.has_diagonal)]
+
+
 def _is_next(before: Piece, piece: Piece) -> bool:
     ends, starts = (before.queries.stop, before.keys.stop), (piece.queries.start, piece.keys.start)
     return before.rows == piece.rows and ends == starts and all(len(x.queries) <= len(x.keys) for x in (before, piece))
 
 
 def _shared_reach(a: tuple[int, bool], b: tuple[int, bool]) -> tuple[int, bool] | None:
-    """Each is a distance, and whether it is a limit or only the least that will do."""
     most = max(a[0], b[0])
     return None if any(is_limit and reach < most for reach, is_limit in (a, b)) else (most, a[1] or b[1])
 

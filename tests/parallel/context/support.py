@@ -52,7 +52,7 @@ def mask_functions(rng, rows, queries, keys):
 
 
 def dense_mask(function, shape):
-    return function(*(torch.arange(size).view(-1, *[1] * (3 - dim)) for dim, size in enumerate(shape)))
+    return function(*(torch.arange(size).view(*[1] * dim, -1, *[1] * (3 - dim)) for dim, size in enumerate(shape)))
 
 
 def formula(query, key, value, mask=None, scale=None, softcap=None, sinks=None):

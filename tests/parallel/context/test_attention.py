@@ -104,6 +104,23 @@ def test_bf16_is_as_close_to_exact_as_one_device(mesh, monkeypatch, first):
         compare(mesh, seed, torch.bfloat16, longest=300 if mesh.device_type == "cuda" else 100)
 
 
+@on_mesh(cp=2, backends=["nccl"], timeout=600)
+def test_soft_capping_on_long_rows_is_fused(mesh, monkeypatch):
+    monkeypatch.setattr(calls, "_LEAST_FOR_FLEX", 1)
+    monkeypatch.setattr(calls, "MATMULS", None)
+    inputs = [seeded(1, heads, 1500, 64, seed=seed).bfloat16() for seed, heads in enumerate([4, 2, 2])]
+    weights, exact = seeded(1, 4, 1500, 64).bfloat16(), [x.double().requires_grad_() for x in inputs]
+    for window in (1500, 500):
+
+        def mask(b, h, q, k, window=window):
+            return (k <= q) & (q - k < window)
+
+        given = split(mesh, *inputs)
+        got = results(context_attention(*given, mask, softcap=2.0, method="ring"), given, weights)
+        want = results(formula(*exact, dense_mask(mask, (1, 1, 1500, 1500)), softcap=2.0), exact, weights)
+        assert max((a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)) < 2**-7
+
+
 def traffic(mesh, length=64, heads=(8, 4), **options):
     """The bytes of each kind of collective in a forward pass."""
     inputs = split(mesh, *(seeded(1, count, length, 8) for count in (heads[0], heads[1], heads[1])))
