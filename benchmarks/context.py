@@ -25,13 +25,13 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.llama import fill, flops_per_token
 from benchmarks.workload import LLAMA_8B
 from shardmesh import collectives
-from shardmesh.collectives import Group, Network
+from shardmesh.collectives import Group, Network, Work
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.parallel import MixedPrecisionPolicy, estimate, forward_backward, parallelize
 from shardmesh.parallel.training.meter import peak_teraflops
 
 RANKS = 8
-NO_WIRE = Network(within_node=1e18, between_nodes=1e18, latency=0)
+NETWORK = Network()
 Step = Callable[[], None]
 
 
@@ -56,8 +56,9 @@ def setup(layers: int, length: int, mesh: DeviceMesh, document: int = 0, **optio
 
 
 @contextmanager
-def one_rank(rank: int, network: Network) -> Iterator[DeviceMesh]:
-    collectives.init("dry", rank=rank, world_size=RANKS, network=network)
+def one_rank(rank: int) -> Iterator[DeviceMesh]:
+    collectives.init("dry", rank=rank, world_size=RANKS, network=NETWORK)
+    torch.cuda.reset_peak_memory_stats()
     try:
         yield init_device_mesh("cuda", (RANKS,), mesh_dim_names=("cp",))
     finally:
@@ -67,29 +68,36 @@ def one_rank(rank: int, network: Network) -> Iterator[DeviceMesh]:
 
 
 @contextmanager
-def receiving_noise() -> Iterator[None]:
-    """The `dry` back end receives zeros, which a GPU multiplies faster than real numbers."""
-    usual, noise = Group.send_recv, torch.randn(1 << 27, device="cuda", dtype=torch.bfloat16)
+def watching_the_ring() -> Iterator[list[tuple[Any, Any]]]:
+    """Gives a pair of events around each wait of the compute stream for the ring.
 
-    def send_recv(group: Group, sends: Any, receives: Any, async_op: bool) -> Any:
-        with mock.patch.object(torch.Tensor, "zero_", lambda x: x):
-            work = usual(group, sends, receives, async_op)
+    What arrives is noise. The `dry` back end would give zeros, which a GPU multiplies faster than real numbers.
+    """
+    usual, noise, waits = Group.send_recv, torch.randn(1 << 27, device="cuda", dtype=torch.bfloat16), []
+
+    def wait(work: Work) -> None:
+        waits.append(events := (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+        events[0].record(), work.wait(), events[1].record()
+
+    def send_recv(group: Group, sends: Any, receives: Any, async_op: bool) -> Work:
         for x, _ in receives:
             x.view(-1).copy_(noise[: x.numel()]) if x.ndim == 4 else x.fill_(12)  # A log-sum-exp has no features.
-        return work
+        with mock.patch.object(torch.Tensor, "zero_", lambda x: x):
+            work = usual(group, sends, receives, async_op)
+        return Work(partial(wait, work), work.is_completed)
 
     with mock.patch.object(Group, "send_recv", send_recv):
-        yield
+        yield waits
 
 
-def timed(rank: int, network: Network, layers: int, args: argparse.Namespace, **options: Any) -> dict[str, float]:
-    """`wire` is how long the busier direction of the rank's link carries the ring's messages."""
-    torch.cuda.reset_peak_memory_stats()
-    with one_rank(rank, network) as mesh, receiving_noise():
-        model, step = setup(layers, args.tokens, mesh, **options)
+def timed(rank: int, layers: int, args: argparse.Namespace, **options: Any) -> dict[str, float]:
+    """`wire` is how long the busier direction of the rank's link carries the ring's messages, in the last step."""
+    with one_rank(rank) as mesh, watching_the_ring() as waits:
+        model, step = setup(layers, args.tokens, mesh, compile=args.compile, **options)
         seconds = []
         for _ in range(args.repeats + 1):
             records: list[collectives.Record] = []
+            waits.clear()
             start = time.perf_counter()
             with collectives.observe(records.append):
                 step()
@@ -97,10 +105,14 @@ def timed(rank: int, network: Network, layers: int, args: argparse.Namespace, **
             seconds.append(time.perf_counter() - start)
         flops, took = flops_per_token(model, args.tokens) * args.tokens / RANKS, statistics.median(seconds[1:])
         del model, step
-    ways = [[record.nbytes for record in records if record.kind == kind] for kind in ("send", "recv")]
-    wire = max(sum(sizes) / network.within_node + len(sizes) * network.latency for sizes in ways)
-    utilization = flops / took / 1e12 / (peak_teraflops(torch.cuda.get_device_name()) or 1)
-    return {"ms": 1e3 * took, "MFU %": 100 * utilization, "wire ms": 1e3 * wire, "GiB": peak()}
+    row = {"ms": 1e3 * took, "GiB": peak()}
+    if "document" not in options and (most := peak_teraflops(torch.cuda.get_device_name())):
+        row["% MFU"] = flops / took / most / 1e10
+    if options.get("attention") == "ring":
+        ways = [[record.nbytes for record in records if record.kind == kind] for kind in ("send", "recv")]
+        row["ms of wire"] = 1e3 * max(sum(way) / NETWORK.within_node + len(way) * NETWORK.latency for way in ways)
+        row["% hidden"] = 100 - 100 * sum(start.elapsed_time(end) for start, end in waits) / row["ms of wire"]
+    return row
 
 
 def peak() -> float:
@@ -108,14 +120,11 @@ def peak() -> float:
 
 
 def speed(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    options = {"compile": args.compile}
-    yield f"{args.layers} layers, auto", timed(0, Network(), args.layers, args, recompute="auto", **options)
-    few = partial(timed, layers=args.few, args=args, **options)
-    yield f"{args.few} layers, all_to_all", few(0, Network(), attention="all_to_all")
-    yield f"{args.few} layers, documents of 1,000", few(1, Network(), document=1000)
+    run = partial(timed, layers=args.layers, args=args, recompute=args.recompute)
+    yield "auto (all-to-all)", run(0)
     for rank in (0, RANKS - 1):
-        yield f"{args.few} layers, ring, rank {rank}", few(rank, Network(), attention="ring")
-        yield f"{args.few} layers, ring, rank {rank}, no wire", few(rank, NO_WIRE, attention="ring")
+        yield f"ring, rank {rank}", run(rank, attention="ring")
+    yield "documents of 1,000 tokens", run(1, document=1000)
 
 
 def memory(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
@@ -123,8 +132,7 @@ def memory(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
         job = partial(setup, layers, args.longest, recompute="full")
         row = {"modelled GiB": estimate(job, {"cp": RANKS})[0].peak / 2**30}
         if layers < 32 and torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-            with one_rank(0, Network()) as mesh:
+            with one_rank(0) as mesh:
                 _, step = job(mesh)
                 step(), step()
                 del _, step
@@ -135,8 +143,9 @@ def memory(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=["speed", "memory"], help="default: both")
-    for name, default in (("layers", 32), ("few", 4), ("tokens", 1 << 17), ("longest", 1 << 20), ("repeats", 3)):
+    for name, default in (("layers", 32), ("tokens", 1 << 17), ("longest", 1 << 20), ("repeats", 3)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--recompute", default="selective", help="for speed; default: selective")
     parser.add_argument("--compile", action="store_true", help="compile the blocks, for speed")
     parser.add_argument("--out", type=Path, help="a folder for context.json")
     args = parser.parse_args(argv)
@@ -146,7 +155,7 @@ def main(argv: list[str] | None = None) -> None:
     for part in (speed, memory) if torch.cuda.is_available() else (memory,):
         for name, row in part(args) if args.part in (None, part.__name__) else ():
             rows[name] = row
-            print(f"{name:<36}", *(f"{value:9.2f} {unit}" for unit, value in row.items()), flush=True)
+            print(f"{name:<26}", *(f"{value:9.2f} {unit}" for unit, value in row.items()), flush=True)
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "context.json").write_text(json.dumps(rows, indent=1))

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _FACTS = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested is_sparse _base"
-_QUESTIONS = (
-    "size dim ndimension numel nelement element_size is_floating_point is_complex is_inference __len__ __hash__"
-)
+_QUESTIONS = """size dim ndimension numel nelement element_size is_floating_point is_complex is_inference get_device
+    __len__ __hash__"""
 NEED_NO_VALUES = {getattr(Tensor, name).__get__ for name in _FACTS.split()}
 NEED_NO_VALUES |= {getattr(Tensor, name) for name in _QUESTIONS.split()} | {torch.is_floating_point, torch.numel}
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
+
+import torch
 
 from shardmesh.dtensor.propagation.notation import Meta, Rule, factors, terms
 from shardmesh.dtensor.propagation.piece import Piece
@@ -31,7 +34,10 @@ def convolution(*, weight: Meta, transposed: bool, groups: int) -> Rule:
 @rule(aten.convolution_backward)
 def convolution_backward(*, weight: Meta, transposed: bool, groups: int) -> Rule:
     def local(piece: Piece, grad: Any) -> Any:
-        return piece.call(groups=piece.size("g"), bias_sizes=[grad.shape[1]])
+        # In torch 2.13, oneDNN corrupts the heap for a lone channel whose kernel is longer than its input.
+        is_lone = grad.is_cpu and groups > 1 and grad.shape[1] == 1
+        with torch.backends.mkldnn.flags(False, None, None, None) if is_lone else nullcontext():
+            return piece.call(groups=piece.size("g"), bias_sizes=[grad.shape[1]])
 
     text = terms([_OUTPUT, _INPUT, "weight"], [_INPUT, "weight", _BIAS])
     return _rule(text, weight, transposed, groups, summed="batch outs", local=local)

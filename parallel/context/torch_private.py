@@ -20,8 +20,8 @@ def usable_on_gpu(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> 
     """Whether torch would let cuDNN, flash and memory-efficient attention take such tensors, and differentiate."""
     cuda = torch.backends.cuda
     with torch.enable_grad():
-        inputs = [x.new_empty(1, 1, 128, x.shape[-1]).requires_grad_() for x in (query, key, value)]
-        call = cuda.SDPAParams(*inputs, None, dropout, False, False)  # type: ignore[call-arg]
+        query, key, value = (x.new_empty(1, 1, 128, x.shape[-1]).requires_grad_() for x in (query, key, value))
+        call = cuda.SDPAParams(query, key, value, None, dropout, False, False)
         return (
             cuda.can_use_cudnn_attention(call),
             cuda.can_use_flash_attention(call),

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of, wrap
+from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.compiling import CompiledForward
 from shardmesh.parallel.modes import OuterMode
@@ -52,6 +53,10 @@ class BlockForward(RowsForward):
         return super().__getstate__() | {"_compiled": None}
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Code that calls `block.forward(x)` has not had the weights gathered.
+        is_skipping_call = not (self.module._fsdp_unit.users or in_backward())  # type: ignore[union-attr]
+        if is_skipping_call and scope.program is self.program and self.program.pipeline is None:
+            return self.module._fsdp_run(self, args, kwargs)  # type: ignore[operator]
         with private.without_function_modes(OuterMode):
             return super()._call(args, kwargs)
 

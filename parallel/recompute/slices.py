@@ -1,4 +1,4 @@
-"""Runs a block's feed-forward layers on a slice of the positions at a time, so that their wide tensors are never whole."""
+"""Runs a block's feed-forward layers on a slice of the positions at a time, so that no wide tensor is whole."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ class RowsForward:
             return model._fsdp_run(lambda *args, **kwargs: self._enter_model(args, kwargs), args, kwargs)  # type: ignore[operator]
         if program.pipeline is None:
             args, kwargs = computed((args, kwargs))
-        if (program.is_compiled or program.pipeline) and self._would_make_a_cache(args, kwargs):
+        if (program.is_compiled or program.pipeline or program.axes.context) and self._would_make_a_cache(args, kwargs):
             kwargs = kwargs | {"use_cache": False}
         is_own = batches.is_own_batch(program, (args, kwargs))
         if not in_backward():
@@ -151,13 +151,18 @@ class RowsForward:
             )
 
     def _would_make_a_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """In training and unasked, as transformers does. A block that is given one cannot run compiled, or alone."""
+        """In training and unasked, as transformers does. A block that is given one cannot run compiled, or alone.
+
+        With positions and no mask it has to stay: only without it would transformers take the rows for packed ones.
+        """
         is_default = getattr(getattr(self.module, "config", None), "use_cache", False)
         if not (is_default and self.module.training and torch.is_grad_enabled()) or has_cache(args, kwargs):
             return False
-        unfilled = list(inspect.signature(self.__wrapped__).parameters.values())[len(args) :]
+        parameters = inspect.signature(self.__wrapped__).parameters
+        unfilled, given = list(parameters.values())[len(args) :], dict(zip(parameters, args, strict=False)) | kwargs
         takes_it = any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in unfilled)
-        return takes_it and kwargs.get("use_cache") is None
+        may_be_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
+        return takes_it and given.get("use_cache") is None and not may_be_packed
 
     def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_outer:

@@ -62,16 +62,17 @@ def _along_context(tensors: Sequence[Tensor], cuts: list[Shard | None], ranks: i
 def _with_positions(tensors: Sequence[Tensor], cuts: list[Shard | None], first: Rows, count: int) -> Iterator[Guess]:
     """Rotary tables have positions too. A mask has them twice, and stays whole."""
 
-    def find(x: Tensor, cut: Shard | None, dims: Sequence[int]) -> Rows | None:
+    def find(x: Tensor, cut: Shard | None, dims: Sequence[int], of_masks: Sequence[int]) -> Rows | None:
         if cut and x.shape[cut.dim] == count * cut.groups and (cut.dim > 0) == (first.dim > 0):
             return Rows(cut.dim, cut.groups)
-        is_mask = x.ndim > 1 and x.shape[-1] == count and x.shape[-2] in (1, count) and x.ndim != 3
+        is_mask = x.ndim in of_masks and x.shape[-1] == count and x.shape[-2] in (1, count)
         fitting = (dim % x.ndim for dim in dims if -x.ndim <= dim < x.ndim and x.shape[dim] == count)
-        return None if is_mask and -1 not in dims else next(map(Rows, fitting), None)
+        return None if is_mask else next(map(Rows, fitting), None)
 
-    seen = set()
-    for dims in ((first.dim, -2), (-2, first.dim), (first.dim, -2, -1, 0), ()):
-        rows = (first, *(find(x, cut, dims) for x, cut in zip(tensors[1:], cuts[1:], strict=True)))
+    seen, anywhere = set(), (first.dim, -2, -1, 0)
+    # The dims to look at, and how many dims a mask has.
+    for way in ((anywhere, (4,)), ((-2, first.dim), (2, 3, 4)), (anywhere[:2], (2, 4)), (anywhere, ()), ((), ())):
+        rows = (first, *(find(x, cut, *way) for x, cut in zip(tensors[1:], cuts[1:], strict=True)))
         # Another sequence, such as an encoder's, would have to be gathered.
         gathers = any(cut and not its and x.requires_grad for x, cut, its in zip(tensors, cuts, rows, strict=True))
         if not gathers and rows not in seen:

@@ -49,8 +49,8 @@ class LazyMask(Tensor):
     _result: Tensor | None = None
 
     @staticmethod
-    def of(term: Any, shape: tuple[int, ...], like: Tensor) -> LazyMask:
-        mask = make_wrapper(LazyMask, shape, dtype=like.dtype, device=like.device)
+    def of(term: Any, shape: tuple[int, ...], like: Tensor, stride: tuple[int, ...] | None = None) -> LazyMask:
+        mask = make_wrapper(LazyMask, shape, stride, dtype=like.dtype, device=like.device)
         mask.term, mask.notes = term, {}
         return mask
 
@@ -97,7 +97,7 @@ def is_lazy(x: Any) -> bool:
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func in NEED_NO_VALUES:
+    if func in NEED_NO_VALUES or func in (Tensor.stride, Tensor.is_contiguous):
         with private.without_subclass_functions():
             is_asked_of_values = func is not Tensor.__hash__ and getattr(args[0], "_result", None) is not None
             return func(args[0]._result if is_asked_of_values else args[0], *args[1:], **kwargs)
@@ -176,7 +176,7 @@ def _cast(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     after = func(before, *map(_sample, args[1:]), **{name: _sample(x) for name, x in kwargs.items()})
     if after.device != before.device:
         return None
-    if func.__name__ == "detach" or (after is before and (func.__name__ != "contiguous" or mask._viewed is None)):
+    if func.__name__ == "detach" or (after is before and (func.__name__ != "contiguous" or mask.is_contiguous())):
         return mask
     return LazyMask.of(Term(Tensor.to, (mask.term, after.dtype), {}), mask.shape, after)
 
@@ -191,12 +191,13 @@ def _view(func: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tenso
     def view(x: Tensor) -> Tensor:
         return func(x, *args, **kwargs)
 
-    shape = view(torch.empty(mask.shape, device="meta")).shape
+    shape = (on_meta := view(torch.empty_strided(mask.shape, mask.stride(), device="meta"))).shape
     if func in _RESHAPES and [size for size in shape if size != 1] != [size for size in mask.shape if size != 1]:
         return None
     if len(shape) < 2 or 0 in shape:
         return None
-    result = LazyMask.of(with_leaves(lambda x: unexpanded(view(x.expand(mask.shape))), mask.term), shape, mask)
+    term = with_leaves(lambda x: unexpanded(view(x.expand(mask.shape))), mask.term)
+    result = LazyMask.of(term, shape, mask, on_meta.stride())
     result._viewed = mask, view
     return result
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _read(term: Any, shape: tuple[int, ...]) -> Spans:
     step, found = max(_ENTRIES_AT_ONCE // (rows * heads * shape[3]), 1), []
     for first in range(0, queries, step):
         index = (*_ALL[:2], slice(first, first + step), _ALL[3])
-        block = evaluated(with_leaves(lambda x, index=index: block_of(x, index), term))
+        block = evaluated(with_leaves(partial(block_of, index=index), term))
         found.append(_of_block(block.expand(-1, -1, -1, shape[3])))
     start, stop, is_plain, floor = (torch.cat(parts, 2) for parts in zip(*found, strict=True))
     return Spans(start, stop, is_plain, floor if floor.any() else None)
@@ -108,7 +109,8 @@ def _as_choice(term: Term) -> tuple[Term, Any, Any]:
     values = evaluated(term, {key: torch.tensor([True, False], device=device).view(1, 1, 1, 2)})
     if values.numel() != 2:
         raise _Irregular
-    return condition, *values.flatten().tolist()
+    if_true, if_false = values.flatten().tolist()
+    return condition, if_true, if_false
 
 
 def _conditions(value: Any) -> Iterator[Term]:

@@ -65,7 +65,8 @@ class Chooser:
         )
 
     def calls(self, pieces: Iterable[Piece], mask: Mask) -> list[Call]:
-        calls, for_flash = [], []
+        calls: list[Call] = []
+        for_flash: list[Piece] = []
         for piece in pieces:
             if piece.is_masked:
                 calls += self._masked(piece, mask)

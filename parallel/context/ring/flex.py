@@ -1,4 +1,4 @@
-"""Soft-capped attention on a GPU. Of torch's fused kernels only FlexAttention's does it, and it is compiled on first use."""
+"""Soft-capped attention on a GPU. Of the fused kernels only FlexAttention does it, which is compiled on first use."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _compiled(scale: float, softcap: float) -> Callable[..., Any]:
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return softcap * (score / softcap).tanh()
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, blocks: Any) -> tuple[Tensor, Tensor]:
+    def attention(query: Tensor, key: Tensor, value: Tensor, blocks: Any) -> tuple[Tensor, Any]:
         options: Any = {"FORCE_USE_FLEX_ATTENTION": True}
         wanted = AuxRequest(lse=True)
         out, more = flex_attention(

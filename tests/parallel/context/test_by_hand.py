@@ -28,6 +28,12 @@ def across_features(x):
     return F.scaled_dot_product_attention(*[x.unflatten(-1, (4, -1))] * 3).flatten(2)
 
 
+def by_head_convolution(x):
+    heads = x.unflatten(-1, (4, -1)).transpose(1, 2)
+    kernel = heads.mean() * torch.linspace(0, 1, 4 * 65).view(4, 1, 65, 1)
+    return F.conv2d(heads, kernel, padding=(32, 0), groups=4).transpose(1, 2).flatten(2)
+
+
 def by_softmax(x):
     hidden = ~torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
     return (x @ x.transpose(1, 2)).masked_fill(hidden, -torch.inf).softmax(-1) @ x
@@ -49,6 +55,7 @@ MIXERS = {
     "softmax": (lambda x, mask: by_softmax(x), False),
     "shift": (lambda x, mask: F.pad(x, (0, 0, 1, -1)), False),
     "linear attention": (lambda x, mask: (x[..., None] * x[..., None, :]).cumsum(1).mean(-1), False),
+    "long kernel": (lambda x, mask: by_head_convolution(x), False),
     "pooling": (lambda x, mask: F.avg_pool1d(x.transpose(1, 2), 3, 1, 1).transpose(1, 2) + x.mean(1, True), False),
 }
 
@@ -73,7 +80,7 @@ class Model(nn.Module):
         documents = (input_ids == 3).cumsum(1)
         mask = (documents[:, :, None] == documents[:, None]) & (places <= places[:, None])
         for block in self.blocks:
-            x = block(x, mask[:, None]) if self.takes_mask else block(x)
+            x = block.forward(x, mask[:, None]) if self.takes_mask else block(x)
         return F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
@@ -133,7 +140,7 @@ class Wide(nn.Module):
 @pytest.mark.parametrize("axes", [{"cp": 4}, {"cp": 2, "tp": 2}, long({"dp": 4})], ids=str)
 @on_mesh(cp=4)
 def test_feed_forward_layers_run_in_slices(mesh, axes):
-    batch, options = text(1, 1023), {"recompute": "full", "slice_positions": 64}
+    batch, options = text(axes.get("dp", 1), 1023), {"recompute": "full", "slice_positions": 64}
     model = trained(regrouped(mesh, **axes), Model(Wide, takes_mask=False), text(), batch, **options)
     sizes = []
     model.blocks[0].mlp[1].forward = lambda x: (x.is_meta or sizes.append(x.shape[:-1].numel()), F.gelu(x))[1]

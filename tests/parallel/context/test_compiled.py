@@ -5,6 +5,7 @@ import torch
 
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.parallel import forward_backward
+from shardmesh.parallel.context.masks.lazy import LazyMask
 from tests.harness import long, on_mesh
 from tests.parallel.context.support import causal, tokens, trained
 from tests.parallel.matmul.support import Decoder, relative_errors
@@ -24,7 +25,8 @@ def compilations(module):
     ids=["dp-slices", "tp-selective"],
 )
 @on_mesh(cp=4, backends=(long("gloo"), "nccl"), timeout=600)
-def test_compiled_blocks_share_their_code_at_all_lengths(mesh, axes, options):
+def test_compiled_blocks_share_their_code_at_all_lengths(mesh, axes, options, monkeypatch):
+    monkeypatch.setattr(LazyMask, "dense", None)
     torch.compiler.reset()
     reference = causal("mistral", sliding_window=7, num_hidden_layers=4)
     batches = [tokens(4, length, "packed") for length in (36, 44, 52)]

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from shardmesh import collectives
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel import MixedPrecisionPolicy, PlanError, forward_backward, gathered, parallelize, plan_of
+from shardmesh.parallel.context.masks.lazy import LazyMask
 from tests.harness import long, on_mesh
 from tests.parallel.auto import families
 from tests.parallel.context.support import causal, tokens, trained
@@ -20,7 +21,7 @@ LINEAR |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
 MODELS = {
     "llama": {},
     "mistral": WINDOW,
-    "gemma2": WINDOW | {"attn_logit_softcapping": 0.02, "query_pre_attn_scalar": 1},
+    "gemma2": WINDOW | {"attn_logit_softcapping": 0.02, "query_pre_attn_scalar": 1, "attn_implementation": "eager"},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
     "mamba2": MAMBA,
@@ -114,17 +115,28 @@ def test_bidirectional_and_cross_attention_and_position_biases(mesh, family):
     ids=str,
 )
 @on_mesh(cp=4)
-def test_it_composes(mesh, kind, axes, options):
+def test_it_composes(mesh, kind, axes, options, monkeypatch):
+    if kind != "mamba2":
+        monkeypatch.setattr(LazyMask, "dense", None)
     batches = tokens(3, 23, "left"), tokens(2, 16, "packed"), tokens(1, 26)
     trained(regrouped(mesh, **axes), model_of(kind), *batches, **options)
+
+
+@pytest.mark.parametrize("axis", ["cp", "pp"])
+@on_mesh(cp=2)
+def test_a_default_cache_is_dropped_only_where_it_changes_no_number(mesh, axis):
+    model = trained(
+        regrouped(mesh, **{axis: 2}), model_of("mistral", use_cache=True), tokens(1, 20, "packed"), tokens()
+    )
+    assert model(**tokens()).past_key_values is None
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("axes", [{"dp": 2, "cp": 2, "tp": 2}, {"pp": 2, "cp": 2, "tp": 2}], ids=str)
 @on_mesh(cp=8)
 def test_three_axes(mesh, axes):
-    reference = model_of("mistral", use_cache="pp" not in axes)
-    trained(regrouped(mesh, **axes), reference, tokens(3, 23, "left"), tokens(2, 16), tokens(1, 26))
+    reference = model_of("mistral", use_cache=True)
+    trained(regrouped(mesh, **axes), reference, tokens(3, 23, "left"), tokens(2, 16, "packed"), tokens(1, 26))
 
 
 @pytest.mark.parametrize("schedule", ["interleaved", long("1f1b")])
