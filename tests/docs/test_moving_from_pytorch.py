@@ -53,12 +53,16 @@ def public_names(module):
     return getattr(module, "__all__", everything)
 
 
+def ours_for(module, name):
+    return importlib.import_module("shardmesh.parallel" if name == "context_parallel" else OURS_FOR[module])
+
+
 def counterparts():
     """Each name that both stacks have, with PyTorch's value and ours."""
     for name, module in MODULES.items():
-        ours = importlib.import_module(OURS_FOR[name])
-        for shared in sorted(set(public_names(module)) & set(ours.__all__)):
-            yield shared, getattr(module, shared), getattr(ours, shared)
+        for shared in sorted(public_names(module)):
+            if shared in (ours := ours_for(name, shared)).__all__:
+                yield shared, getattr(module, shared), getattr(ours, shared)
 
 
 def arguments(function):
@@ -77,7 +81,7 @@ def test_the_page_lists_exactly_the_names_that_are_missing():
         name
         for theirs, module in MODULES.items()
         for name in public_names(module)
-        if name not in importlib.import_module(OURS_FOR[theirs]).__all__
+        if name not in ours_for(theirs, name).__all__
     }
     by_kind = re.compile("|".join([OF_THE_FIRST_FSDP, OF_THE_FORMAT, TYPES]))
     assert {name for name in lacking - MISSING if not by_kind.fullmatch(name)} == set()
