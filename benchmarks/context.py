@@ -93,7 +93,7 @@ def watching_the_ring() -> Iterator[list[tuple[Any, Any]]]:
 def timed(rank: int, layers: int, args: argparse.Namespace, **options: Any) -> dict[str, float]:
     """`wire` is how long the busier direction of the rank's link carries the ring's messages, in the last step."""
     with one_rank(rank) as mesh, watching_the_ring() as waits:
-        model, step = setup(layers, args.tokens, mesh, compile=args.compile, **options)
+        model, step = setup(layers, args.tokens, mesh, **options)
         seconds = []
         for _ in range(args.repeats + 1):
             records: list[collectives.Record] = []
@@ -120,7 +120,8 @@ def peak() -> float:
 
 
 def speed(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    run = partial(timed, layers=args.layers, args=args, recompute=args.recompute)
+    options = {"recompute": "selective", "keep_matmuls": args.keep, "compile": not args.eager}
+    run = partial(timed, layers=args.layers, args=args, **options)
     yield "auto (all-to-all)", run(0)
     for rank in (0, RANKS - 1):
         yield f"ring, rank {rank}", run(rank, attention="ring")
@@ -145,8 +146,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("part", nargs="?", choices=["speed", "memory"], help="default: both")
     for name, default in (("layers", 32), ("tokens", 1 << 17), ("longest", 1 << 20), ("repeats", 3)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--recompute", default="selective", help="for speed; default: selective")
-    parser.add_argument("--compile", action="store_true", help="compile the blocks, for speed")
+    parser.add_argument("--keep", type=int, default=4, help="keep_matmuls, for speed; default: 4")
+    parser.add_argument("--eager", action="store_true", help="do not compile the blocks, for speed")
     parser.add_argument("--out", type=Path, help="a folder for context.json")
     args = parser.parse_args(argv)
     if args.part == "speed" and not torch.cuda.is_available():

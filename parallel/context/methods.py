@@ -17,6 +17,7 @@ from shardmesh.parallel.context.masks.lazy import dense
 from shardmesh.parallel.context.masks.mask import Mask
 from shardmesh.parallel.context.ring.attention import Job, RingAttention
 from shardmesh.parallel.context.ring.calls import Chooser
+from shardmesh.parallel.fsdp.communication.streams import is_capturing
 
 METHODS = ("auto", "all_to_all", "ring")
 _neighbours: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
@@ -46,6 +47,8 @@ def attend(call: Attention, split: Split) -> Tensor:
 
     Forward and backward: four all-to-alls among the ranks that share out the heads, and the ring between such teams.
     """
+    if is_capturing(call.query.device):
+        raise RuntimeError("attention over split positions plans on the host, so call the step without capture")
     call = call.autocast()
     shape = (*call.query.shape[:2], sum(split.queries), sum(split.keys))
     require_fitting_mask(call.mask, shape)

@@ -41,21 +41,20 @@ def guesses(tensors: Sequence[Tensor], axes: Axes, is_block: bool) -> Iterator[G
 
 
 def _along_context(tensors: Sequence[Tensor], cuts: list[Shard | None], ranks: int, is_block: bool) -> Iterator[Guess]:
-    """The positions of the first tensor, or of a block's later one. If none fits, rows that divide evenly will do."""
-    if not tensors or not tensors[0].ndim:
+    """The first tensor's positions: where it is split now, or its second or first dim. Else rows that divide evenly."""
+    if not tensors:
         return
     first, cut = tensors[0], cuts[0]
-    # A tensor of floats ends in features. A table such as that of positions is kept whole: it is cut by its reader.
-    dims = range(first.ndim - first.is_floating_point())
-    likely = [dim for dim in ([cut.dim] if cut and (cut.dim or len(dims) < 2) else []) + [1, 0] if dim in dims]
-    for dim in dict.fromkeys(likely):
-        count, groups = first.shape[dim], cut.groups if cut and cut.dim == dim and len(dims) < 2 else 1
-        is_worth_it = count >= ranks and (
-            dim == likely[0] or count % ranks == 0 or (is_block and count > first.shape[1])
-        )
-        if is_worth_it:
+    dims = range(first.ndim - first.is_floating_point())  # A tensor of floats ends in features.
+    is_flat = len(dims) == 1
+    now = [cut.dim] if cut and (cut.dim or is_flat) else []
+    likely = list(dict.fromkeys(dim for dim in (*now, 1, 0) if dim in dims))
+    for dim in likely:
+        count, groups = first.shape[dim], cut.groups if cut and cut.dim == dim and is_flat else 1
+        is_even, comes_first = count % ranks == 0, is_block and count > first.shape[likely[0]]
+        if count >= ranks and (dim == likely[0] or is_even or comes_first):
             yield from _with_positions(tensors, cuts, Rows(dim, groups), count // groups)
-        if is_worth_it and dim == 0 and len(dims) > 1 and count % ranks == 0:
+        if count >= ranks and dim == 0 and is_even and not is_flat:
             yield from _completions(tensors, count, [Rows(0), *[None] * (len(tensors) - 1)])
 
 

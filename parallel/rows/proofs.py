@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +49,7 @@ class Proofs:
             if isinstance(proof, Proof) and (fewest or not proof.attends):
                 return guess, proof
             reason = proof if isinstance(proof, str) else "it attends over so few positions that a rank has none"
-            reasons.append(reason.replace("row", "position") if guess.are_positions else reason)
+            reasons.append(re.sub(r"\brow(?=s?\b)", "position", reason) if guess.are_positions else reason)
         return None, next(iter(reasons), NO_POSITIONS if axes.splits_positions else NO_ROWS)
 
     def _by_token(self, guess: Guess, contents: Contents, arguments: Arguments) -> Proof | None:

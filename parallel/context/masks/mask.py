@@ -13,7 +13,7 @@ from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.parallel.context.masks.lazy import LazyMask, dense, is_lazy
 from shardmesh.parallel.context.masks.pieces import Piece, pieces_of
 from shardmesh.parallel.context.masks.spans import spans_of
-from shardmesh.parallel.context.masks.terms import block_of, evaluated, leaves, with_leaves
+from shardmesh.parallel.context.masks.terms import block_of, evaluated, with_leaves
 
 
 @dataclass(eq=False)
@@ -72,12 +72,12 @@ def _unmasked(queries: int, keys: int, is_causal: bool) -> Mask:
 
 @torch.no_grad()
 def _analysed(term: Any, shape: tuple[int, ...], dtype: torch.dtype, is_learned: bool) -> Mask:
-    if not all(map(has_values, leaves(term))) and not (isinstance(term, tuple) and next(leaves(term)).is_cpu):
+    if isinstance(term, Tensor) and not has_values(term):  # As in an estimate, which computes only small tensors.
         return Mask([Piece.rectangle(None, range(shape[2]), range(shape[3]), is_masked=True)], term, None, is_learned)
     spans = spans_of(term, shape, dtype)
     start, stop, is_plain = torch.broadcast_tensors(spans.start, spans.stop, spans.is_plain)
     is_empty = start >= stop
     first, last = start.masked_fill(is_empty, shape[3]).amin(1), stop.masked_fill(is_empty, 0).amax(1)
     is_plain = (is_plain & (start == first[:, None]) & (stop == last[:, None])).all(1) & (not is_learned)
-    by_row = torch.stack([first, last, is_plain])[..., 0].expand(-1, -1, shape[2]).cpu().numpy()
-    return Mask(pieces_of(by_row[0], by_row[1], by_row[2] != 0), term, spans.floor, is_learned)
+    first, last, is_plain = (x[..., 0].cpu().expand(-1, shape[2]) for x in (first, last, is_plain))
+    return Mask(pieces_of(first.numpy(), last.numpy(), is_plain.numpy()), term, spans.floor, is_learned)
