@@ -46,7 +46,7 @@ def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 def has_saved_tensor_hooks() -> bool:
     """In a backward pass, non-reentrant checkpointing recomputes under such hooks, and the reentrant kind does not."""
-    return saving_hooks() is not None
+    return _saving_hooks() is not None
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -67,6 +67,11 @@ def compiles_backward() -> bool:
 def is_compiled_autograd() -> bool:
     """Whether the backward pass now running is a compiled one, which must be handed every gradient."""
     return getattr(sys.modules.get(_COMPILED_AUTOGRAD), "in_compiled_autograd_region", False)
+
+
+def is_in_custom_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -269,21 +274,20 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def saving_hooks() -> Any:
-    """The innermost hooks on saved tensors."""
+def _saving_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def is_checkpointing() -> bool:
     """Whether the forward of one of torch's non-reentrant checkpoints is running."""
-    return (hooks := saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return (hooks := _saving_hooks()) is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 @contextmanager
 def _without_saving_hooks(is_unwanted: Callable[[], bool]) -> Iterator[None]:
     with ExitStack() as stack:
-        while saving_hooks() is not None and is_unwanted():
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *saving_hooks())
+        while _saving_hooks() is not None and is_unwanted():
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *_saving_hooks())
             torch._C._autograd._pop_saved_tensors_default_hooks()
         yield
 
@@ -298,7 +302,7 @@ class ThreadState:
 
     def __init__(self) -> None:
         self._functions, self._dispatches = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-        self._hooks = saving_hooks()
+        self._hooks = _saving_hooks()
         self._casts = {
             kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")
         }
@@ -311,7 +315,7 @@ class ThreadState:
                 stack.enter_context(torch.overrides._pop_mode_temporarily())
             while torch._C._len_torch_dispatch_stack() > self._dispatches:
                 stack.enter_context(torch.utils._python_dispatch._pop_mode_temporarily())
-            stack.enter_context(_without_saving_hooks(lambda: saving_hooks() != self._hooks))
+            stack.enter_context(_without_saving_hooks(lambda: _saving_hooks() != self._hooks))
             stack.callback(ThreadState()._set_autocast)
             self._set_autocast()
             yield

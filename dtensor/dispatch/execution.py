@@ -205,7 +205,8 @@ def _wrapped(result: Any, outputs: Iterator[Output | None]) -> Any:
 def admit_plain(form: Form, slots: Sequence[Slot], given: Sequence[Any], mesh: DeviceMesh) -> None:
     for slot in slots:
         keep_gradient_plain(slot.read(given))
-    # One that is written may hold anything so far, and stays each rank's own.
-    read = [slot.read(given) for slot in slots if not slot.is_written]
+    # One that is written may hold anything so far, and stays each rank's own. So may one that is multiplied by zero.
+    ignores_first = form.schema.name in ("addmm", "baddbmm") and form.named(given).get("beta") == 0
+    read = [slot.read(given) for slot in slots if not (slot.is_written or (ignores_first and slot.position == 0))]
     if read and mesh.size() > 1:
         check_replicated(form.schema.op, read, mesh)

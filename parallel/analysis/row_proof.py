@@ -41,13 +41,13 @@ class Proof:
         outputs: One for each of the `Contents.places` in the call's arguments and result afterwards.
         written: The places of the arguments that it changes in place.
         draws: Whether it draws random numbers.
-        attends: Whether it calls attention across its rows, which are then positions.
+        attends: How often it calls attention across its rows, which are then positions.
     """
 
     outputs: tuple[Output, ...]
     written: frozenset[int]
     draws: bool
-    attends: bool
+    attends: int
 
 
 def prove(question: Question) -> Proof | str:
@@ -102,7 +102,7 @@ def _proof(rows: dict[Value, Rows], two: Run) -> Proof:
     outputs = tuple(Output(_returned(rows.get(value)), order) for value, order in two.outputs)
     written = {base for op in ops if op.written for base in (op.written, *bases_of(op.written))}
     places = frozenset(at for at, value in enumerate(two.inputs) if value in written)
-    return Proof(outputs, places, any(op.is_random for op in ops), bool(_attention_in(two)))
+    return Proof(outputs, places, any(op.is_random for op in ops), len(_attention_in(two)))
 
 
 def _needed(run: Run) -> set[Op]:

@@ -44,8 +44,11 @@ def context_parallel(
     if not forgotten <= set(map(id, buffers)):
         raise ValueError("no_restore_buffers has a tensor that is not in buffers")
     for at, (x, dim) in enumerate(zip(buffers, dims, strict=True)):
-        if x.shape[dim] % group.size:
-            raise ValueError(f"buffer {at} has {x.shape[dim]} positions; pad it to a multiple of {group.size}")
+        # Code takes a single position for a step of generation, and drops the causal mask.
+        if x.shape[dim] % group.size or x.shape[dim] == group.size > 1:
+            raise ValueError(f"buffer {at} has {x.shape[dim]} positions; pad it to a larger multiple of {group.size}")
+        if x.requires_grad:
+            raise ValueError(f"buffer {at} requires a gradient, so it cannot be cut in place; slice it yourself")
     each = {id(x): (x, dim) for x, dim in zip(buffers, dims, strict=True)}
     wholes = [(x, x.data) for key, (x, _) in each.items() if key not in forgotten]
     catching.everywhere.append(handler := partial(_on_equal_runs, group))

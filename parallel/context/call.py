@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def order_of(query: Tensor) -> tuple[int, ...]:
+    """How the output's dims lie in memory: as the query's, as in torch, so that the same views work."""
+    return (0, 1, 2, 3) if query.stride(1) > query.stride(2) else (0, 2, 1, 3)
+
+
 @dataclass(frozen=True)
 class Attention:
     """`query`, `key` and `value` are rows by heads by positions by features. Several query heads may share a key head.

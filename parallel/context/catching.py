@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,7 +32,8 @@ Handler = Callable[[Attention], Tensor | None]
 
 class _Caught(threading.local):
     handler: Handler | None = None
-    saving_hooks: Any = None
+    had_gradients = False
+    again: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 _caught = _Caught()
@@ -48,6 +49,10 @@ class _Replacements:
         self.users += 1
         if self.users == 1:
             self.undo.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _attention))
+            self.undo.enter_context(torch_private.wrapping_checkpoints(_as_now))
+            # In evaluation, torch's own layers would otherwise attend inside one fused op.
+            self.undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
             registry = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
             if registry is not None and hasattr(registry, "get_interface"):
                 _Replacements.get_interface = staticmethod(registry.get_interface)  # type: ignore[attr-defined]
@@ -67,22 +72,35 @@ def is_catching() -> bool:
 
 
 @contextmanager
-def catching(handler: Handler | None, watches: bool = False) -> Iterator[None]:
-    """With `watches`, masks that are made inside are lazy."""
-    before = _caught.handler, _caught.saving_hooks
-    _caught.handler, _caught.saving_hooks = handler, private.saving_hooks()
+def catching(
+    handler: Handler | None, watches: bool, again: Callable[[], AbstractContextManager[None]] | None = None
+) -> Iterator[None]:
+    """With `watches`, masks that are made inside are lazy. A checkpoint that begins inside recomputes in `again()`."""
+    before = _caught.handler, _caught.had_gradients, _caught.again
+    _caught.handler, _caught.had_gradients = handler, torch.is_grad_enabled()
+    _caught.again = again or partial(catching, handler, watches)
     try:
         with replacements, private.without_function_modes(Watching), ExitStack() as stack:
             if watches:
                 stack.enter_context(Watching())
             yield
     finally:
-        _caught.handler, _caught.saving_hooks = before
+        _caught.handler, _caught.had_gradients, _caught.again = before
 
 
-def is_in_other_checkpoint() -> bool:
-    """Whether the model's own code has begun one since the handler was set. Its recomputation would have none."""
-    return private.is_checkpointing() and private.saving_hooks() != _caught.saving_hooks
+def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    again = _caught.again
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with again():
+            return function(*args, **kwargs)
+
+    return run
+
+
+def may_be_recomputed_unseen() -> bool:
+    """A checkpoint other than torch's first runs without gradients, and would recompute with no handler."""
+    return _caught.had_gradients and not torch.is_grad_enabled()
 
 
 class Watching(MakingMasksLazy):
@@ -133,16 +151,26 @@ def _attention(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _get_interface(registry: Any, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-    return partial(_through_registry, _Replacements.get_interface(registry, name, default))  # type: ignore[attr-defined]
+    """A function that a user has registered runs itself, and is caught if it calls torch's attention."""
+    function = _Replacements.get_interface(registry, name, default)  # type: ignore[attr-defined]
+    return partial(_through_registry, function) if function is default or name == "sdpa" else function
 
 
 def _through_registry(*args: Any, **kwargs: Any) -> Any:
     return (_untraced_by_name if torch.compiler.is_dynamo_compiling() else _by_name)(*args, **kwargs)
 
 
+def _leave_to_torch(call: Attention) -> None:
+    return None
+
+
 def _by_name(function: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The weights are dropped whether or not the call is taken, so that it has the same results in a trace."""
-    call = transformers_attention.as_call(function, module, args, kwargs) if is_catching() or everywhere else None
+    handler, _caught.handler = _caught.handler, _leave_to_torch  # The function may be given a trial.
+    try:
+        call = transformers_attention.as_call(function, module, args, kwargs) if handler or everywhere else None
+    finally:
+        _caught.handler = handler
     if call is None:
         return function(module, *args, **kwargs)
     out = _ask(call)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives import Group, functional
-from shardmesh.parallel.context.call import Attention
+from shardmesh.parallel.context.call import Attention, order_of
 from shardmesh.parallel.context.masks.lazy import dense
 from shardmesh.parallel.context.masks.mask import Mask
 from shardmesh.parallel.context.ring.attention import Job, RingAttention
@@ -49,7 +49,7 @@ def attend(call: Attention, split: Split) -> Tensor:
     """
     if is_capturing(call.query.device):
         raise RuntimeError("attention over split positions plans on the host, so call the step without capture")
-    call = call.autocast()
+    order, call = order_of(call.query), call.autocast()
     shape = (*call.query.shape[:2], sum(split.queries), sum(split.keys))
     require_fitting_mask(call.mask, shape)
     mask = Mask.of(call.mask, call.is_causal, shape)
@@ -72,7 +72,8 @@ def attend(call: Attention, split: Split) -> Tensor:
         job = Job(ring, sizes, mask, chooser, scale, call.softcap, call.dropout, seed)
         sinks = None if call.sinks is None else call.sinks[heads.start : heads.stop]
         out = RingAttention.apply(query, key, value, dense(call.mask) if mask.is_learned else None, sinks, job)
-    return (out if team is None else _to_positions(out, team, of_team[0])).transpose(1, 2)
+    out = (out if team is None else _to_positions(out, team, of_team[0])).transpose(1, 2)
+    return out.permute(order).contiguous().permute(order)
 
 
 def require_fitting_mask(mask: Tensor | None, scores: Sequence[int]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard, dynamo
 from shardmesh.dtensor.layout import Layout, dense_strides
-from shardmesh.parallel.context.call import Attention
+from shardmesh.parallel.context.call import Attention, order_of
 from shardmesh.parallel.context.masks.lazy import LazyMask, is_lazy
 from shardmesh.parallel.context.masks.watching import MakingMasksLazy
 from shardmesh.parallel.context.methods import METHODS, Split, attend, require_fitting_mask
@@ -77,7 +77,8 @@ def _mask_from(function: MaskFunction, call: Attention) -> Tensor:
     sizes = (*call.query.shape[:3], call.key.shape[2])
     indices = [torch.arange(size, device=call.query.device) for size in sizes]
     with MakingMasksLazy():
-        return function(*(x.view(*[1] * dim, -1, *[1] * (3 - dim)) for dim, x in enumerate(indices)))
+        mask = function(*(x.view(*[1] * dim, -1, *[1] * (3 - dim)) for dim, x in enumerate(indices)))
+    return mask if mask.ndim > 1 else mask.view(1, -1)
 
 
 def split_along(call: Attention, mesh: DeviceMesh, axis: int | None, method: str) -> Split:
@@ -107,7 +108,7 @@ def on_dtensors(call: Attention, mesh: DeviceMesh, axis: int | None, split: Spli
     salt = rows.start * call.query.shape[1] + heads.start
     out = attend(own, replace(split, salt=salt)) if rows else _of_no_rows(own)
     shape = (*call.query.shape[:3], out.shape[3])
-    return DTensor.from_local(out, mesh, placements, shape=shape, stride=dense_strides(shape, (0, 2, 1, 3)))
+    return DTensor.from_local(out, mesh, placements, shape=shape, stride=dense_strides(shape, order_of(call.query)))
 
 
 def _of_no_rows(call: Attention) -> Tensor:

@@ -1,8 +1,14 @@
-"""The private torch names that attention over split positions needs: the kernels that give their log-sum-exp."""
+"""The private torch names that attention over split positions needs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 _aten = torch.ops.aten
@@ -14,6 +20,20 @@ efficient = _aten._scaled_dot_product_efficient_attention
 efficient_backward = _aten._scaled_dot_product_efficient_attention_backward
 # What `F.scaled_dot_product_attention` is when nothing has replaced it.
 attention = torch._C._nn.scaled_dot_product_attention
+
+
+@contextmanager
+def wrapping_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """A checkpoint of torch's that begins inside recomputes `wrap(function)`, however `checkpoint` was imported."""
+    module: Any = torch.utils.checkpoint
+
+    def around(usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda function, /, *args, **kwargs: usual(wrap(function), *args, **kwargs)
+
+    places = (module, "_checkpoint_without_reentrant_generator"), (module.CheckpointFunction, "apply")
+    first, second = (mock.patch.object(owner, name, around(getattr(owner, name))) for owner, name in places)
+    with first, second:
+        yield
 
 
 def usable_on_gpu(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> tuple[bool, bool, bool]:

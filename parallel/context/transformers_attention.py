@@ -56,31 +56,33 @@ def as_call(function: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
 
 
 def _is_usual(function: Callable[..., Any], module: nn.Module, call: Attention, options: dict[str, Any]) -> bool:
-    told = [(name, x if isinstance(x, bool | float | str) else type(x)) for name, x in options.items()]
-    settings = [(name, x) for name, x in vars(module).items() if type(x) in (int, float, bool) and name != "layer_idx"]
+    facts = (*options.items(), *vars(module).items(), *getattr(getattr(module, "config", None), "__dict__", {}).items())
+    settings = tuple(
+        [(name, x if type(x) in (int, float, bool, str) else x is None) for name, x in facts if name[0] != "_"]
+    )
     sizes = call.query.shape[1] // call.key.shape[1], call.query.shape[3], call.value.shape[3], call.mask is None
-    key = function, type(module), call.softcap, *told, *settings, sizes
+    key = function, type(module), settings, sizes
     if key not in _verdicts:
         if len(_verdicts) > _MOST_VERDICTS:
             _verdicts.clear()
         try:
             with private.without_modes(), seeded_generators(), torch.no_grad():
                 torch.default_generator.manual_seed(0)
-                _verdicts[key] = _gives_the_formula(function, module, call, options)
+                _verdicts[key] = all(_gives_the_formula(function, module, call, options, keys) for keys in (12, 14))
         except Exception:  # The function is the model's, and may refuse what it is given here in any way.
             _verdicts[key] = False
     return _verdicts[key]
 
 
 def _gives_the_formula(
-    function: Callable[..., Any], module: nn.Module, call: Attention, options: dict[str, Any]
+    function: Callable[..., Any], module: nn.Module, call: Attention, options: dict[str, Any], keys: int
 ) -> bool:
     """On scores from small to huge. Of the module's and the call's other tensors, it may read only the sinks."""
     heads = 2 * call.query.shape[1] // call.key.shape[1]
-    sizes = (heads, 12, call.query.shape[3]), (2, 14, call.key.shape[3]), (2, 14, call.value.shape[3])
+    sizes = (heads, 12, call.query.shape[3]), (2, keys, call.key.shape[3]), (2, keys, call.value.shape[3])
     query, key, value = (torch.randn(2, *size, dtype=torch.float64) for size in sizes)
     trial = call.with_inputs(query * torch.logspace(-1, 4, 12)[:, None], key, value)
-    trial = replace(trial, mask=None if call.mask is None else torch.randn(2, 1, 12, 14, dtype=torch.float64))
+    trial = replace(trial, mask=None if call.mask is None else torch.randn(2, 1, 12, keys, dtype=torch.float64))
     trial = replace(trial, sinks=None if call.sinks is None else torch.randn(heads, dtype=torch.float64))
 
     def stand_in(x: Any) -> Any:

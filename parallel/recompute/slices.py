@@ -73,14 +73,16 @@ class Slices:
         return mapped(lambda _: joined, results[0])
 
     def _free_dim(self, x: Tensor) -> int | None:
-        """The longest, if the module is proven to treat each of its entries by itself."""
+        """The longest, if the module is proven to treat each of its entries by itself, with no attention."""
         if not in_backward():
             self._was_hooked = is_hooked_inside(list(self.module.modules()))
         dim, arguments = max(range(x.ndim - 1), key=x.size), ((x,), {})  # type: ignore[var-annotated]
         if self._was_hooked or (isinstance(x, DTensor) and not x.placements[0].is_shard(dim)):
             return None
-        proof = self._proofs.of(Guess(x.shape[dim], (Rows(dim),)), Contents(arguments), arguments, False)
-        is_free = isinstance(proof, Proof) and not proof.written
+        proof = self._proofs.of(
+            Guess(x.shape[dim], (Rows(dim),), are_positions=True), Contents(arguments), arguments, False
+        )
+        is_free = isinstance(proof, Proof) and not (proof.written or proof.attends)
         return dim if is_free and [output.rows for output in proof.outputs] == [Rows(dim)] * 2 else None  # type: ignore[union-attr]
 
     def _run(self, function: Callable[..., Any], x: Tensor) -> Any:

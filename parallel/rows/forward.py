@@ -83,7 +83,7 @@ class RowsForward:
     @contextmanager
     def stepping_aside(self, with_slices: bool) -> Iterator[None]:
         """For a compiled call on a rank's rows. Dynamo would tie its code to this object, and so to one block."""
-        table, self._last_level = vars(self.module), scope.level
+        table, self._last_level = vars(self.module), levels.for_later(scope.level)
         standing = table.pop("forward")
         if with_slices:
             table.update(forward=MethodType(_in_slices, self.module), _parallel_aside=standing)
@@ -104,7 +104,7 @@ class RowsForward:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_inside = scope.program is self.program
         if not in_backward():
-            self._last_level = scope.level if is_inside else None
+            self._last_level = levels.for_later(scope.level) if is_inside else None
         elif not is_inside and self._last_level is not None:
             with running(self.program, self._level_of((args, kwargs)) or self._last_level):
                 return self._call(args, kwargs)
@@ -222,6 +222,7 @@ class RowsForward:
         try:
             with self._on_own_rows(border, proof, reads_cache):
                 result = self.run_here(*arguments)
+                levels.require_as_traced(scope.level, proof, type(self.module).__name__)
         except BaseException:
             replaced(lambda x: outward.get(id(x), x), arguments, in_place=True)
             raise

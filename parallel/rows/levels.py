@@ -10,7 +10,7 @@ from torch import Tensor
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel.analysis.row_proof import Proof
 from shardmesh.parallel.context import catching, sharded
-from shardmesh.parallel.context.call import Attention
+from shardmesh.parallel.context.call import Attention, order_of
 from shardmesh.parallel.context.masks.lazy import is_lazy
 from shardmesh.parallel.context.methods import Split
 from shardmesh.parallel.errors import PlanError
@@ -26,7 +26,9 @@ _library.define(
 
 
 def _shape_of_output(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-    return query.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3]).transpose(1, 2)
+    return torch.empty_permuted(
+        (*query.shape[:3], value.shape[3]), order_of(query), dtype=query.dtype, device=query.device
+    )
 
 
 _library.impl("attention_across_positions", _shape_of_output, "CompositeExplicitAutograd")
@@ -43,18 +45,17 @@ def inside(program: Program, border: Border, proof: Proof | None) -> Level:
     """For the tensors that have crossed this border."""
     if not border.axes.splits_positions:
         return over(program, border.axes.context)
-    return Level(None, partial(_on_own_positions, border, program.attention) if proof and proof.attends else _on_whole)
+    return Level(None, _OnOwnPositions(border, program.attention) if proof and proof.attends else _on_whole)
 
 
 def in_trace(program: Program, over_positions: bool) -> Level:
     if program.axes.context is None:
         return OWN
-    return Level(None, partial(_traced, torch.is_grad_enabled()) if over_positions else _on_whole)
+    return Level(None, _traced if over_positions else _on_whole)
 
 
-def _traced(with_gradients: bool, call: Attention) -> Tensor | None:
-    """A checkpoint of the model's own would recompute the attention on one rank's positions alone."""
-    if call.fault() or catching.is_in_other_checkpoint() or torch.is_grad_enabled() != with_gradients:
+def _traced(call: Attention) -> Tensor | None:
+    if call.fault() or catching.may_be_recomputed_unseen():
         return None
     settings = repr((call.dropout, call.is_causal, call.scale, call.softcap, call.mask is None))
     return torch.ops.shardmesh.attention_across_positions(*call.inputs, call.mask, call.sinks, settings)
@@ -62,7 +63,7 @@ def _traced(with_gradients: bool, call: Attention) -> Tensor | None:
 
 def _can_take(call: Attention) -> bool:
     are_real = all(type(x) in (Tensor, DTensor) and not x.is_meta and x.numel() for x in call.inputs)
-    return are_real and not (call.fault() or catching.is_in_other_checkpoint())
+    return are_real and not call.fault()
 
 
 def _on_whole(call: Attention) -> Tensor | None:
@@ -70,12 +71,32 @@ def _on_whole(call: Attention) -> Tensor | None:
     return sharded.with_split(call, Split.none(call)) if is_lazy(call.mask) and _can_take(call) else None
 
 
-def _on_own_positions(border: Border, method: str, call: Attention) -> Tensor:
-    if fault := call.fault():
-        raise PlanError(f"attention over the axis cp: {fault}")
-    units = (x.shape[2] // border.own_rows for x in call.inputs[:2])
-    queries, keys = (tuple(size * unit for size in border.sizes) for unit in units)
-    return sharded.with_split(call, Split(border.axes.data.group(), queries, keys, method))
+class _OnOwnPositions:
+    def __init__(self, border: Border, method: str) -> None:
+        self.border, self.method, self.calls = border, method, 0
+
+    def __call__(self, call: Attention) -> Tensor:
+        if fault := call.fault():
+            raise PlanError(f"attention over the axis cp: {fault}")
+        self.calls += 1
+        units = (x.shape[2] // self.border.own_rows for x in call.inputs[:2])
+        queries, keys = (tuple(size * unit for size in self.border.sizes) for unit in units)
+        return sharded.with_split(call, Split(self.border.axes.data.group(), queries, keys, self.method))
+
+
+def require_as_traced(level: Level, proof: Proof | None, name: str) -> None:
+    """After a call. Attention that was not caught has seen only this rank's keys."""
+    handler = level.handler
+    if proof and isinstance(handler, _OnOwnPositions) and (not handler.calls or handler.calls % proof.attends):
+        raise PlanError(
+            f"{name} called scaled_dot_product_attention {handler.calls} times, but {proof.attends} times when it was "
+            "traced without a device. With the axis cp, have it use that function on every device"
+        )
+
+
+def for_later(level: Level) -> Level:
+    """For a recomputation that cannot be told which call it repeats. It is known to have no attention to split."""
+    return Level(None, _on_whole) if isinstance(level.handler, _OnOwnPositions) else level
 
 
 def _on_global(axes: Axes, method: str, call: Attention) -> Tensor | None:

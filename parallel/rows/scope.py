@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -79,7 +80,11 @@ def running(program: Program | None, level: Level) -> Iterator[None]:
     scope.program, scope.level, scope.is_local = program, level, program is not None and level.axes is None
     watches = level.handler is not None and level.axes is not None
     try:
-        with catching(level.handler, watches) if level.handler or is_catching() else nullcontext():
+        with (
+            catching(level.handler, watches, partial(running, program, level))
+            if level.handler or is_catching()
+            else nullcontext()
+        ):
             yield
     finally:
         scope.program, scope.level, scope.is_local = before

@@ -6,7 +6,9 @@ square of ones that is then cut to a triangle. Pointwise ops and views keep it l
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from shardmesh.dtensor import DTensor, dynamo
 from shardmesh.dtensor.torch_private import make_wrapper, pytree
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.context.masks.terms import Term, evaluated, unexpanded, with_leaves
+from shardmesh.parallel.context.masks.terms import Term, block_of, evaluated, unexpanded, with_leaves
 from shardmesh.parallel.lazy_tensors import NEED_NO_VALUES, functions_named
 
 _PAIRING = functions_named(
@@ -30,9 +32,14 @@ _POINTWISE |= functions_named(
     where masked_fill clamp minimum maximum clone"""
 )
 _RESHAPES = functions_named("view reshape")
-_VIEWS = _RESHAPES | functions_named("__getitem__ narrow unsqueeze squeeze expand expand_as transpose permute")
-_TRIANGLES = functions_named("tril triu")
-_FILLS = {torch.ones, torch.full}
+_VIEWS = _RESHAPES | functions_named("__getitem__ narrow unsqueeze squeeze expand expand_as transpose permute t")
+_WRITTEN = "tril triu masked_fill logical_not logical_and logical_or bitwise_and bitwise_or mul add"
+_TRIANGLES, _QUESTIONS = functions_named("tril triu"), functions_named("all any")
+_VIEWS |= {Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
+_FILLS = functions_named("ones zeros full new_ones new_zeros new_full")
+_IN_PLACE = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in _WRITTEN.split()}
+_IN_PLACE |= {getattr(Tensor, f"__i{name}__"): getattr(Tensor, f"__{name}__") for name in ("and", "or", "mul", "add")}
+_ENTRIES_AT_ONCE = 1 << 18
 
 
 class LazyMask(Tensor):
@@ -47,6 +54,7 @@ class LazyMask(Tensor):
     # For a view: what it is a view of, and how to make it from that one's values.
     _viewed: tuple[LazyMask, Callable[[Tensor], Tensor]] | None = None
     _result: Tensor | None = None
+    _has_views = False
 
     @staticmethod
     def of(term: Any, shape: tuple[int, ...], like: Tensor, stride: tuple[int, ...] | None = None) -> LazyMask:
@@ -101,17 +109,36 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with private.without_subclass_functions():
             is_asked_of_values = func is not Tensor.__hash__ and getattr(args[0], "_result", None) is not None
             return func(args[0]._result if is_asked_of_values else args[0], *args[1:], **kwargs)
-    result = None
-    if func in _POINTWISE and "out" not in kwargs:
-        result = _pointwise(func, args, kwargs)
-    elif func in _VIEWS and args and is_lazy(args[0]):
-        result = _view(func, args[0], args[1:], kwargs)
-    elif func in _TRIANGLES and args and is_lazy(args[0]) and "out" not in kwargs:
-        result = _triangle(func.__name__, *args, **kwargs)
-    if result is not None:
+    if (result := _followed(func, args, kwargs)) is not None:
         return result
-    args, kwargs = pytree.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(LazyMask, _values, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _values(mask: LazyMask) -> Tensor:
+    if (values := mask.dense()).requires_grad and private.is_in_custom_forward():
+        raise RuntimeError(
+            "with the axis cp, a square of ones or zeros is taken for a mask. One to which gradients were then written "
+            "cannot be given to a custom autograd function as it is; pass its clone()"
+        )
+    return values
+
+
+def _followed(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """None if the call needs the values."""
+    if func in _POINTWISE and "out" not in kwargs:
+        return _pointwise(func, args, kwargs)
+    if not args or not is_lazy(args[0]) or "out" in kwargs:
+        return None
+    if func in _VIEWS:
+        return _view(func, args[0], args[1:], kwargs)
+    if func in _IN_PLACE:
+        return _written(func, args[0], args[1:], kwargs)
+    if func in _TRIANGLES:
+        return _triangle(func.__name__, *args, **kwargs)
+    if func is Tensor.repeat and not kwargs:
+        return _repeated(*args)
+    return _reduced(func, *args) if func in _QUESTIONS and len(args) == 1 and not kwargs else None
 
 
 _untraced = dynamo.disable(_call)
@@ -119,8 +146,8 @@ _untraced = dynamo.disable(_call)
 
 def born(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The lazy result of a call on ordinary tensors, if it starts a mask."""
-    if func in _FILLS:
-        return _square(func, args, kwargs)
+    if func in _FILLS:  # What a custom autograd function returns must be able to have a gradient.
+        return None if private.is_in_custom_forward() else _square(func, args, kwargs)
     if func not in _PAIRING or len(args) != 2 or kwargs or not all(type(x) in (Tensor, DTensor) for x in args):
         return None
     sizes = sorted((1, 1, *x.shape)[-2:] for x in args)
@@ -131,6 +158,13 @@ def born(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def _square(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    if func.__name__.startswith("new_"):
+        if type(args[0]) not in (Tensor, DTensor):
+            return None
+        like = {"dtype": args[0].dtype, "device": args[0].device}
+        return _square(getattr(torch, func.__name__.removeprefix("new_")), args[1:], like | kwargs)
+    if "size" in kwargs:
+        args, kwargs = (kwargs["size"], *args), {name: x for name, x in kwargs.items() if name != "size"}
     has_list = bool(args) and isinstance(args[0], tuple | list)
     shape, rest = (args[0], args[1:]) if has_list else (args, ())
     is_square = len(shape) > 1 and all(type(size) is int for size in shape) and shape[-1] == shape[-2] > 1
@@ -192,13 +226,18 @@ def _view(func: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tenso
         return func(x, *args, **kwargs)
 
     shape = (on_meta := view(torch.empty_strided(mask.shape, mask.stride(), device="meta"))).shape
-    if func in _RESHAPES and [size for size in shape if size != 1] != [size for size in mask.shape if size != 1]:
+    if len(shape) < 2 or 0 in shape or (func in _RESHAPES and shape[-2:] != mask.shape[-2:]):
         return None
-    if len(shape) < 2 or 0 in shape:
-        return None
-    term = with_leaves(lambda x: unexpanded(view(x.expand(mask.shape))), mask.term)
+
+    def of_leaf(x: Tensor) -> Tensor:
+        if func not in _RESHAPES:
+            return unexpanded(view(x.expand(mask.shape)))
+        pair = (1, 1, *x.shape)[-2:]
+        return unexpanded(x.expand(*mask.shape[:-2], *pair).reshape(*shape[:-2], *pair))
+
+    term = with_leaves(of_leaf, mask.term)
     result = LazyMask.of(term, shape, mask, on_meta.stride())
-    result._viewed = mask, view
+    result._viewed, mask._has_views = (mask, view), True
     return result
 
 
@@ -207,6 +246,36 @@ def _as_lists(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_as_lists(part) for part in value]
     return object() if isinstance(value, list) else value
+
+
+def _written(func: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """An op in place, on a mask that shares its values with no other."""
+    is_alone = mask._viewed is None and not mask._has_views
+    new = _followed(_IN_PLACE[func], (mask, *args), kwargs) if is_alone else None
+    if not isinstance(new, LazyMask) or (new.shape, new.dtype) != (mask.shape, mask.dtype):
+        return None
+    mask.term, mask.notes = new.term, {}
+    return mask
+
+
+def _repeated(mask: LazyMask, *times: Any) -> Tensor | None:
+    times = times[0] if len(times) == 1 and not isinstance(times[0], int) else times
+    if len(times) < mask.ndim or tuple(times[-2:]) != (1, 1) or min(times) < 1:
+        return None
+    sizes = (1,) * (len(times) - mask.ndim) + tuple(mask.shape)
+
+    def of_leaf(x: Tensor) -> Tensor:
+        x = x[(None,) * (len(times) - x.ndim)]
+        return x.repeat([1 if size == 1 else count for size, count in zip(x.shape, times, strict=True)])
+
+    return LazyMask.of(with_leaves(of_leaf, mask.term), tuple(map(operator.mul, sizes, times)), mask)
+
+
+def _reduced(func: Any, mask: LazyMask) -> Tensor:
+    """`all` or `any`, as in the check that a mask is the causal one."""
+    step, leading = max(_ENTRIES_AT_ONCE // mask.shape[-1], 1), (slice(None),) * (mask.ndim - 2)
+    indices = ((*leading, slice(first, first + step), slice(None)) for first in range(0, mask.shape[-2], step))
+    return func(torch.stack([func(evaluated(with_leaves(partial(block_of, index=at), mask.term))) for at in indices]))
 
 
 def _triangle(name: str, mask: LazyMask, diagonal: int = 0) -> Tensor | None:

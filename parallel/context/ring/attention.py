@@ -92,7 +92,8 @@ class Job:
         if bias is not None and bias.dtype == torch.bool:
             bias = like.new_zeros(bias.shape).masked_fill_(~bias, -torch.inf)
         elif bias is not None and call.kernel is not MATMULS:
-            bias = bias.masked_fill(bias <= SUNK - FAR, -torch.inf).to(like.dtype)
+            bias = bias.masked_fill(bias <= SUNK - FAR, -torch.inf)
+            bias = bias if bias.dtype == like.dtype else bias.to(wide(like.dtype))
         seed = xxhash.xxh3_64_intdigest(repr((self.seed, heads, piece)).encode()) >> 1 if self.dropout else 0
         learns = self.bias_gradient is not None
         return Scores(self.scale, self.softcap, self.dropout, seed, call.window, call.lengths, bias, floor, learns)

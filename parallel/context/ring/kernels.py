@@ -144,7 +144,8 @@ class Efficient(Kernel):
 
     def backward(self, of_queries: Sequence[Tensor], key: Tensor, value: Tensor, scores: Scores) -> Sequence[Any]:
         query, grad, out, normalizer = of_queries
-        grad, out = _by_heads(grad.contiguous(), out.contiguous())
+        dtype = query.dtype if scores.bias is None else scores.bias.dtype
+        grad, out = _by_heads(grad.to(dtype).contiguous(), out.to(dtype).contiguous())
         normalizer = F.pad(normalizer.transpose(1, 2), (0, -query.shape[1] % 32), value=torch.inf).contiguous()
         unused, wanted = torch.empty((), dtype=torch.long, device="cpu"), [True] * 3 + [scores.wants_bias_gradient]
         given = grad, *self._inputs(query, key, value, scores), out, normalizer, unused, unused
@@ -158,6 +159,7 @@ class Efficient(Kernel):
         if heads != key.shape[2]:
             key, value = (x.repeat_interleave(heads // x.shape[2], 2) for x in (key, value))
         if bias is not None:
+            query, key, value = (x.to(bias.dtype) for x in (query, key, value))  # A float32 bias must not be rounded.
             padded = bias.new_zeros(*bias.shape[:2], queries, keys + -keys % 16)
             bias = padded[..., :keys].copy_(bias).expand(rows, heads, queries, keys)
         return [*_by_heads(query, key, value), bias]

@@ -121,6 +121,16 @@ def test_soft_capping_on_long_rows_is_fused(mesh, monkeypatch):
         assert max((a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)) < 2**-7
 
 
+@on_mesh(cp=2)
+def test_a_float32_bias_is_not_rounded_to_bf16(mesh):
+    inputs, weights = [seeded(1, 2, 600, 16, seed=seed).bfloat16() for seed in range(3)], seeded(1, 2, 600, 16)
+    bias = (0.3 * torch.arange(600)).masked_fill(torch.ones(600, 600).triu(1).bool(), -torch.inf)
+    given, exact = split(mesh, *inputs), [x.double().requires_grad_() for x in inputs]
+    got = results(context_attention(*given, bias, method="ring"), given, weights)
+    want = results(formula(*exact, bias), exact, weights)
+    assert max((a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)) < 2**-7
+
+
 def traffic(mesh, length=64, heads=(8, 4), **options):
     """The bytes of each kind of collective in a forward pass."""
     inputs = split(mesh, *(seeded(1, count, length, 8) for count in (heads[0], heads[1], heads[1])))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from shardmesh import collectives
-from shardmesh.parallel import context_parallel, context_parallel_unshard, forward_backward, plan_of
+from shardmesh.parallel import PlanError, context_parallel, context_parallel_unshard, forward_backward, plan_of
 from tests.harness import long, on_mesh, seeded
 from tests.parallel.context.support import trained
 from tests.parallel.training.support import WIDTH, WORDS, Block, Work, pair, regrouped, text
@@ -22,6 +22,29 @@ def attention(x, *args, function=None, **options):
     return (
         (function or F.scaled_dot_product_attention)(heads, heads, heads, *args, **options).transpose(1, 2).flatten(2)
     )
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return attention(x, is_causal=True)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        attention(x, is_causal=True).backward(grad)
+        return x.grad
+
+
+def by_views(x):
+    heads = x.unflatten(-1, (4, -1)).transpose(1, 2)
+    first = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).view(x.shape)
+    heads = heads.contiguous()
+    return first + F.scaled_dot_product_attention(heads, heads, heads).view(-1, *heads.shape[2:]).view(
+        heads.shape
+    ).transpose(1, 2).flatten(2)
 
 
 def across_features(x):
@@ -42,6 +65,11 @@ def by_softmax(x):
 # Whether a block with it runs on each rank's own positions.
 MIXERS = {
     "given mask": (lambda x, mask: attention(x, mask), True),
+    "views": (lambda x, mask: by_views(x), True),
+    "scratch": (
+        lambda x, mask: torch.baddbmm(torch.empty(len(x), WIDTH, WIDTH), x.mT, x, beta=0)[:, :1] / 9 + x,
+        False,
+    ),
     "no heads": (lambda x, mask: F.scaled_dot_product_attention(x, x, x, is_causal=True), True),
     "imported by name": (lambda x, mask: attention(x, mask, function=imported_attention), False),
     "own mask": (lambda x, mask: attention(x, torch.ones(x.shape[1], x.shape[1]).tril().bool()), False),
@@ -49,8 +77,9 @@ MIXERS = {
     "scale by length": (lambda x, mask: attention(x, scale=x.shape[1] ** -0.5), False),
     "causal if long": (lambda x, mask: attention(x, is_causal=x.shape[1] > 12), False),
     "causal unless one": (lambda x, mask: attention(x, is_causal=x.shape[1] > 1), False),
-    "checkpoint": (lambda x, mask: checkpoint(attention, x, mask, use_reentrant=False), False),
-    "reentrant": (lambda x, mask: checkpoint(partial(attention, is_causal=True), x, use_reentrant=True), False),
+    "checkpoint": (lambda x, mask: checkpoint(attention, x, mask, use_reentrant=False), True),
+    "reentrant": (lambda x, mask: checkpoint(partial(attention, is_causal=True), x, use_reentrant=True), True),
+    "own checkpoint": (lambda x, mask: OwnCheckpoint.apply(x), False),
     "across features": (lambda x, mask: across_features(x), False),
     "softmax": (lambda x, mask: by_softmax(x), False),
     "shift": (lambda x, mask: F.pad(x, (0, 0, 1, -1)), False),
@@ -112,6 +141,53 @@ class Layer(nn.Module):
 @on_mesh(cp=2)
 def test_torchs_own_layer(mesh):
     assert not plan_of(trained(mesh, Model(Layer, takes_mask=False), text(3, 11), text(1, 8))).slow
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, 24, 0.0, batch_first=True)
+        self.words, self.encoder = nn.Embedding(WORDS, WIDTH), nn.TransformerEncoder(layer, 2)
+
+    def forward(self, input_ids, labels, is_causal=False):
+        mask = nn.Transformer.generate_square_subsequent_mask(input_ids.shape[1], input_ids.device)
+        return self.encoder(self.words(input_ids), mask if is_causal else None)
+
+
+@on_mesh(cp=2)
+def test_torchs_encoder_in_evaluation(mesh):
+    model, reference = pair(mesh, Encoder().eval())
+    for is_causal in (False, True):
+        with torch.no_grad(), Work() as work:
+            got = model(**text(1, 2048), is_causal=is_causal).full_tensor()
+        assert_close(got, reference(**text(1, 2048), is_causal=is_causal), rtol=1e-3, atol=1e-4)
+        assert work.largest <= 2048**2 / 16
+
+
+@on_mesh(cp=2)
+def test_attention_that_escapes_on_the_device_is_refused(mesh, monkeypatch):
+    monkeypatch.setitem(MIXERS, "by device", (lambda x, mask: attention(x) if x.is_meta else by_softmax(x), True))
+    with pytest.raises(PlanError, match="on every device"):
+        forward_backward(pair(mesh, Model(partial(Mixing, "by device")))[0], text(1))
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = OfOneTensor("no heads")
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class OfOneTensor(Mixing):
+    def forward(self, x):
+        return super().forward(x, None)
+
+
+@on_mesh(cp=2)
+def test_attention_is_never_sliced(mesh):
+    trained(mesh, Model(Attending, takes_mask=False), text(12, 7), text(1, 41), recompute="full", slice_positions=8)
 
 
 @on_mesh(cp=2)

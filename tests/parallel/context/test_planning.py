@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from shardmesh.parallel.context.masks import spans
 from shardmesh.parallel.context.masks.lazy import LazyMask, is_lazy
@@ -101,6 +102,9 @@ USES = {
     "filled": lambda at: torch.full((6, 6), -torch.inf).triu(1).view(1, 1, 6, 6).to(torch.float64),
     "inverted": lambda at: (1.0 - (at <= at[:, None]).float()[1:, :5]) * -1e9,
     "distance": lambda at: -(at - at[:, None]).abs().unsqueeze(0) * torch.tensor([0.5, 0.25]).view(2, 1, 1),
+    "in place": lambda at: at.new_ones(size=(6, 6)).tril_().mul_(3).T,
+    "zeros": lambda at: torch.zeros(6, 6).masked_fill_(at > at[:, None], -torch.inf).repeat(2, 1, 1, 1),
+    "by heads": lambda at: (at + at[:, None] + at.view(6, 1, 1)).view(2, 3, 6, 6).repeat(2, 2, 1, 1),
     "transposed": lambda at: (~(at < at[:, None])).transpose(0, 1).contiguous(),
 }
 
@@ -112,6 +116,14 @@ def test_a_lazy_mask_has_the_values_of_a_dense_one(use):
     places.zero_()
     assert is_lazy(lazy)
     assert_close(lazy.dense(), USES[use](torch.arange(6)))
+
+
+def test_a_gradient_is_not_lost_behind_what_looked_like_a_mask():
+    with MakingMasksLazy():
+        square = torch.zeros(3, 3)
+    square[0] = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="pass its clone"):
+        checkpoint(torch.sin, square, use_reentrant=True)
 
 
 def test_writes_reach_a_masks_views_and_not_what_was_computed_from_it():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
@@ -12,7 +13,15 @@ from shardmesh.parallel.context.masks.lazy import LazyMask
 from tests.harness import long, on_mesh
 from tests.parallel.auto import families
 from tests.parallel.context.support import causal, tokens, trained
-from tests.parallel.training.support import Work, accumulate, assert_same_gradients, pair, regrouped, targets
+from tests.parallel.training.support import (
+    Work,
+    accumulate,
+    assert_same_backward,
+    assert_same_gradients,
+    pair,
+    regrouped,
+    targets,
+)
 
 WINDOW = {"sliding_window": 5}
 MAMBA = {"num_heads": 8, "n_groups": 1, "state_size": 4, "chunk_size": 4}
@@ -189,10 +198,36 @@ def test_a_step_sends_only_weights_and_attentions_tensors(mesh):
     assert kinds.count("all_gather") <= 5
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
 @on_mesh(cp=2)
-def test_transformers_own_checkpointing_hidden_states_and_attentions(mesh):
+def test_transformers_own_checkpointing_repeats_each_forward_as_it_ran(mesh, is_reentrant):
+    reference = model_of("llama")
+    reference.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    model = trained(mesh, reference, tokens(1, 15, "right"))
+    assert not plan_of(model).slow
+
+    def losses(model):
+        total = model(**tokens(2, 8)).loss + model(**tokens(1, 13, "packed")).loss
+        with torch.no_grad():
+            model(**tokens(3, 1))
+        return total
+
+    assert_same_backward(model, reference, losses)
+
+
+@on_mesh(cp=2)
+def test_a_registered_function_runs_itself(mesh):
+    def causal_if_square(module, query, key, value, mask, **options):
+        options = {"is_causal": query.shape[2] == key.shape[2] and module.layer_idx > 0, "enable_gqa": True}
+        return F.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("causal_if_square", causal_if_square)
+    assert not plan_of(trained(mesh, model_of("llama", attn_implementation="causal_if_square"), tokens())).slow
+
+
+@on_mesh(cp=2)
+def test_hidden_states_and_attentions_are_whole(mesh):
     reference, batch = model_of("gemma2"), tokens(1, 15, "right")
-    reference.gradient_checkpointing_enable()
     model = trained(mesh, reference, batch)
     got, want = (each(**batch, output_hidden_states=True, output_attentions=True) for each in (model, reference))
     assert_close([*map(whole, got.hidden_states + got.attentions)], [*want.hidden_states, *want.attentions])
@@ -220,10 +255,11 @@ def test_an_eager_function_that_does_more_is_not_replaced(mesh, monkeypatch):
     usual = code.eager_attention_forward
 
     def with_sharper_scores(module, query, *args, **kwargs):
-        return usual(module, 30 * query, *args, **kwargs)
+        return usual(module, (1 + 30 * module.layer_idx) * query, *args, **kwargs)
 
     monkeypatch.setattr(code, "eager_attention_forward", with_sharper_scores)
-    assert "model.layers.0.self_attn" in plan_of(trained(mesh, model_of("gemma2"), tokens())).slow
+    slow = plan_of(trained(mesh, model_of("gemma2"), tokens())).slow
+    assert list(slow) == ["model.layers.1", "model.layers.1.self_attn"]
 
 
 @on_mesh(cp=2)
