@@ -3,7 +3,7 @@
     python -m benchmarks.context speed
     python -m benchmarks.context memory
 
-`speed` needs a GPU. `memory` measures a few layers if there is one, and has `estimate` model those and all 32.
+`speed` needs a GPU. `memory` measures a few layers if there is one, and has `estimate` model those and all.
 """
 
 import argparse
@@ -129,10 +129,10 @@ def speed(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
 
 
 def memory(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    for layers in (2, 4, 32):
+    for layers in sorted({2, 4, args.layers}):
         job = partial(setup, layers, args.longest, recompute="full")
         row = {"modelled GiB": estimate(job, {"cp": RANKS})[0].peak / 2**30}
-        if layers < 32 and torch.cuda.is_available():
+        if layers <= 4 and torch.cuda.is_available():
             with one_rank(0) as mesh:
                 _, step = job(mesh)
                 step(), step()
@@ -146,7 +146,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("part", nargs="?", choices=["speed", "memory"], help="default: both")
     for name, default in (("layers", 32), ("tokens", 1 << 17), ("longest", 1 << 20), ("repeats", 3)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--keep", type=int, default=4, help="keep_matmuls, for speed; default: 4")
+    parser.add_argument("--keep", type=int, default=5, help="keep_matmuls, for speed; default: 5")
     parser.add_argument("--eager", action="store_true", help="do not compile the blocks, for speed")
     parser.add_argument("--out", type=Path, help="a folder for context.json")
     args = parser.parse_args(argv)

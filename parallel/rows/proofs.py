@@ -89,7 +89,7 @@ def is_hooked_inside(modules: list[nn.Module]) -> bool:
 
 def _facts(modules: list[nn.Module], contents: Contents) -> tuple[Any, ...]:
     """What the path through a module's code may depend on, apart from sizes."""
-    flags = [bool(value) for inner in modules for value in vars(inner).values() if type(value) in (bool, float)]
+    flags = [bool(value) for inner in modules for value in vars(inner).values() if type(value) in (bool, int, float)]
     kinds = [(x.dtype.is_floating_point, x.requires_grad) for x in contents.tensors]
     return len(modules), tuple(flags), tuple(contents.form), tuple(kinds), torch.is_grad_enabled()
 

@@ -171,6 +171,24 @@ def test_attention_that_escapes_on_the_device_is_refused(mesh, monkeypatch):
         forward_backward(pair(mesh, Model(partial(Mixing, "by device")))[0], text(1))
 
 
+@on_mesh(cp=2)
+def test_a_setting_that_starts_to_mix_positions_is_noticed(mesh):
+    model, reference = pair(mesh, Model(Rolling, takes_mask=False))
+    for shift in (0, 1):
+        for block in (*model.blocks, *reference.blocks):
+            block.shift = shift
+        assert_close(model(**text(1)), reference(**text(1)))
+
+
+class Rolling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.shift = nn.Linear(WIDTH, WIDTH), 0
+
+    def forward(self, x):
+        return self.layer(x.roll(self.shift, 1) if self.shift else x)
+
+
 class Attending(nn.Module):
     def __init__(self):
         super().__init__()
