@@ -41,10 +41,10 @@ class OwnCheckpoint(torch.autograd.Function):
 def by_views(x):
     heads = x.unflatten(-1, (4, -1)).transpose(1, 2)
     first = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).view(x.shape)
-    heads = heads.contiguous()
-    return first + F.scaled_dot_product_attention(heads, heads, heads).view(-1, *heads.shape[2:]).view(
-        heads.shape
-    ).transpose(1, 2).flatten(2)
+    second = F.scaled_dot_product_attention(*[heads.contiguous()] * 3)
+    if second.is_cuda:  # In float32, its kernel has one order for all queries.
+        second = second.contiguous()
+    return first + second.view(-1, *heads.shape[2:]).view(heads.shape).transpose(1, 2).flatten(2)
 
 
 def across_features(x):
@@ -85,7 +85,7 @@ MIXERS = {
     "shift": (lambda x, mask: F.pad(x, (0, 0, 1, -1)), False),
     "linear attention": (lambda x, mask: (x[..., None] * x[..., None, :]).cumsum(1).mean(-1), False),
     "long kernel": (lambda x, mask: by_head_convolution(x), False),
-    "pooling": (lambda x, mask: F.avg_pool1d(x.transpose(1, 2), 3, 1, 1).transpose(1, 2) + x.mean(1, True), False),
+    "pooling": (lambda x, mask: F.avg_pool1d(x.mT.contiguous(), 3, 1, 1).transpose(1, 2) + x.mean(1, True), False),
 }
 
 
