@@ -42,12 +42,14 @@ class Proof:
         written: The places of the arguments that it changes in place.
         draws: Whether it draws random numbers.
         attends: How often it calls attention across its rows, which are then positions.
+        leaves_a_mark: Whether it changes a buffer, or anything else that the module holds.
     """
 
     outputs: tuple[Output, ...]
     written: frozenset[int]
     draws: bool
     attends: int
+    leaves_a_mark: bool
 
 
 def prove(question: Question) -> Proof | str:
@@ -75,12 +77,13 @@ def prove(question: Question) -> Proof | str:
 def _path(question: Question, run: Callable[..., Run], any_picked: bool | None) -> tuple[Run, Proof, bool]:
     """For one path through the module: its run on two rows, its proof, and whether it asks which experts got tokens."""
     two = run(2, any_picked=any_picked)
-    many = run(question.many or _many_rows(question), any_picked=any_picked, most_ops=len(two.trace.ops))
-    propagator = RowPropagator({x: rows for x, rows in zip(two.inputs, question.rows, strict=True) if rows}, many.count)
-    propagator.follow_all(two.trace.ops, many.trace.ops, _needed(two))
-    proof = _proof(propagator.rows, two)
-    if two.numbers != many.numbers:
-        raise NotRowWise("keeps or returns a number that depends on the rows")
+    for count in question.lengths or [_many_rows(question)]:
+        many = run(count, any_picked=any_picked, most_ops=len(two.trace.ops))
+        propagator = RowPropagator({x: rows for x, rows in zip(two.inputs, question.rows, strict=True) if rows}, count)
+        propagator.follow_all(two.trace.ops, many.trace.ops, _needed(two))
+        proof = _proof(propagator.rows, two)
+        if two.numbers != many.numbers:
+            raise NotRowWise("keeps or returns a number that depends on the rows")
     return two, proof, propagator.reads_counts
 
 
@@ -102,7 +105,9 @@ def _proof(rows: dict[Value, Rows], two: Run) -> Proof:
     outputs = tuple(Output(_returned(rows.get(value)), order) for value, order in two.outputs)
     written = {base for op in ops if op.written for base in (op.written, *bases_of(op.written))}
     places = frozenset(at for at, value in enumerate(two.inputs) if value in written)
-    return Proof(outputs, places, any(op.is_random for op in ops), len(_attention_in(two)))
+    is_marked = any(x.maker for x in two.trace.kept) or any(not (x.maker or x in two.inputs) for x in written)
+    draws = any(op.is_random for op in ops)
+    return Proof(outputs, places, draws, len(_attention_in(two)), is_marked or two.changes_numbers)
 
 
 def _needed(run: Run) -> set[Op]:

@@ -30,7 +30,7 @@ _MOST_INDICES, _MOST_OPS = 1 << 24, 1 << 17
 class Question:
     """A call, with where each of its tensors has the batch's `count` rows. `others` are the model's other modules.
 
-    Where the rows are positions, `many` is more than the row has, since code may change its ways at any length.
+    Where the rows are positions, code may change its ways at any length, so `lengths` says which to trace.
     """
 
     module: nn.Module
@@ -39,7 +39,7 @@ class Question:
     rows: Sequence[Rows | None]
     count: int
     may_get_one_row: bool
-    many: int | None = None
+    lengths: tuple[int, ...] = ()
 
 
 class Run(nn.Module):
@@ -54,12 +54,13 @@ class Run(nn.Module):
         self.outputs: list[tuple[Value, list[int]]] = []
         self._given_out: list[Any] = []
         self.trace = _RowTrace(self, **options)
+        before = _numbers_in(twin)
         try:
             self.trace.run((), {}, with_gradients)
         finally:
             del self._question  # The run and its trace form a cycle, which must not hold the real arguments.
-        states = [value for inner in twin.modules() for value in vars(inner).values()]
-        self.numbers = repr([found(states, (int, float)), self._given_out])  # Those that are held afterwards.
+        self.numbers = repr([after := _numbers_in(twin), self._given_out])  # Those that are held afterwards.
+        self.changes_numbers = after != before
 
     def forward(self) -> None:
         given = Contents(self._question.arguments).tensors
@@ -83,6 +84,10 @@ class Run(nn.Module):
             made = torch.zeros_like(made, device="cpu")
         # A leaf could not be written to.
         return made.requires_grad_().clone() if x.requires_grad else made
+
+
+def _numbers_in(module: nn.Module) -> str:
+    return repr(found([value for inner in module.modules() for value in vars(inner).values()], (int, float)))
 
 
 class _WithoutRangeChecks(TorchFunctionMode):

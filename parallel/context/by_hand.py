@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -51,6 +52,7 @@ def context_parallel(
             raise ValueError(f"buffer {at} requires a gradient, so it cannot be cut in place; slice it yourself")
     each = {id(x): (x, dim) for x, dim in zip(buffers, dims, strict=True)}
     wholes = [(x, x.data) for key, (x, _) in each.items() if key not in forgotten]
+    importlib.import_module("torch.nn.attention.flex_attention")  # So that it can be refused.
     catching.everywhere.append(handler := partial(_on_equal_runs, group))
     try:
         for x, dim in each.values():

@@ -24,6 +24,7 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.context import torch_private, transformers_attention
 from shardmesh.parallel.context.call import Attention
 from shardmesh.parallel.context.masks.watching import MakingMasksLazy
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.modes import OuterMode
 
 # It gives the output, or None to leave the call to torch.
@@ -48,7 +49,10 @@ class _Replacements:
     def __enter__(self) -> None:
         self.users += 1
         if self.users == 1:
+            torch_private.list_torchs_functions()
             self.undo.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _attention))
+            self.undo.enter_context(mock.patch.object(F, "multi_head_attention_forward", _multi_head_attention))
+            self.undo.enter_context(torch_private.refusing_flex(_refuse_flex))
             self.undo.enter_context(torch_private.wrapping_checkpoints(_as_now))
             # In evaluation, torch's own layers would otherwise attend inside one fused op.
             self.undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
@@ -108,7 +112,7 @@ class Watching(MakingMasksLazy):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch_private.attention:
-            return _handled(*args, **(kwargs or {}))
+            return _attention(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -148,6 +152,22 @@ _untraced = dynamo.disable(_handled)
 
 def _attention(*args: Any, **kwargs: Any) -> Tensor:
     return (_untraced if torch.compiler.is_dynamo_compiling() else _handled)(*args, **kwargs)
+
+
+_usual_multi_head = F.multi_head_attention_forward
+_untraced_multi_head = dynamo.disable(lambda *args, **kwargs: _usual_multi_head(*args, **kwargs))
+
+
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Dynamo would take torch's for one op, and not see the attention in it."""
+    return _untraced_multi_head(*args, **kwargs)
+
+
+def _refuse_flex(*args: Any, **kwargs: Any) -> None:
+    raise PlanError(
+        "flex_attention cannot attend over split positions. Call scaled_dot_product_attention with the mask as a "
+        "tensor, or shardmesh.parallel.context_attention with it as a function"
+    )
 
 
 def _get_interface(registry: Any, name: str, default: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -34,6 +35,39 @@ def wrapping_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]
     first, second = (mock.patch.object(owner, name, around(getattr(owner, name))) for owner, name in places)
     with first, second:
         yield
+
+
+def list_torchs_functions() -> None:
+    """Have Dynamo make its tables now. Made while a function is replaced, they would hold the wrong one for good."""
+    from torch._dynamo import trace_rules
+
+    torch.overrides.get_overridable_functions()
+    trace_rules.get_torch_obj_rule_map()
+
+
+_flex_checks: list[Any] = []  # The first check that `flex_attention` makes, while another stands in for it.
+
+
+@contextmanager
+def refusing_flex(refuse: Callable[..., None]) -> Iterator[None]:
+    """`flex_attention` begins by calling `refuse`, however it was imported."""
+    if (module := sys.modules.get("torch.nn.attention.flex_attention")) is None:
+        yield
+        return
+    _flex_checks.append((module, module._validate_sdpa_input))
+    try:
+        with mock.patch.object(module, "_validate_sdpa_input", refuse):
+            yield
+    finally:
+        _flex_checks.pop()
+
+
+def allowing_flex() -> AbstractContextManager[Any]:
+    return (
+        mock.patch.object(_flex_checks[0][0], "_validate_sdpa_input", _flex_checks[0][1])
+        if _flex_checks
+        else nullcontext()
+    )
 
 
 def usable_on_gpu(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> tuple[bool, bool, bool]:

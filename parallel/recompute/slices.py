@@ -68,7 +68,7 @@ class Slices:
         if self.program.is_compiled:
             self._compiled = self._compiled or partial(CompiledForward(type(self.module).forward, True), self.module)
             function = self._compiled
-        results = [self._run(function, part) for part in parts]
+        results = [self._run(partial(_on_dense, function), part) for part in parts]
         joined = _joined([found(result)[0] for result in results], dim, parts[0])
         return mapped(lambda _: joined, results[0])
 
@@ -79,10 +79,8 @@ class Slices:
         dim, arguments = max(range(x.ndim - 1), key=x.size), ((x,), {})  # type: ignore[var-annotated]
         if self._was_hooked or (isinstance(x, DTensor) and not x.placements[0].is_shard(dim)):
             return None
-        proof = self._proofs.of(
-            Guess(x.shape[dim], (Rows(dim),), are_positions=True), Contents(arguments), arguments, False
-        )
-        is_free = isinstance(proof, Proof) and not (proof.written or proof.attends)
+        proof = self._proofs.of(Guess(x.shape[dim], (Rows(dim),), are_positions=True), Contents(arguments), arguments)
+        is_free = isinstance(proof, Proof) and not (proof.written or proof.attends or proof.leaves_a_mark)
         return dim if is_free and [output.rows for output in proof.outputs] == [Rows(dim)] * 2 else None  # type: ignore[union-attr]
 
     def _run(self, function: Callable[..., Any], x: Tensor) -> Any:
@@ -98,6 +96,11 @@ class Slices:
 def _positions(x: Tensor) -> int:
     """Of all its rows. A third dim before the features is one of heads."""
     return x.shape[:-1][:2].numel()
+
+
+def _on_dense(function: Callable[..., Any], x: Tensor) -> Any:
+    """A slice of several rows has gaps, where the layer's views count on none."""
+    return function(x.contiguous())
 
 
 def _with_switches(switches: dict[Any, int], function: Callable[..., Any], x: Tensor) -> Any:

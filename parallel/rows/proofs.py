@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,8 +45,8 @@ class Proofs:
         """A proven guess, or the reason why the likeliest fails."""
         reasons = []
         for guess in guesses(contents.tensors, axes, is_block):
-            fewest = Border.of(axes, guess.count).fewest_rows
-            proof = self._by_token(guess, contents, arguments) or self.of(guess, contents, arguments, fewest < 2)
+            fewest = min(sizes := Border.of(axes, guess.count).sizes)
+            proof = self._by_token(guess, contents, arguments) or self.of(guess, contents, arguments, sizes)
             if isinstance(proof, Proof) and (fewest or not proof.attends):
                 return guess, proof
             reason = proof if isinstance(proof, str) else "it attends over so few positions that a rank has none"
@@ -58,15 +59,16 @@ class Proofs:
         if len(orders) != 1 or (order := orders.pop()) == 1:
             return None
         finer = Guess(guess.count * order, tuple([rows and Rows(rows.dim) for rows in guess.rows]))
-        if not isinstance(proof := self.of(finer, contents, arguments, may_get_one_row=False), Proof):
+        if not isinstance(proof := self.of(finer, contents, arguments), Proof):
             return None
         outputs = [Output(rows and Rows(rows.dim, rows.order * order), dims) for rows, dims in proof.outputs]
         return replace(proof, outputs=tuple(outputs))
 
-    def of(self, guess: Guess, contents: Contents, arguments: Arguments, may_get_one_row: bool) -> Proof | str:
-        many = (1 << max(guess.count.bit_length(), 10)) + 1 if guess.are_positions else None
-        facts = _facts(list(self.module.modules()), contents)
-        key: Any = facts, guess.rows, _sizes(contents.tensors, guess), may_get_one_row, many
+    def of(self, guess: Guess, contents: Contents, arguments: Arguments, sizes: Sequence[int] = ()) -> Proof | str:
+        """`sizes` are how many rows each rank would have."""
+        modules, may_get_one_row = list(self.module.modules()), min(sizes, default=2) < 2
+        lengths, kind = _lengths_to_trace(guess, sizes, modules, contents) if guess.are_positions else ((), None)
+        key: Any = _facts(modules, contents), guess.rows, _sizes(contents.tensors, guess), may_get_one_row, kind
         exact = key, tuple([x.shape for x in contents.tensors])
         if (proof := self._known.get(key) or self._known.get(exact)) is not None:
             return proof
@@ -74,7 +76,7 @@ class Proofs:
             del self._known[next(iter(self._known))]
         others = list(self.program.model.modules())
         with running(self.program, levels.in_trace(self.program, guess.are_positions)):
-            proof = prove(Question(self.module, others, arguments, guess.rows, guess.count, may_get_one_row, many))
+            proof = prove(Question(self.module, others, arguments, guess.rows, guess.count, may_get_one_row, lengths))
         # Where rows are flattened with a dim before them, their order is that dim's size.
         follows_sizes = isinstance(proof, Proof) and any(x.rows and x.rows.order > 1 for x in proof.outputs)
         self._known[exact if follows_sizes else key] = proof
@@ -85,6 +87,24 @@ def is_hooked_inside(modules: list[nn.Module]) -> bool:
     """For a module, and then all those in it."""
     tables = (table for inner in modules[1:] for table in private.hook_tables(inner).values() if table)
     return (len(modules) > 1 and has_users_hooks(private.GLOBAL_HOOK_TABLES.values())) or has_users_hooks(tables)
+
+
+def _lengths_to_trace(
+    guess: Guess, sizes: Sequence[int], modules: list[nn.Module], contents: Contents
+) -> tuple[tuple[int, ...], Any]:
+    """Those, and what other calls must share with this one for the same proof.
+
+    One is past any threshold that the row is past. The row's own, and a rank's, may be compared with a number at hand.
+    """
+    held = [vars(each) for inner in modules for each in (inner, vars(inner).get("config")) if hasattr(each, "__dict__")]
+    whole = [x for x, rows in zip(contents.tensors, guess.rows, strict=True) if rows is None]
+    whole += [x for inner in modules for x in inner._buffers.values() if x is not None]
+    numbers = [*contents.numbers, *(x for table in held for x in table.values()), *(n for x in whole for n in x.shape)]
+    numbers = [x for x in numbers if type(x) is int]
+    own = sorted({size for size in sizes if size > 2 and size in numbers})
+    matches = [tuple([x == length for x in numbers]) for length in (guess.count, *own)]
+    longer = (1 << max(guess.count.bit_length(), 10)) + 1
+    return (longer, *[guess.count] * (guess.count > 2), *own), (longer, *matches)
 
 
 def _facts(modules: list[nn.Module], contents: Contents) -> tuple[Any, ...]:

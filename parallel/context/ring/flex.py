@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.context.ring.kernels import Kernel, Scores
+from shardmesh.parallel.context.torch_private import allowing_flex
 
 _BLOCK = 128
 _MOST_COMPILATIONS = 64
@@ -39,7 +40,7 @@ class Flex(Kernel):
         given = [x.contiguous().transpose(1, 2) for x in (query, key, value)]
         for x in given:
             private.expect_other_sizes(x, [2])
-        with private.allowing_compilations(_MOST_COMPILATIONS), private.with_constant_floats():
+        with private.allowing_compilations(_MOST_COMPILATIONS), private.with_constant_floats(), allowing_flex():
             return [x.transpose(1, 2) for x in _compiled(scores.scale, scores.softcap)(*given, blocks)]
 
     def backward(self, of_queries: Sequence[Tensor], key: Tensor, value: Tensor, scores: Scores) -> Sequence[Any]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as imported_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -76,6 +77,7 @@ MIXERS = {
     "own positions": (lambda x, mask: attention(x * torch.arange(x.shape[1])[:, None].cos()), False),
     "scale by length": (lambda x, mask: attention(x, scale=x.shape[1] ** -0.5), False),
     "causal if long": (lambda x, mask: attention(x, is_causal=x.shape[1] > 12), False),
+    "mask if it fits": (lambda x, mask: attention(x, mask if mask.shape[-1] == x.shape[1] else None), False),
     "causal unless one": (lambda x, mask: attention(x, is_causal=x.shape[1] > 1), False),
     "checkpoint": (lambda x, mask: checkpoint(attention, x, mask, use_reentrant=False), True),
     "reentrant": (lambda x, mask: checkpoint(partial(attention, is_causal=True), x, use_reentrant=True), True),
@@ -187,6 +189,36 @@ class Rolling(nn.Module):
 
     def forward(self, x):
         return self.layer(x.roll(self.shift, 1) if self.shift else x)
+
+
+class Flattening(nn.Module):
+    def __init__(self, has_state):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH)
+        self.register_buffer("steps", torch.ones(()) if has_state else None)
+
+    def forward(self, x):
+        scale = 1 if self.steps is None else self.steps.add_(1).clone()
+        return self.down(self.up(x.view(-1, WIDTH)).tanh() * scale).view(x.shape)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@on_mesh(cp=2)
+def test_slices_keep_a_layers_views_and_state(mesh, has_state):
+    model = Model(lambda: nn.Sequential(Flattening(has_state)), takes_mask=False)
+    trained(mesh, model, text(2, 40), recompute="full", slice_positions=8, blocks=["blocks.0", "blocks.1"])
+
+
+@on_mesh(cp=2)
+def test_compiled_code_is_caught_and_flex_attention_is_refused(mesh):
+    layer, x = nn.TransformerEncoderLayer(WIDTH, 2, 24, 0.0, batch_first=True), seeded(1, 8, WIDTH)
+    for function in (layer, partial(attention, function=imported_attention)):
+        wanted = function(x)
+        with context_parallel(mesh, buffers=[x], buffer_seq_dims=[1]):
+            out = torch.compile(function, backend="aot_eager")(x)
+        assert_close(context_parallel_unshard(mesh, [out], [1]), [wanted], rtol=1e-4, atol=1e-5)
+    with context_parallel(mesh), pytest.raises(PlanError, match="flex_attention cannot"):
+        attention(x, function=flex_attention)
 
 
 class Attending(nn.Module):
