@@ -7,9 +7,9 @@ import transformers
 from torch.testing import assert_close
 
 from shardmesh import collectives
-from shardmesh.dtensor import DTensor
 from shardmesh.parallel import MixedPrecisionPolicy, PlanError, forward_backward, gathered, parallelize, plan_of
 from shardmesh.parallel.context.masks.lazy import LazyMask
+from shardmesh.parallel.verification.measure import whole
 from tests.harness import long, on_mesh
 from tests.parallel.auto import families
 from tests.parallel.context.support import causal, tokens, trained
@@ -42,10 +42,6 @@ MODELS = {
 
 def model_of(kind, **sizes):
     return causal(kind, **MODELS[kind] | sizes)
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
 
 
 @pytest.mark.parametrize(
