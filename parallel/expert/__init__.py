@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank keeps some of the experts, and the tokens come to them."""
