@@ -1,8 +1,10 @@
 """Trains a tiny model of each of transformers' types through `parallelize`, and compares it with one device.
 
     python -m tests.sweep dp=2 tp=2
+    python -m tests.sweep dp=4 ep=4 --pretrained
 
-It fails if a type is wrong or hangs, or if under 95% match.
+`ep` is no axis of the mesh: it goes to `parallelize`, and only the mixtures of experts are tried.
+It fails if a type is wrong or hangs, or if under 95% match; with `ep`, if under 90% do.
 """
 
 import argparse
@@ -26,7 +28,7 @@ import transformers
 
 from tests.harness import pool
 from tests.harness.rank import Task
-from tests.sweep import compare, models
+from tests.sweep import compare, mixtures, models, pretrained
 
 
 def axis(text):
@@ -37,9 +39,15 @@ def axis(text):
 def outcome(case, options, report):
     """The verdict, and a remark."""
     report.unlink(missing_ok=True)
-    axes, arguments = dict(options.axes), {"case": case, "stack": options.stack, "report": report}
-    arguments["schedule"] = options.schedule
-    task = Task(compare.__name__, compare.__file__, "compare", axes, {k: pickle.dumps(v) for k, v in arguments.items()})
+    axes = dict(options.axes)
+    arguments = {"case": case, "schedule": options.schedule, "ep": axes.pop("ep", None)}
+    if options.pretrained:
+        module, function = pretrained, "round_trip"
+        arguments["folder"] = Path(tempfile.mkdtemp(dir=report.parent))
+    else:
+        module, function = compare, "compare"
+        arguments |= {"stack": options.stack, "report": report}
+    task = Task(module.__name__, module.__file__, function, axes, {k: pickle.dumps(v) for k, v in arguments.items()})
     try:
         pool.pool_of(options.backend, math.prod(axes.values())).run(task, options.timeout)
     except pytest.fail.Exception as failure:
@@ -54,20 +62,32 @@ def outcome(case, options, report):
     return "matches", ""
 
 
-def main():
+def parsed():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("axes", nargs="+", type=axis, metavar="AXIS=SIZE")
     parser.add_argument("--types", nargs="+", help="only these model types")
     parser.add_argument("--stack", choices=["parallelize", "auto_plan"], default="parallelize")
     parser.add_argument("--schedule", choices=["1f1b", "interleaved", "zero_bubble"], help="for the axis pp")
+    parser.add_argument("--pretrained", action="store_true", help="load a saved folder, take a step, and export it")
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--timeout", type=float, default=240, help="seconds before a type counts as hung")
     parser.add_argument("-v", "--verbose", action="store_true", help="show tracebacks")
     options = parser.parse_args()
+    if options.stack != "parallelize" and (options.pretrained or "ep" in dict(options.axes)):
+        parser.error("ep and --pretrained go through parallelize, and take no other --stack")
+    return options
+
+
+def main():
+    options = parsed()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     types = {name: heads for name, heads in models.model_types().items() if name in (options.types or [name])}
-    cases = {name: case for name, heads in types.items() if (case := models.tiny_case(name, heads))}
+    shrink, may_raise = models.tiny_case, 0.05
+    if "ep" in dict(options.axes):
+        types = {name: heads for name, heads in types.items() if mixtures.may_have_experts(name)}
+        shrink, may_raise = mixtures.tiny_mixture, 0.1
+    cases = {name: case for name, heads in types.items() if (case := shrink(name, heads))}
     print(f"{len(cases)} of {len(types)} types run on one device when shrunk", flush=True)
     gc.freeze()
     counts = collections.Counter()
@@ -78,7 +98,7 @@ def main():
             print(f"{name} ({case.head}) {verdict}  {remark}".rstrip(), flush=True)
     pool.close_pools()
     print(*(f"{count} {verdict}" for verdict, count in counts.most_common()), sep="; ")
-    sys.exit(bool(not cases or counts["wrong"] or counts["hangs"] or counts["raises"] > 0.05 * len(cases)))
+    sys.exit(bool(not cases or counts["wrong"] or counts["hangs"] or counts["raises"] > may_raise * len(cases)))
 
 
 if __name__ == "__main__":

@@ -19,13 +19,13 @@ def _whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def _require_close(what, got, want, slack):
+def require_close(what, got, want, slack):
     if not (error := (_whole(got) - want).norm()) <= 2e-3 * want.norm() + slack:
         raise AssertionError(f"{what} {WRONG} by {error:.3g}, of {want.norm():.3g}")
 
 
 @on_mesh()
-def compare(mesh, case, stack, report, schedule=None):
+def compare(mesh, case, stack, report, schedule=None, ep=None):
     """Two batches of other sizes than the example's. The second does not divide evenly."""
     warnings.simplefilter("ignore")
     gc.collect()  # The ranks collect rarely by themselves, and would keep every type's models.
@@ -36,7 +36,7 @@ def compare(mesh, case, stack, report, schedule=None):
         for seed, size in enumerate(sizes)
     )
     if stack == "parallelize":
-        parallelize(model, mesh, kwargs=example, schedule=schedule)
+        parallelize(model, mesh, kwargs=example, schedule=schedule, ep=ep)
     else:
         parallelize_module(model, mesh["tp"], auto_plan(model, mesh["tp"], kwargs=example, sequence_parallel=True))
     for each in batches:
@@ -45,13 +45,13 @@ def compare(mesh, case, stack, report, schedule=None):
             loss = forward_backward(model, each)
         else:
             (loss := model(**each).loss).backward()
-        _require_close("the loss", loss, wanted.detach(), 1e-5)
+        require_close("the loss", loss, wanted.detach(), 1e-5)
     gradients = {name: x.grad for name, x in reference.named_parameters() if x.grad is not None}
     # A gradient that should be zero holds the rounding of the others.
     slack = 1e-5 * torch.stack([x.norm() for x in gradients.values()]).max()
     for name, parameter in model.named_parameters():
         got, want = (torch.zeros_like(parameter) if x is None else x for x in (parameter.grad, gradients.get(name)))
-        _require_close(f"the gradient of {name}", got, _whole(want), slack)
+        require_close(f"the gradient of {name}", got, _whole(want), slack)
     if mesh.get_rank() == 0 and stack == "parallelize":
         plan = plan_of(model)
         report.write_text(json.dumps({"blocks": plan.blocks, "slow": plan.slow}))

@@ -45,6 +45,7 @@ _STAGES = {"depths": 1, "hidden_sizes": 16, "num_heads": 2, "num_attention_heads
 class Case(NamedTuple):
     head: str
     config: transformers.PreTrainedConfig
+    text_only: bool = False
 
 
 def model_types():
@@ -56,12 +57,16 @@ def model_types():
     return dict(sorted(found.items()))
 
 
-def _shrunk(config, sizes):
+def shrunk(config, sizes, forced=None):
+    """`sizes` replace whole numbers. `forced` replace whatever the setting was, even None."""
     options = {}
     for name, value in config.to_dict().items():
-        inner = getattr(config, name, None)
+        # Reading a setting that differs by layer raises, which leaves its type out unless something is forced.
+        inner = vars(config).get(name) if forced else getattr(config, name, None)
         if isinstance(inner, transformers.PreTrainedConfig):
-            options[name] = _shrunk(inner, sizes)
+            options[name] = shrunk(inner, sizes, forced)
+        elif forced and name in forced:
+            options[name] = forced[name](value) if callable(forced[name]) else forced[name]
         elif name in sizes and (type(value) is int or (value is None and name in _NEVER_NONE)):
             options[name] = sizes[name]
         elif name in _STAGES and isinstance(value, list | tuple):
@@ -97,7 +102,7 @@ def batch(case, model, rows, length, seed):
         made = {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
         if case.head == "Seq2SeqLM":
             made["decoder_input_ids"] = tokens.flip(1)
-        if case.head == "ImageTextToText":
+        if case.head == "ImageTextToText" and not case.text_only:
             made["pixel_values"] = torch.randn(rows, 3, SIDE, SIDE, generator=generator)
             made |= _with_image_tokens(case, model, made)
     return made
@@ -114,19 +119,28 @@ def _with_image_tokens(case, model, made):
     return joined
 
 
+def is_small(case):
+    with torch.device("meta"):
+        return sum(x.numel() for x in build(case).parameters()) <= MOST_WEIGHTS
+
+
+def trained_once(case):
+    """The model with its gradients, if one device gives it a finite loss, and the same one twice."""
+    model = build(case)
+    first, second = (model(**batch(case, model, 4, 12, 0)).loss for _ in range(2))
+    first.backward()
+    return model if first.isfinite() and first.equal(second) else None
+
+
 def tiny_case(name, heads):
-    """The first shrunk form that gives one device a finite loss, and the same one twice. None if there is none."""
+    """The first shrunk form that trains on one device. None if there is none."""
     for head in heads:
         for variant in VARIANTS:
             try:
-                case = Case(head, _shrunk(transformers.AutoConfig.for_model(name), SIZES | variant))
-                with torch.device("meta"):
-                    if sum(x.numel() for x in build(case).parameters()) > MOST_WEIGHTS:
-                        break
-                model = build(case)
-                first, second = (model(**batch(case, model, 4, 12, 0)).loss for _ in range(2))
-                first.backward()
-                if first.isfinite() and first.equal(second):
+                case = Case(head, shrunk(transformers.AutoConfig.for_model(name), SIZES | variant))
+                if not is_small(case):
+                    break
+                if trained_once(case) is not None:
                     return case
             except Exception:
                 continue
