@@ -15,6 +15,7 @@ from shardmesh.parallel.fsdp import (
 )
 from shardmesh.parallel.graphs import capture
 from shardmesh.parallel.loading.loader import DataLoader
+from shardmesh.parallel.optim.muon import Muon
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.tensor.attention import MultiheadAttentionParallel
 from shardmesh.parallel.tensor.loss import loss_parallel
@@ -38,6 +39,7 @@ __all__ = [
     "Meter",
     "MixedPrecisionPolicy",
     "MultiheadAttentionParallel",
+    "Muon",
     "OffloadPolicy",
     "ParallelStyle",
     "ParameterParallel",
