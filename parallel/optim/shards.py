@@ -51,7 +51,10 @@ class Shards:
         lr = lr.reshape(()) if isinstance(lr, Tensor) and lr.device == device else float(lr)
         factor = _lr_factor(self.settings["adjust_lr_fn"], *self.kind.sides)
         if decay:
-            torch._foreach_mul_(weights, 1 - lr * decay)
+            kept = 1 - lr * decay
+            # The foreach op would round this factor to the weights' dtype, on the CPU.
+            for weight in weights:
+                weight.mul_(kept)
         if isinstance(lr, Tensor):
             for weight, update in zip(weights, updates, strict=True):
                 weight.addcmul_(update, lr, value=-factor)
