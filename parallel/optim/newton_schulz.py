@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,10 +25,8 @@ def orthogonalise_(stack: Tensor, coefficients: Sequence[float], steps: int, eps
 def _iterate(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
     """`steps` times, x becomes (a + b G + c G G) x, where G is x times its transpose."""
     linear, cubic, quintic = coefficients
-    if x.ndim == 2:
-        multiply_add, norm = torch.addmm, torch.linalg.vector_norm(x)
-    else:
-        multiply_add, norm = torch.baddbmm, torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    multiply_add: Callable[..., Tensor] = torch.addmm if x.ndim == 2 else torch.baddbmm
+    norm = torch.linalg.vector_norm(x) if x.ndim == 2 else torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
     # The iteration converges for singular values up to 1, and none exceeds the Frobenius norm.
     x = x / norm.clamp(min=eps)
     for _ in range(steps):

@@ -132,11 +132,12 @@ class _Planner:
         """A worker takes neighbouring matrices, so that many of a stack are one piece."""
         is_stack, depth = self.kinds[index].is_stack, self._depth(index)
         shard_shape = self.local_shapes[index][is_stack:]
+        shard_size: int = math.prod(shard_shape)
         at, self.dealt[index] = self.dealt[index], self.dealt[index] + matrices
-        while at < self.dealt[index] and math.prod(shard_shape):
+        while at < self.dealt[index] and shard_size:
             parameter, first = divmod(at, depth)
             taken = min(depth - first, self.dealt[index] - at)
-            span = slice(offset, offset + taken * math.prod(shard_shape))
+            span = slice(offset, offset + taken * shard_size)
             if is_stack:
                 yield Piece(parameter, slice(first, first + taken), (taken, *shard_shape), span)
             else:
@@ -152,7 +153,7 @@ class _Planner:
 
     def _joined_batches(self, hand: Counter[int]) -> tuple[list[int], list[Batch]]:
         """The size of each member's message, and where the matrices are in those messages."""
-        sizes = {}
+        sizes: dict[int, list[int]] = {}
         for index, matrices in hand.items():
             if index not in self.shards:
                 self.shards[index] = shards_of(self.kinds[index], self.team)
