@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import logging
 import re
 import secrets
 from collections.abc import Iterator
@@ -16,18 +17,22 @@ from shardmesh.checkpoint.errors import CheckpointError, explained, listing
 from shardmesh.checkpoint.format.datafile import Piece, Staging, encode_header, widest_first
 from shardmesh.checkpoint.format.dtypes import CODES
 from shardmesh.checkpoint.format.index import digest
+from shardmesh.checkpoint.huggingface.arrangement import Arrangement
 from shardmesh.checkpoint.huggingface.files import MAP_NAME, SINGLE_NAME
-from shardmesh.checkpoint.huggingface.key_mapping import converted_on_load, plain_class
+from shardmesh.checkpoint.huggingface.gathering import Gathering
+from shardmesh.checkpoint.huggingface.key_mapping import as_saved, changed_on_load, plain_class
+from shardmesh.checkpoint.huggingface.tracing import Traced
 from shardmesh.checkpoint.io.storage import Location, Write, open_folder
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.saving.stages import discard
 from shardmesh.checkpoint.state.generation_config import GENERATION_NAME, generation_config_of
 from shardmesh.checkpoint.state.names import unwrapped
-from shardmesh.checkpoint.state.relayout import gathered
-from shardmesh.checkpoint.state.shards import Local, check_tensor
+from shardmesh.checkpoint.state.shards import Local, check_tensor, is_held, settled
 from shardmesh.checkpoint.state.transformers_models import declared_ties, is_transformers
 from shardmesh.checkpoint.state_dict import get_model_state_dict
 from shardmesh.dtensor import DTensor
+
+logger = logging.getLogger("shardmesh.checkpoint")
 
 _WEIGHTS_NAME = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{16}-.*")
@@ -39,12 +44,13 @@ def export_pretrained(
     *,
     dtype: torch.dtype | None = None,
     max_shard_size: int = 5_000_000_000,
+    save_original_format: bool = True,
     process_group: AnyGroup | None = None,
     no_dist: bool = False,
 ) -> None:
     """Write a model, however it is sharded, as a Hugging Face folder. Every rank must call this.
 
-    Tensors are all-gathered one at a time, and the first rank writes them. A transformers model gets its
+    The first rank gathers and writes a few megabytes at a time. A transformers model gets its
     `config.json` and `generation_config.json`. An earlier export in the folder is replaced; other files stay.
 
     Args:
@@ -52,13 +58,16 @@ def export_pretrained(
         path: A folder or fsspec URL.
         dtype: Convert floating-point tensors to this; by default each keeps its own.
         max_shard_size: The most bytes in one file, unless a single tensor has more.
+        save_original_format: Write the names and shapes that `save_pretrained` does, such as one tensor for each
+            expert. If false, write those of the model's state dict.
         process_group: The ranks that export together; by default the whole job.
         no_dist: Export from this process alone.
     """
     ranks = CheckpointRanks.of(process_group, no_dist)
     export = _Export(unwrapped(model), path, dtype, ranks)
-    if len(set(ranks.stage(lambda: export.plan(max_shard_size)))) > 1:
+    if len(set(ranks.stage(lambda: export.plan(max_shard_size, save_original_format)))) > 1:
         raise CheckpointError("the ranks' models have different keys, shapes or dtypes; all must export the same model")
+    ranks.stage(export.settle)
     try:
         ranks.on_first(export.begin)
         for name in export.files:
@@ -79,18 +88,18 @@ class _Export:
         self._id, self._staging = secrets.token_hex(8), Staging()
         self.drafts: dict[str, str] = {}
 
-    def plan(self, limit: int) -> str:
+    def plan(self, limit: int, original: bool) -> str:
         self._ranks.require_real_ranks()
         if self._dtype is not None and not (self._dtype in CODES and self._dtype.is_floating_point):
             raise CheckpointError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {self._dtype!r}")
         if not isinstance(limit, int) or limit < 1:
             raise CheckpointError(f"max_shard_size is a number of bytes, such as 5_000_000_000, not {limit!r}")
         self.folder, self._state = open_folder(self._path), self._tensors()
+        self._saved = self._to_save(original)
         groups: list[list[Piece]] = [[]]
         used = 0
-        for key, tensor in self._state.items():
-            dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
-            piece = Piece(key, dtype, tuple(tensor.shape), tuple)
+        for key, tensor in self._saved.items():
+            piece = Piece(key, self._dtype_of(tensor), tuple(tensor.shape), tuple)
             if groups[-1] and used + piece.nbytes > limit:
                 groups.append([])
                 used = 0
@@ -111,15 +120,53 @@ class _Export:
             holders = tensor.device_mesh.group().ranks if isinstance(tensor, DTensor) else ()
             if len(holders) > 1 and not (members and members.issuperset(holders)):
                 raise CheckpointError(f"{key!r} is sharded over ranks {listing(holders)}, which must all export it")
+            if self._ranks.rank == 0 and not is_held(tensor):
+                raise CheckpointError(f"{key!r} is on a mesh without the first rank, which writes the files")
         for key, first in declared_ties(self._model).items():
             if key in state and first in state and Local.of(state[key]).identity() == Local.of(state[first]).identity():
                 del state[key]
-        if changed := list(converted_on_load(self._model, state)):
-            raise CheckpointError(
-                f"from_pretrained would convert {listing(changed)} again; gather the model with get_model_state_dict "
-                "and full_state_dict=True, and pass that to its own save_pretrained"
-            )
         return state
+
+    def _dtype_of(self, tensor: torch.Tensor) -> torch.dtype:
+        return self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+
+    def _to_save(self, original: bool) -> dict[str, Traced]:
+        """The files' tensors, in a form that `from_pretrained` is known to turn back into the model's."""
+        own = {key: Traced(Arrangement.of(key, tensor.shape), tensor.dtype) for key, tensor in self._state.items()}
+        if not is_transformers(self._model):
+            return own
+        obstacle = None
+        if original:
+            try:
+                saved = as_saved(self._model, own)
+                if not (changed := changed_on_load(self._model, saved, own)):
+                    return saved
+                obstacle = f"from_pretrained would not get {listing(changed)} back from the original format"
+            except CheckpointError as error:
+                obstacle = str(error)
+        self._require_own_names(own, obstacle)
+        if obstacle and self._ranks.rank == 0:
+            logger.warning("%s gets the model's own names and shapes: %s", self.folder, obstacle)
+        return own
+
+    def _require_own_names(self, own: dict[str, Traced], obstacle: str | None) -> None:
+        """`obstacle` is what ruled the original format out, if it was tried."""
+        try:
+            if not (changed := changed_on_load(self._model, own, own)):
+                return
+            problem = f"from_pretrained would convert {listing(changed)} again"
+        except CheckpointError as error:
+            problem = str(error)
+        if obstacle is None:
+            raise CheckpointError(f"under the model's own names, {problem}; pass save_original_format=True")
+        raise CheckpointError(
+            f"{obstacle}, and under the model's own names {problem}; gather the model with get_model_state_dict and "
+            "full_state_dict=True, and pass that to its own save_pretrained"
+        )
+
+    def settle(self) -> None:
+        """All-reduces any tensor that is a pending sum."""
+        self._gathering = Gathering({key: settled(tensor) for key, tensor in self._state.items()}, self._ranks)
 
     @contextlib.contextmanager
     def _draft(self, name: str) -> Iterator[Write]:
@@ -139,7 +186,7 @@ class _Export:
         if is_transformers(self._model):
             config: Any = copy.deepcopy(self._model.config)
             config.architectures = [plain_class(self._model).__name__]
-            dtypes = (pieces[key][0].dtype for key in self._state)
+            dtypes = map(self._dtype_of, self._state.values())
             _set_dtype(config, next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32))
             yield "config.json", config.to_json_string()
             if (generation := generation_config_of(self._model)) is not None:
@@ -150,8 +197,8 @@ class _Export:
             yield MAP_NAME, json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2) + "\n"
 
     def write(self, name: str) -> None:
-        """All-gathers each of the file's tensors. If writing fails, this rank still takes part in the rest."""
-        tensors = (self._whole(piece) for piece in self.files[name])
+        """Gathers the file's tensors on the first rank. If writing fails, this rank still takes part in the rest."""
+        tensors = self._gathering.stream((self._saved[p.name].arrangement, p.dtype) for p in self.files[name])
         try:
             if self._ranks.rank == 0:
                 with self._draft(name) as write:
@@ -162,9 +209,6 @@ class _Export:
         finally:
             for _ in tensors:
                 pass
-
-    def _whole(self, piece: Piece) -> torch.Tensor:
-        return gathered(self._state[piece.name]).to(piece.dtype).resolve_conj().resolve_neg()
 
     def commit(self) -> None:
         """The file that a reader starts from comes last, so no reader ever sees a mixture of two exports."""

@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from shardmesh.checkpoint.errors import CheckpointError, listing
-from shardmesh.checkpoint.format.boxes import intersect, slices, volume, within
-from shardmesh.checkpoint.format.datafile import open_foreign_file
+from shardmesh.checkpoint.format.boxes import Box, shape_of, slices, within
+from shardmesh.checkpoint.format.datafile import Stored, open_foreign_file
 from shardmesh.checkpoint.format.dtypes import convertible
 from shardmesh.checkpoint.format.index import digest
+from shardmesh.checkpoint.huggingface.arrangement import Arrangement
 from shardmesh.checkpoint.huggingface.files import stored_tensors
-from shardmesh.checkpoint.huggingface.key_mapping import find_sources
+from shardmesh.checkpoint.huggingface.key_mapping import as_loaded
+from shardmesh.checkpoint.huggingface.tracing import Traced
 from shardmesh.checkpoint.io.storage import Location, open_file, open_folder
 from shardmesh.checkpoint.loading.reading import Read
 from shardmesh.checkpoint.loading.stages import Ties, fill
@@ -82,8 +84,10 @@ class _PretrainedLoad:
             self._generation = read_generation_config(self._folder, model)
         state = {key: value for key, value in self._state().items() if isinstance(value, torch.Tensor)}
         unsaved = {plain_name(model, key) for key, _ in model.named_buffers(remove_duplicate=False)} - set(state)
-        sources, unplaced = find_sources(model, stored, {*state, *unsaved})
-        self._sources = {key: source for key, source in sources.items() if key in state}
+        traced = {name: Traced(Arrangement.of(name, each.shape), each.dtype) for name, each in stored.items()}
+        sources, unplaced = as_loaded(model, traced, {*state, *unsaved})
+        self._stored = stored
+        self._sources = {key: source.arrangement for key, source in sources.items() if key in state}
         self._follow_ties(state)
         self._absent = [key for key in state if key not in self._sources]
         self.found = IncompatibleKeys(
@@ -126,10 +130,11 @@ class _PretrainedLoad:
         if self.found.unexpected_keys and (self._strict or not related):
             yield f"the model has no {listing(self.found.unexpected_keys)}{advice}"
         for key, source in self._sources.items():
-            tensor, file = state[key], source.parts[0][1].file
+            tensor, stored = state[key], [self._stored[part.name] for part in source.parts]
+            file = stored[0].file if stored else "the files"
             if source.shape != tensor.shape:
                 yield f"{key!r} has shape {tuple(tensor.shape)} here, and {source.shape} in {file}"
-            for dtype in {stored.dtype for _, stored, _ in source.parts}:
+            for dtype in {each.dtype for each in stored}:
                 if not convertible(dtype, tensor.dtype):
                     yield f"{key!r} has dtype {tensor.dtype} here, and {dtype} in {file}"
 
@@ -142,19 +147,30 @@ class _PretrainedLoad:
         materialize(self._model, device, {own[key] for key in self._absent})
 
     def read(self) -> None:
-        state, ties, reads = self._state(), Ties(), []
+        state, ties = self._state(), Ties()
+        reads: list[Read] = []
         targets = {key: state[key] for key in self._sources if is_held(state[key])}
         for key, tensor in targets.items():
             check_target(key, tensor)
-            parts = self._sources[key].parts
-            local = ties.target(key, parts[0][0], Local.of(tensor))
+            source = self._sources[key]
+            local = ties.target(key, repr(source.parts[:1]), Local.of(tensor))
             for box, view in local.boxes() if local else ():
-                for name, stored, filled in parts:
-                    if volume(common := intersect(box, filled)):
-                        reads.append(Read(name, stored, within(common, filled), view[slices(within(common, box))]))
+                reads += _reads(source, self._stored, box, view)
         fill(self._folder, reads, ties, targets.values())
         # Nothing is copied, but the load's hooks run: FSDP drops what it had gathered of the old weights.
         self._model.load_state_dict(self._model.state_dict(), strict=False)
         restore_buffers(self._model)
         if self._generation is not None:
             adopt_generation_config(self._model, self._generation)
+
+
+def _reads(source: Arrangement, stored: dict[str, Stored], box: Box, view: torch.Tensor) -> Iterator[Read]:
+    """The reads that put `box` of a tensor in `view`, and touch no other element of the files."""
+    if source.has_gaps:
+        with torch.inference_mode():
+            view.zero_()
+    for part in source.inside(box):
+        for piece, dense in part.dense(stored[part.name].shape):
+            target = view[slices(within(piece.box, box))].view([factor.size for factor in piece.walk])
+            target = target.permute(dense.order).view(shape_of(dense.box))
+            yield Read(part.name, stored[part.name]._replace(shape=dense.shape), dense.box, target)

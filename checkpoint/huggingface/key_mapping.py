@@ -1,78 +1,25 @@
-"""Which tensors of a Hugging Face folder go where in a model.
+"""Which tensors of a Hugging Face folder go where in a model, and back.
 
-transformers is imported only for a model that is already one of its own.
+transformers is imported only for a model that is already one of its own. Its conversions run on traced tensors.
 """
 
 import collections
 import contextlib
+import copy
+import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
 from shardmesh.checkpoint.errors import CheckpointError
-from shardmesh.checkpoint.format.boxes import Box, Shape, whole
-from shardmesh.checkpoint.format.datafile import Stored
+from shardmesh.checkpoint.huggingface.tracing import Traced
 from shardmesh.checkpoint.state.transformers_models import is_transformers
 
 
-class Source(NamedTuple):
-    """Where one of a model's tensors comes from: stored tensors, each with its name and the box that it fills."""
-
-    shape: Shape
-    parts: list[tuple[str, Stored, Box]]
-
-    @staticmethod
-    def of(name: str, stored: Stored) -> "Source":
-        return Source(stored.shape, [(name, stored, whole(stored.shape))])
-
-    def unsqueezed(self, dim: int) -> "Source":
-        def widen(sides: tuple[Any, ...], one: Any) -> tuple[Any, ...]:
-            return (*sides[:dim], one, *sides[dim:])
-
-        parts = [(name, at._replace(shape=widen(at.shape, 1)), widen(box, range(1))) for name, at, box in self.parts]
-        return Source(widen(self.shape, 1), parts)
-
-
-def _joined(sources: Sequence[Source], dim: int) -> Source:
-    first = sources[0].shape
-    dim, parts, start = dim % len(first), [], 0
-    for source in sources:
-        if (*source.shape[:dim], *source.shape[dim + 1 :]) != (*first[:dim], *first[dim + 1 :]):
-            raise CheckpointError(f"{source.parts[0][0]!r} does not have the shape of {sources[0].parts[0][0]!r}")
-        for name, stored, box in source.parts:
-            moved = range(start + box[dim].start, start + box[dim].stop)
-            parts.append((name, stored, (*box[:dim], moved, *box[dim + 1 :])))
-        start += source.shape[dim]
-    return Source((*first[:dim], start, *first[dim + 1 :]), parts)
-
-
-def _converted(key: str, converter: Any, groups: dict[str, dict[str, Stored]]) -> Source:
-    """A tensor that transformers builds from several: experts that are stacked, and projections that are fused."""
-    stages = [
-        [Source.of(name, groups[pattern][name]) for name in sorted(groups[pattern], key=_numbers_in_order)]
-        for pattern in converter.source_patterns
-        if pattern in groups
-    ]
-    for operation in converter.operations:
-        kind = type(operation).__name__
-        if kind == "MergeModulelist":
-            stages = [[_joined([s.unsqueezed(operation.dim) for s in stage], operation.dim)] for stage in stages]
-        elif kind == "Concatenate" and getattr(operation, "num_shards_attribute", None) is None:
-            stages = [[_joined([source for stage in stages for source in stage], operation.dim)]]
-        else:
-            raise CheckpointError(
-                f"transformers makes {key!r} from {stages[0][0].parts[0][0]!r} by {kind}, which cannot be streamed; "
-                "open the model once with from_pretrained, save its state with shardmesh.checkpoint.save, and load that"
-            )
-    if [len(stage) for stage in stages] != [1]:
-        raise CheckpointError(f"transformers' recipe for {key!r} does not give one tensor from this folder")
-    return stages[0][0]
-
-
 def _numbers_in_order(name: str) -> list[str]:
-    return [part.zfill(12) if part.isdigit() else part for part in name.split(".")]
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name).split(".")
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
@@ -93,8 +40,8 @@ def _as_plain_classes(model: nn.Module) -> Iterator[None]:
             module.__class__ = kind
 
 
-def _renamer(model: nn.Module) -> Callable[[str], tuple[str, Any, str | None]]:
-    """From a name in a file to the model's, with the converter and its pattern if it is more than a new name."""
+def _renamed(model: nn.Module, names: Collection[str]) -> dict[str, tuple[str, Any, str | None]]:
+    """For each name in a file, the model's, with the converter and its pattern if it is more than a new name."""
     transforms = []
     if is_transformers(model) and "transformers.conversion_mapping" in sys.modules:
         with _as_plain_classes(model):
@@ -111,7 +58,8 @@ def _renamer(model: nn.Module) -> Callable[[str], tuple[str, Any, str | None]]:
                 return renamed, converter, pattern
         return name, None, None
 
-    return rename
+    # Experts are stacked in this order, and some renamings depend on the names that came before.
+    return {name: rename(name) for name in sorted(names, key=_numbers_in_order)}
 
 
 def _key_for(name: str, prefix: str, keys: Collection[str]) -> str | None:
@@ -129,35 +77,67 @@ def _base_prefix(model: nn.Module, names: Collection[str], keys: Collection[str]
     return "" if others and others[0][1] == score else best
 
 
-def find_sources(
-    model: nn.Module, tensors: dict[str, Stored], keys: Collection[str]
-) -> tuple[dict[str, Source], list[str]]:
-    """The source of each of the model's keys that has one, and the stored names that have no place."""
-    rename = _renamer(model)
-    renamed = {name: rename(name) for name in sorted(tensors, key=_numbers_in_order)}
+def _traced(results: Mapping[str, Any]) -> dict[str, Traced]:
+    tensors = {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Traced):
+            raise NotImplementedError(f"{name!r} gets values that no stored tensor holds")
+    return tensors
+
+
+def _converted(model: nn.Module, key: str, converter: Any, first: str) -> dict[str, Traced]:
+    """What a converter makes of the tensors that it was given: `key`, and any others that it splits off."""
+    try:
+        return _traced(converter.convert(key, model=model, config=model.config))
+    except Exception as error:
+        steps = " and ".join(type(operation).__name__ for operation in converter.operations)
+        recipe = f"transformers makes {key!r} from {first!r} by {steps}"
+        if not isinstance(error, NotImplementedError):
+            raise CheckpointError(f"{recipe}, which fails on these tensors: {error}") from error
+        raise CheckpointError(
+            f"{recipe}, which cannot be streamed ({error}); open the model once with from_pretrained, save its state "
+            "with shardmesh.checkpoint.save, and load that"
+        ) from error
+
+
+def as_loaded(
+    model: nn.Module, tensors: Mapping[str, Traced], keys: Collection[str]
+) -> tuple[dict[str, Traced], list[str]]:
+    """What `from_pretrained` makes of a folder's tensors for each of the model's keys, and the names with no place."""
+    renamed = _renamed(model, tensors)
     prefix = _base_prefix(model, [new for new, _, _ in renamed.values()], keys)
-    sources: dict[str, Source] = {}
-    recipes: dict[str, tuple[Any, dict[str, dict[str, Stored]]]] = {}
-    unplaced = []
+    made: list[tuple[str, str, Traced]] = []
+    recipes: dict[str, tuple[Any, str]] = {}
     for name, (new, converter, pattern) in renamed.items():
         key = _key_for(new, prefix, keys)
-        if key is None:
-            key, converter = _key_for(name, prefix, keys), None
-        if key is None:
-            unplaced.append(name)
-        elif key in sources or (key in recipes and converter is None):
+        if key is None or converter is None:
+            made.append((key or _key_for(name, prefix, keys) or name, name, tensors[name]))
+            continue
+        if key not in recipes:
+            recipes[key] = copy.deepcopy(converter), name
+        recipes[key][0].add_tensor(key, name, pattern, tensors[name])
+    for key, (converter, name) in recipes.items():
+        made += [(each, name, tensor) for each, tensor in _converted(model, key, converter, name).items()]
+    placed: dict[str, Traced] = {}
+    for key, name, tensor in made:
+        if key in keys and placed.setdefault(key, tensor) is not tensor:
             raise CheckpointError(f"{name!r} and another of the folder's tensors are both the model's {key!r}")
-        elif converter is None:
-            sources[key] = Source.of(name, tensors[name])
-        else:
-            recipes.setdefault(key, (converter, {}))[1].setdefault(str(pattern), {})[name] = tensors[name]
-    return sources | {key: _converted(key, *recipe) for key, recipe in recipes.items()}, unplaced
+    return placed, [key for key, _, _ in made if key not in keys]
 
 
-def converted_on_load(model: nn.Module, keys: Collection[str]) -> Iterator[str]:
-    """The keys whose tensors `from_pretrained` would change or misplace, were they saved under these very names."""
-    rename = _renamer(model)
-    for key in keys:
-        new, converter, _ = rename(key)
-        if new in keys and (converter is not None or new != key):
-            yield key
+def as_saved(model: nn.Module, state: Mapping[str, Traced]) -> dict[str, Traced]:
+    """What `save_pretrained` makes of a model's state: the names and shapes of the model's first release."""
+    revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
+    if revert is None or not is_transformers(model):
+        return dict(state)
+    try:
+        with _as_plain_classes(model):
+            return _traced(revert(model, dict(state)))
+    except Exception as error:
+        raise CheckpointError(f"transformers' conversions cannot be streamed in reverse ({error})") from error
+
+
+def changed_on_load(model: nn.Module, saved: Mapping[str, Traced], state: Mapping[str, Traced]) -> list[str]:
+    """The keys of `state` that `from_pretrained` would not get back, element for element, from the tensors `saved`."""
+    loaded, _ = as_loaded(model, saved, state)
+    return [key for key in state if key not in loaded or not loaded[key].arrangement.is_source(key, state[key].shape)]
