@@ -42,6 +42,8 @@ _SIZES = SIZES | {
     **dict.fromkeys(("shared_experts_intermediate_size", "share_expert_dim", "mlp_only_intermediate_size"), 16),
     "unpadded_vocab_size": WORDS,
 }
+_INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")}
+_INDEXER |= {"indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 # Settings that some types leave unset, or whose defaults suit only the full depth or width.
 _REPAIRS = (
     {},
@@ -51,7 +53,9 @@ _REPAIRS = (
     {"layer_types": ["conv", "full_attention"]},
     {"num_experts_per_tok": 1},
     {"num_key_value_heads": 2, "head_dim": 24},
-    {"qk_rope_head_dim": 0},
+    {"qk_rope_head_dim": 0, "linear_head_dim": 8, "linear_num_heads": 4},
+    {"clip_qkv": 8.0, "kv_n_heads": 2},
+    {"layer_types": ["linear_attention", "full_attention"], **_INDEXER},
     {"rope_parameters": _sections, "partial_rotary_factor": 1.0},
 )
 
@@ -67,6 +71,13 @@ def may_have_experts(name):
         return _counts_experts(transformers.AutoConfig.for_model(name))
     except Exception:
         return False
+
+
+def _fill_in(config):
+    """A part of a config may be read for a setting that only its released files have."""
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig) and "rope_parameters" not in vars(part):
+            vars(part).setdefault("rope_theta", 1e4)
 
 
 def _trains_experts(model):
@@ -92,6 +103,7 @@ def tiny_mixture(name, heads):
     for (head, text_only), repair, variant in itertools.product(_forms(heads), _REPAIRS, VARIANTS):
         try:
             case = Case(head, shrunk(config, _SIZES | variant, _FORCED | repair), text_only)
+            _fill_in(case.config)
             if is_small(case) and (model := trained_once(case)) is not None and _trains_experts(model):
                 return case
         except Exception:
