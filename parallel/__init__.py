@@ -5,6 +5,8 @@ from shardmesh.parallel.context.by_hand import context_parallel, context_paralle
 from shardmesh.parallel.context.sharded import context_attention
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.estimation.api import estimate
+from shardmesh.parallel.expert.load import balance_experts, expert_load
+from shardmesh.parallel.expert.style import ExpertParallel
 from shardmesh.parallel.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -35,6 +37,7 @@ __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
     "DataLoader",
+    "ExpertParallel",
     "FSDPModule",
     "Meter",
     "MixedPrecisionPolicy",
@@ -51,11 +54,13 @@ __all__ = [
     "RowwiseParallel",
     "SequenceParallel",
     "auto_plan",
+    "balance_experts",
     "capture",
     "context_attention",
     "context_parallel",
     "context_parallel_unshard",
     "estimate",
+    "expert_load",
     "forward_backward",
     "fully_shard",
     "gathered",

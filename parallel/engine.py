@@ -6,7 +6,7 @@ subclass; the C++ engine behind it stays the same.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -79,3 +79,21 @@ def watch_backward(watcher: Watcher) -> None:
     engine = _engine()
     if watcher not in engine.watchers:
         engine.watchers += (watcher,)
+
+
+def nodes_behind(roots: Iterable[Any]) -> list[Any]:
+    """The nodes of real graphs and of blanks', where a node's `behind` leads from the one kind to the other."""
+    nodes = [node for node in dict.fromkeys(roots) if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        for earlier in (*(earlier for earlier, _ in node.next_functions), getattr(node, "behind", None)):
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def inner_gradients(output: Any, grad: torch.Tensor, inputs: Sequence[torch.Tensor], keep_graph: bool) -> Any:
+    """`torch.autograd.grad` from a gradient edge, for a graph that lives inside one node. Nothing watches it."""
+    request = Request((output,), (grad,), keep_graph, False, tuple(inputs), allow_unreachable=True)
+    return _TorchEngine.run_backward(Variable._execution_engine, *request)

@@ -19,7 +19,3 @@ def is_count(value: Any, least: int = 1) -> bool:
 
 class PlanError(ValueError, RuntimeError):
     """A plan or style that does not fit the module, the mesh or the values. Raised on every rank alike."""
-
-
-class NotBuiltError(PlanError, NotImplementedError):
-    """An axis or an option that has a name, but no implementation."""

@@ -20,6 +20,9 @@ __all__ = ["profiler"]
 
 foreach_add, foreach_mul = torch._foreach_add_, torch._foreach_mul_
 scaled_mm, assert_on_device = torch._scaled_mm, torch._assert_async
+grouped_mm, scaled_grouped_mm = torch._grouped_mm, torch._scaled_grouped_mm
+# Whether the backward pass now running has `retain_graph=True`.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # A view that autograd takes for a new tensor, of one that nothing else holds.
 unsafe_view = torch.ops.aten._unsafe_view.default
 without_functions, without_subclass_functions = torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
@@ -88,6 +88,14 @@ class ModelAnalysis:
         """A linear layer's or an embedding's number of output features."""
         return self.weight(name).shape[self.linears[name].out_dim if name in self.linears else 1]
 
+    def leave_whole(self, names: Iterable[str], reason: str) -> None:
+        """These modules are no layers for a plan to change."""
+        for name in names:
+            self.whole[name] = reason
+            self.linears.pop(name, None)
+            for kind in (self.lookups, self.attentions, self.norms):
+                kind.discard(name)
+
     def _sort(self) -> None:
         for name, calls in self.calls.items():
             module = self.modules[name]
@@ -125,10 +133,7 @@ class ModelAnalysis:
         for name in layers:
             reader = next((readers[id(p)] for p in self.modules[name].parameters() if id(p) in readers), None)
             if reader is not None:
-                self.whole[name] = f"its weight is also read by {reader}"
-                self.linears.pop(name, None)
-                for kind in (self.lookups, self.attentions, self.norms):
-                    kind.discard(name)
+                self.leave_whole([name], f"its weight is also read by {reader}")
 
 
 def _has_layers(module: nn.Module) -> bool:

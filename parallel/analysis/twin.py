@@ -35,7 +35,7 @@ def _small_copy(tensor: Tensor) -> Tensor:
 
 def has_our_forward(module: nn.Module) -> bool:
     """Whether a style or a matmul has replaced its own."""
-    return "_parallel_style" in vars(module) or "_parallel_matmul" in vars(module)
+    return any(mark in vars(module) for mark in ("_parallel_style", "_parallel_matmul", "_parallel_experts"))
 
 
 def bare_twin(
@@ -64,6 +64,8 @@ def bare_twin(
             if id(tensor) not in memo:
                 memo[id(tensor)] = of_tensor(tensor)
         vars(twin).update(copy.deepcopy(state, memo))
+        if (simpler := vars(inner).get("_parallel_stand_in")) and (forward := simpler(inner, twin)):
+            twin.forward = forward
         for key, hook in private.hook_tables(inner)["forward_pre"].items():
             if type(hook).__module__.startswith("torch.nn.utils."):
                 private.hook_tables(twin)["forward_pre"][key] = hook

@@ -72,8 +72,12 @@ def make_unit(
     placement_fn: PlacementFn | None = None,
     ignored: Iterable[Tensor] = (),
     owners: Mapping[tuple[nn.Module, str], Owners] | None = None,
+    others: Mapping[DeviceMesh, DeviceMesh] | None = None,
 ) -> None:
-    """`fully_shard` after its checks. In a pipeline, `owners` has the stages for each module's each parameter."""
+    """`fully_shard` after its checks. In a pipeline, `owners` has the stages for each module's each parameter.
+
+    A DTensor whose mesh is a key of `others` is sharded over that key's value, as experts are over the ranks left.
+    """
     members = dict(members_of(modules))
     found = _find_parameters(members, ignored)
     # Everything that can fail comes before the first change to the module.
@@ -82,9 +86,11 @@ def make_unit(
         if id(parameter) not in plans:
             tied = vars(parameter).get("_fsdp_sharding")  # An earlier unit may have split it for another module.
             known = slot.sharding if (slot := slots_of(owner).get(name)) else tied
-            plans[id(parameter)] = _plan(
-                path, parameter, known, mesh, placement_fn, settings.offload, owners[owner, name] if owners else None
+            over, stages = (
+                (others or {}).get(getattr(parameter, "device_mesh", mesh), mesh),
+                owners and owners[owner, name],
             )
+            plans[id(parameter)] = _plan(path, parameter, known, over, placement_fn, settings.offload, stages or None)
     slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
     _move_buffers(members.values(), mesh.device)
 

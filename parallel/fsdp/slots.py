@@ -35,6 +35,10 @@ class Owners(NamedTuple):
     mesh: DeviceMesh
     stages: tuple[int, ...]
 
+    @property
+    def places(self) -> list[int]:
+        return [stage % self.mesh.size() for stage in self.stages]
+
 
 @dataclass(eq=False)
 class Sharding:
@@ -67,10 +71,19 @@ class Sharding:
             before = [p.order + 1 for p in inner if isinstance(p, Shard) and p.dim == dim]
             placements[-1] = Shard(dim, order=max(before, default=0))
         meshes = [mesh, *(each.mesh for each in (gathered, owners) if each is not None)]
-        last = [Owner([stage % owners.mesh.size() for stage in owners.stages])] if owners else []
+        last = [Owner(owners.places)] if owners else []
+        if owners and gathered and gathered.owner:  # A layout has one axis of owners, so the two become one.
+            (within,), (across,), (place,) = gathered.mesh._axes, owners.mesh._axes, gathered.owner.ranks
+            meshes[1:] = [mesh._derive([tuple(a + b for a in across for b in within)], ["pp_ep"])]
+            inner, last = (), [Owner([stage * len(within) + place for stage in owners.places])]
         joint = DeviceMesh._concatenate(meshes) if meshes[1:] else mesh
         layout = Layout.of(joint, (*placements, *inner, *last), parameter.shape, parameter.dtype)
         return Sharding(mesh, dim, gathered, layout, offload, owners=owners)
+
+    @property
+    def is_on_stage(self) -> bool:
+        """Whether this rank's stages have the parameter. An expert may still be on another of their ranks."""
+        return self.owners is None or self.owners.mesh.get_local_rank() in self.owners.places
 
     @property
     def device(self) -> torch.device:

@@ -57,7 +57,7 @@ class Unit:
         self.prefetches: dict[str, list[Unit]] = {}
         self.additions = AddedParameters(modules, ignored, mesh)
         # Whether its parameters are all on other stages of a pipeline.
-        self.is_elsewhere = bool(slots) and not any(slot.sharding.layout.is_held for slot in slots.values())
+        self.is_elsewhere = bool(slots) and not any(slot.sharding.is_on_stage for slot in slots.values())
         self.has_ties = False  # whether another unit holds one of its parameters too
         self._reset()
         for slot in slots.values():
@@ -149,7 +149,7 @@ class Unit:
             self.settle()
             self._reduced = trainable
             alike = _grouped(trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas))
-            self.reducers = [Reducer(entries, self.mesh.device) for entries in alike]
+            self.reducers = [Reducer(entries, self.mesh) for entries in alike]
             self.trainable = [entry for reducer in self.reducers for entry in reducer.entries]
 
     def collected(self) -> list[Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardmesh.collectives.polling import doing
+from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.accumulating import AccumulationScope
 from shardmesh.parallel.fsdp.unit import Unit
@@ -24,7 +25,7 @@ from shardmesh.parallel.pipeline.forward.staged import Staged
 from shardmesh.parallel.pipeline.forward.weights import StagingWeights
 from shardmesh.parallel.pipeline.gradients import pipelines_among, refuse_early_steps
 from shardmesh.parallel.pipeline.schedules import Action, PipelineSchedule
-from shardmesh.parallel.pipeline.transport.edges import leads_anywhere, nodes_behind
+from shardmesh.parallel.pipeline.transport.edges import leads_anywhere
 
 _NAMES = {"F": "forward", "B": "backward", "W": "weights' gradients"}
 

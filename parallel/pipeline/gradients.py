@@ -10,16 +10,15 @@ from typing import Any
 import torch
 
 from shardmesh.dtensor import DTensor
-from shardmesh.dtensor.dispatch.owned import nothing_of
 from shardmesh.dtensor.tensor import moved, wrap
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.engine import Request
+from shardmesh.parallel.engine import Request, nodes_behind
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.fsdp.owned import match_gradients
 from shardmesh.parallel.fsdp.slots import Slot, holder_of, slots_of
 from shardmesh.parallel.fsdp.torch_private import node_of
 from shardmesh.parallel.pipeline.forward.line import known_lines
 from shardmesh.parallel.pipeline.forward.modules import Pipeline
-from shardmesh.parallel.pipeline.transport.edges import nodes_behind
 
 
 def pipelines_among(nodes: list[Any]) -> list[Pipeline]:
@@ -51,15 +50,11 @@ def refuse_early_steps(pipeline: Pipeline) -> None:
 @torch.no_grad()
 def complete_gradients(pipeline: Pipeline) -> None:
     """One exchange on the host, and for each weight that is tied between ranks an all-reduce of its `grad`."""
-    shards, group = _shards(pipeline), pipeline.line.group
-    told = group.exchange("".join("01"[shard._layout.is_held and shard.grad is not None] for shard in shards))
-    for at, shard in enumerate(shards):
-        layout = shard._layout
-        if all(flags[at] == "0" for flags in told):
-            continue
-        if shard.grad is None:
-            shard.grad = nothing_of(layout, shard.device)
-        if _is_tied(shard):
+    match_gradients(shards := _shards(pipeline))
+    for shard in shards:
+        if shard.grad is not None and _is_tied(shard):
+            layout = shard._layout
+            group = layout.mesh.group(layout.owner_axis)
             total = moved(shard.grad, layout)._current().to(layout.mesh.device).contiguous()
             group.subgroup(group.ranks[place] for place in layout.owner.ranks).all_reduce(total)
             shard.grad = wrap(total.to(shard.device), layout)

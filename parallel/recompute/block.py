@@ -77,18 +77,19 @@ class BlockForward(RowsForward):
         if options.recompute == "none" or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         call = RepeatableCall(self.module, function, (args, kwargs))
-        if options.fitters is not None:
-            size, axes = self._global or (_size((args, kwargs)), None)
-            mesh = self.program.axes.tensor if axes is None else axes.joint
-            group = None if mesh is None else mesh.group()
-            self.was_recomputed = options.fitters[axes is self.program.axes].recomputes(self.module, size, call, group)
-            if not self.was_recomputed:
-                return function(*args, **kwargs)
+        size, axes = self._global or (_size((args, kwargs)), None)
+        fitter, inputs = options.fitters and options.fitters[axes is self.program.axes], call.inputs
+        self.was_recomputed = not fitter or fitter.recomputes(self.module, size)
+        if not self.was_recomputed:
+            return function(*args, **kwargs)
         is_selective = options.recompute == "selective"
         contexts = partial(selective_contexts, options.keep_matmuls) if is_selective else noop_context_fn
         with _offloading(call.inputs) if options.offload_inputs else nullcontext():
             result = checkpoint(call, *call.inputs, use_reentrant=False, context_fn=contexts)
         call.drop_unchanged_copies()
+        if fitter and not fitter.knows(self.module, size):
+            mesh = self.program.axes.tensor if axes is None else axes.joint
+            fitter.measure(self.module, size, call, inputs, None if mesh is None else mesh.group())
         return result
 
     def _function(self) -> Callable[..., Any]:

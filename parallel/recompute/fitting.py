@@ -5,6 +5,7 @@ Sizes are measured once and agreed, and scaled from then on, so ranks that commu
 
 from __future__ import annotations
 
+import contextvars
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -41,16 +42,24 @@ class Fitter:
         """Before one of several forwards whose activations are held at one time."""
         self._forwards, self.kept = forwards, 0.0
 
-    def recomputes(self, block: nn.Module, size: int, call: RepeatableCall, group: Group | None) -> bool:
-        """A call that is larger than any before is run once more to be measured, and is recomputed."""
+    def knows(self, block: nn.Module, size: int) -> bool:
+        """A call that is larger than any before is recomputed, and is to be measured."""
+        return block in self._measures and size <= self._measures[block].size
+
+    def measure(
+        self, block: nn.Module, size: int, call: RepeatableCall, given: list[Tensor], group: Group | None
+    ) -> None:
+        """After the call, by running it once more."""
         if self not in _fitters:
             _fitters.add(self)
             watch_backward(_forget_kept)
-        if block not in self._measures or size > self._measures[block].size:
-            inputs = sum(local_of(x).nbytes for x in call.inputs if x.requires_grad)
-            own = [_saved_bytes(block, call), inputs, -self.free_bytes()]
-            saved, inputs, lack = map(max, zip(*([own] if group is None else group.exchange(own)), strict=True))
-            self._measures[block], self._room = _Measure(size, saved, inputs), -lack
+        inputs = sum(local_of(x).nbytes for x in given if x.requires_grad)
+        own = [_saved_bytes(block, call, given), inputs, -self.free_bytes()]
+        saved, inputs, lack = map(max, zip(*([own] if group is None else group.exchange(own)), strict=True))
+        self._measures[block], self._room = _Measure(size, saved, inputs), -lack
+
+    def recomputes(self, block: nn.Module, size: int) -> bool:
+        if not self.knows(block, size):
             return True
         measures, mine = self._measures.values(), self._measures[block]
         scale = size / max(mine.size, 1)
@@ -69,10 +78,13 @@ def _forget_kept(request: Request) -> None:
         fitter.kept = 0.0
 
 
-def _saved_bytes(block: nn.Module, call: RepeatableCall) -> int:
+def _saved_bytes(block: nn.Module, call: RepeatableCall, given: list[Tensor]) -> int:
     saved: list[Tensor] = []
     with seeded_generators(block), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), _never):
-        call.again(*call.inputs)
+        # As in the backward pass, hooks that collect outputs in a context variable, as transformers' do, find none.
+        contextvars.Context().run(call.again, *given)
+        for rehearse in call.tape.rehearsals:
+            rehearse()
     weights, sizes = _storages(block.parameters()), _storages(saved)
     saved.clear()
     return sum(size for address, size in sizes.items() if address not in weights)

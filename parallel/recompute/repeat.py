@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
+from shardmesh.parallel.recompute.once import Tape
 from shardmesh.parallel.rows.proofs import Arguments
 from shardmesh.parallel.rows.scope import running, scope
 
@@ -33,6 +34,7 @@ class RepeatableCall:
         places = {id(x): _Input(at) for at, x in enumerate(self.inputs)}
         self._template = replaced(lambda x: places.get(id(x), x), arguments, in_place=False)
         self._function, self._scope = function, (scope.program, scope.level)
+        self.tape = Tape()
         self._first: Arguments | None = arguments
         tables = [inner._buffers for inner in module.modules()]
         self._buffers = [(table, name, x.clone()) for table in tables for name, x in table.items() if x is not None]
@@ -41,7 +43,7 @@ class RepeatableCall:
         if self._first is None:
             return self.again(*inputs)
         (args, kwargs), self._first, self.inputs = self._first, None, []
-        with running(*self._scope):
+        with running(*self._scope), self.tape.running(is_repeat=False):
             return self._function(*args, **kwargs)
 
     def drop_unchanged_copies(self) -> None:
@@ -56,7 +58,7 @@ class RepeatableCall:
 
     def again(self, *inputs: Tensor) -> Any:
         args, kwargs = replaced(lambda place: inputs[place.at], self._template, in_place=False, kind=_Input)
-        with running(*self._scope), self._buffers_as_before():
+        with running(*self._scope), self._buffers_as_before(), self.tape.running(is_repeat=True):
             return self._function(*args, **kwargs)
 
     @contextmanager

@@ -16,6 +16,7 @@ from torch import Tensor
 from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.torch_private import DispatchMode, is_fake, untraced
 from shardmesh.parallel.matmul.overlap import multiply_arrivals
+from shardmesh.parallel.recompute.once import current
 from shardmesh.parallel.rows.generators import generators_of
 
 _MATMULS = frozenset({"mm", "addmm", "_grouped_mm", "_scaled_mm", "scaled_matmul"})
@@ -49,7 +50,7 @@ class _Counting(DispatchMode):
         return super().__enter__()
 
     def key(self, op: Any, args: Any) -> tuple[str, int] | None:
-        if (kind := _kind(op)) is None or any(map(is_fake, found(args))):
+        if current.is_inside or (kind := _kind(op)) is None or any(map(is_fake, found(args))):
             return None
         self.seen[kind] += 1
         self.seen["matmul"] += _name(op) == "gather_matmul"

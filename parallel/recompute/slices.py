@@ -34,6 +34,8 @@ def slice_feed_forwards(block: nn.Module, program: Program, most: int, in_traini
     Norms too, whose copies in float32 would be the most that is left, unless the compiler fuses those away.
     """
     for module in list(block.modules())[1:]:
+        if any("_parallel_in_experts" in vars(inner) for inner in module.modules()):
+            continue  # Ranks must send tokens equally often, so split experts make their own slices.
         matrices = [x.ndim > 1 for x in module.parameters()]
         is_norm = matrices and not any(matrices) and not program.is_compiled
         if (

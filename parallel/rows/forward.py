@@ -305,7 +305,8 @@ def computed(value: Any) -> Any:
 
 
 def _trained_weights(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
-    tables = (inner._parameters for inner in module.modules())
+    """Experts that are split serve other ranks' tokens, and never get a made-up one."""
+    tables = (inner._parameters for inner in module.modules() if "_parallel_in_experts" not in vars(inner))
     return [(table, name, x) for table in tables for name, x in table.items() if x is not None and x.requires_grad]
 
 

@@ -79,6 +79,12 @@ def _with_positions(tensors: Sequence[Tensor], cuts: list[Shard | None], first: 
             yield Guess(count, rows, are_positions=True)
 
 
+def flat_rows(x: Tensor, axes: Axes) -> tuple[int, Rows]:
+    """For a matrix of tokens that may go to any rank: a number of rows, and their place, that leave it as it is."""
+    cut = _cut_of(x, axes)
+    return (len(x) // cut.unit, Rows(0, cut.groups)) if cut and cut.dim == 0 else (len(x), Rows(0))
+
+
 def _cut_of(x: Tensor, axes: Axes) -> Shard | None:
     if not isinstance(x, DTensor):
         return None

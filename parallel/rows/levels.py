@@ -16,7 +16,7 @@ from shardmesh.parallel.context.methods import Split
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.border import Border
-from shardmesh.parallel.rows.scope import OWN, Level, Program
+from shardmesh.parallel.rows.scope import OWN, Level, Program, scope
 
 _library = torch.library.Library("shardmesh", "FRAGMENT")
 _library.define(
@@ -43,9 +43,10 @@ def over(program: Program, axes: Axes | None) -> Level:
 
 def inside(program: Program, border: Border, proof: Proof | None) -> Level:
     """For the tensors that have crossed this border."""
+    is_idle = border.is_idle or scope.level.is_idle
     if not border.axes.splits_positions:
-        return over(program, border.axes.context)
-    return Level(None, _OnOwnPositions(border, program.attention) if proof and proof.attends else _on_whole)
+        return over(program, border.axes.context)._replace(is_idle=is_idle)
+    return Level(None, _OnOwnPositions(border, program.attention) if proof and proof.attends else _on_whole, is_idle)
 
 
 def in_trace(program: Program, over_positions: bool) -> Level:
@@ -96,7 +97,7 @@ def require_as_traced(level: Level, proof: Proof | None, name: str) -> None:
 
 def for_later(level: Level) -> Level:
     """For a recomputation that cannot be told which call it repeats. It is known to have no attention to split."""
-    return Level(None, _on_whole) if isinstance(level.handler, _OnOwnPositions) else level
+    return level._replace(handler=_on_whole) if isinstance(level.handler, _OnOwnPositions) else level
 
 
 def _on_global(axes: Axes, method: str, call: Attention) -> Tensor | None:

@@ -45,10 +45,12 @@ class Level(NamedTuple):
     Attributes:
         axes: Along these they are global: DTensors, or equal on all ranks. With None they are this rank's own.
         handler: With the axis `cp`, what computes attention on such tensors.
+        is_idle: Whether this rank has no row, and computes on a made-up one.
     """
 
     axes: Axes | None = None
     handler: Handler | None = None
+    is_idle: bool = False
 
 
 OWN = Level()
@@ -58,6 +60,7 @@ class _Scope(threading.local):
     program: Program | None = None  # Whose code is running.
     level = OWN
     is_local = False  # Whether a program is running, on this rank's own tensors.
+    is_filler = False  # Whether the batch is a repeat that counts for nothing, because other ranks have more.
     checked: dict[int, Any] = {}  # noqa: RUF012 - By id, the tensors that are known to be equal on all ranks.
 
 
@@ -65,13 +68,14 @@ scope = _Scope()
 
 
 @contextmanager
-def known_alike(tensors: list[Any]) -> Iterator[None]:
-    """The model need not compare these between the ranks."""
-    before, scope.checked = scope.checked, {id(x): x for x in tensors}
+def known_alike(tensors: list[Any], is_filler: bool = False) -> Iterator[None]:
+    """For one micro-batch. The model need not compare these between the ranks."""
+    before = scope.checked, scope.is_filler
+    scope.checked, scope.is_filler = {id(x): x for x in tensors}, is_filler
     try:
         yield
     finally:
-        scope.checked = before
+        scope.checked, scope.is_filler = before
 
 
 @contextmanager

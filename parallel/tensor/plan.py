@@ -141,7 +141,7 @@ def _targets(root: nn.Module, plan: Mapping[str, ParallelStyle]) -> list[_Target
                 "a plan maps module names to styles such as ColwiseParallel() of shardmesh.parallel, "
                 f"not {key!r} to {style!r} of {type(style).__module__}"
             )
-        for path, module in _matches(root, key):
+        for path, module in matches(root, key):
             if (id(module), id(style)) in seen:
                 continue
             seen.add((id(module), id(style)))
@@ -155,7 +155,8 @@ def _targets(root: nn.Module, plan: Mapping[str, ParallelStyle]) -> list[_Target
     return targets
 
 
-def _matches(root: nn.Module, key: str) -> list[tuple[tuple[str, ...], nn.Module]]:
+def matches(root: nn.Module, key: str) -> list[tuple[tuple[str, ...], nn.Module]]:
+    """The modules that a key with wildcards names, each with its path. There is at least one."""
     found: list[tuple[tuple[str, ...], nn.Module]] = [((), root)]
     for pattern in key.split(".") if key else ():
         found = [
@@ -166,7 +167,7 @@ def _matches(root: nn.Module, key: str) -> list[tuple[tuple[str, ...], nn.Module
         ]
     if not found:
         names = [name for name, _ in root.named_modules() if name]
-        close = difflib.get_close_matches(key, names, n=1, cutoff=0.4)
+        close = difflib.get_closematches(key, names, n=1, cutoff=0.4)
         advice = f"did you mean {close[0]!r}?" if close else f"its submodules start with {names[:5]}"
         raise PlanError(f"plan key {key!r} matches no submodule of {type(root).__name__}; {advice}")
     return found

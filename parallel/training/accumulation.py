@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError, is_count
 from shardmesh.parallel.fsdp.accumulating import AccumulationScope
 from shardmesh.parallel.fsdp.unit import Unit, sort_leaves
 from shardmesh.parallel.pipeline.executor import Executor, Loss
 from shardmesh.parallel.pipeline.gradients import complete_gradients
-from shardmesh.parallel.pipeline.transport.edges import nodes_behind
 from shardmesh.parallel.rows import batches as batching
 from shardmesh.parallel.rows.scope import Program, known_alike
 from shardmesh.parallel.training.losses import Weighted, as_scalars, own_loss, weighted, without_nans
@@ -73,7 +73,7 @@ def forward_backward(
     def loss_of(at: int) -> Weighted:
         # A rank with fewer micro-batches than others must still join their collectives.
         part = batching.on_device(parts[min(at, len(parts) - 1)], program.axes)
-        with known_alike(found(part)), TargetCounter() as counter:
+        with known_alike(found(part), at >= len(parts)), TargetCounter() as counter:
             result = (loss_fn or own_loss)(model, part)
         return weighted(result, part, counter)
 

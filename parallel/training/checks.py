@@ -14,7 +14,10 @@ from shardmesh.dtensor import DTensor
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.context.methods import METHODS
 from shardmesh.parallel.context.transformers_attention import require_readable
-from shardmesh.parallel.errors import NotBuiltError, PlanError, is_count
+from shardmesh.parallel.errors import PlanError, is_count
+from shardmesh.parallel.expert.finding import Wanted, require_wanted
+from shardmesh.parallel.expert.ranks import ExpertRanks
+from shardmesh.parallel.expert.style import ExpertParallel
 from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.recompute.block import BlockOptions
@@ -85,11 +88,16 @@ def require_splittable(model: nn.Module, axes: Axes, attention: str) -> None:
         require_readable(model)
 
 
-def require_built(ep: int | None) -> None:
+def checked_experts(axes: Axes, ep: Any, experts: Any) -> tuple[ExpertRanks | None, Wanted]:
+    """The ranks and the modules, if any experts are to be split."""
+    if len(set(axes.everyone.group().exchange(repr((ep or 1, experts))))) > 1:
+        raise PlanError("the ranks gave parallelize different values of ep or experts")
     if ep is not None and not is_count(ep):
         raise PlanError(f"ep is a number of ranks; got {ep!r}")
-    if ep not in (None, 1):
-        raise NotBuiltError("expert parallelism, ep=, is not built yet; dp and tp shard the experts too")
+    require_wanted(experts)
+    if ep in (None, 1) and experts is None:
+        return None, None
+    return ExpertRanks.of(axes, ep or 1), ExpertParallel() if experts is None else experts
 
 
 def checked_fp8(fp8: Any, axes: Axes, example: Example) -> str | None:

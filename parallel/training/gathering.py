@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from torch import nn
@@ -11,6 +11,7 @@ from torch import nn
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.random.generators import fingerprint_of
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.expert.style import layer_of
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.rows.generators import generators_of, seed_from
 from shardmesh.parallel.training.memory import units_of
@@ -39,7 +40,10 @@ def gathered(model: M) -> Iterator[M]:
             schedule.unshard(unit)
         program.is_gathered = True
         private.announce_sharding(program.model, False)
-        yield model
+        with ExitStack() as stack:
+            for layer in filter(None, map(layer_of, program.model.modules())):
+                stack.enter_context(layer.weights.gathered())
+            yield model
     finally:
         program.is_gathered = False
         private.announce_sharding(program.model, program.local_batches)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import entries, found
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
-from shardmesh.parallel.pipeline.transport.edges import nodes_behind
 from shardmesh.parallel.rows.batches import rows_in
 from shardmesh.parallel.training.targets import TargetCounter
 

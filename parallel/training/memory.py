@@ -27,9 +27,9 @@ def gathered_bytes(unit: Unit) -> int:
     precision, total = unit.settings.precision, 0
     for sharding in dict.fromkeys(slot.sharding for slot in unit.slots.values()):
         layout, inner = sharding.layout, sharding.gathered
-        if not layout.is_held:
+        if not sharding.is_on_stage:
             continue
-        entries = (inner.local_shape_at((0,)) if inner else layout.shape).numel()
+        entries = (inner.local_shape_at((0,)) if inner else layout.shape).numel()  # The first rank has the most.
         used = precision.param_dtype or layout.dtype
         trains = sharding.slots[0].sharded().requires_grad
         total += entries * (used.itemsize + trains * (precision.reduce_dtype or used).itemsize)

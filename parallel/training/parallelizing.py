@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.host_generators import take_first_python_states
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.engine import run_backward_inside
+from shardmesh.parallel.expert.ranks import ExpertRanks
+from shardmesh.parallel.expert.style import ExpertParallel, split_experts
 from shardmesh.parallel.fsdp.api import make_unit
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, Settings
 from shardmesh.parallel.fsdp.slots import Owners
@@ -57,6 +59,7 @@ def parallelize(
     compile: bool = False,
     fp8: bool | str = False,
     blocks: Sequence[str | nn.Module] | None = None,
+    experts: ExpertParallel | str | Sequence[str] | Mapping[str, ExpertParallel] | None = None,
     stages: int | Sequence[int] | None = None,
     attention: str = "auto",
     sequence_parallel: bool = True,
@@ -75,7 +78,7 @@ def parallelize(
         mesh: Its axes are any of `pp`, `dp_replicate`, `dp`, `cp` and `tp`. None is `dp` over all ranks.
         args: Positional arguments of an example call. Later calls may have other sizes.
         kwargs: Its keyword arguments.
-        ep: For expert parallelism, which is not built yet: None or 1.
+        ep: How many ranks share each layer's experts. It divides the product of `dp`, `cp` and `tp`. None is 1.
         schedule: "1f1b", "interleaved" or "zero_bubble". It has no effect without the axis `pp`.
         recompute: What the blocks compute again in the backward pass: "none"; "full"; "selective", which keeps the
             outputs of attention and collectives; or "auto", as few blocks as let the rest fit in memory.
@@ -86,6 +89,8 @@ def parallelize(
         fp8: Run the matmuls of the blocks' linear layers in fp8, with scales by "row" or by "tensor". True is "row".
         blocks: The modules, or their names, that are sharded, recomputed and compiled one by one. By default those
             that repeat.
+        experts: For `ep`: the names of the modules of experts, with wildcards, or a style for each. By default those
+            that transformers registers or that are named as experts; one style alone is for all of those.
         stages: For `pp`: their number, a multiple of its size, or a list of how many blocks each gets. By default each
             rank has one, or with "interleaved" two, and the blocks are dealt out by their FLOPs.
         attention: For `cp`: "all_to_all", "ring", or "auto" to choose from the heads, the mask and the nodes.
@@ -103,7 +108,7 @@ def parallelize(
     axes = Axes.of(_all_ranks() if mesh is None else mesh)
     checks.require_unparallelized(model, axes)
     example = Example.of(args, kwargs)
-    checks.require_built(ep)
+    ranks, experts = checks.checked_experts(axes, ep, experts)
     count, sizes = checks.checked_stages(axes, kind := "1f1b" if schedule is None else schedule, stages)
     policies = checks.checked_policies(mp_policy, offload_policy)
     options = BlockOptions(
@@ -117,7 +122,7 @@ def parallelize(
     room = (
         math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.weights.size(-1) / axes.weights.size()
     )
-    found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room))
+    found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room), experts)
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}
     if recompute == "auto":
@@ -128,7 +133,9 @@ def parallelize(
 
     if axes.tensor is not None:
         parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
-    _shard_weights(model, axes, found, owners, *policies)
+    if ranks is not None:
+        split_experts(model, axes, ranks, found.experts, options, slice_positions)
+    _shard_weights(model, axes, ranks, found, owners, *policies)
     if found.stages is not None:
         program.pipeline = Pipeline(program, found.stages, kind, options, policies[0].param_dtype)
         run_backward_inside(around_backward)
@@ -158,6 +165,7 @@ def _owners(model: nn.Module, axes: Axes, found: Findings) -> dict[Place, Owners
 def _shard_weights(
     model: nn.Module,
     axes: Axes,
+    ranks: ExpertRanks | None,
     found: Findings,
     owners: dict[Place, Owners],
     precision: MixedPrecisionPolicy,
@@ -166,11 +174,14 @@ def _shard_weights(
     """A large output layer is a unit too, so that it is gathered and reduced under the last block's work."""
     sizes = {name: sum(x.numel() for x in model.get_submodule(name).parameters()) for name in found.lone_heads}
     heads = [name for name, size in sizes.items() if size >= LARGE_HEAD and found.blocks and axes.weights.size() > 1]
+    options: dict[str, Any] = {"owners": owners}
+    if ranks is not None:
+        options |= {"others": {ranks.experts: ranks.weights}, "placement_fn": ranks.placement}
     for name in [*found.blocks, *heads]:
         is_needed_at_once = heads and name in (found.blocks[-1], *heads)
         settings = Settings(precision, offload, False if is_needed_at_once else None)
-        make_unit([model.get_submodule(name)], axes.weights, settings, owners=owners)
-    make_unit([model], axes.weights, Settings(precision, offload, None), owners=owners)
+        make_unit([model.get_submodule(name)], axes.weights, settings, **options)
+    make_unit([model], axes.weights, Settings(precision, offload, None), **options)
 
 
 def _all_ranks() -> DeviceMesh:

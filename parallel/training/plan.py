@@ -9,6 +9,8 @@ from torch import nn
 
 from shardmesh.parallel.analysis.twin import first_calls
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.expert.finding import SPLIT_BY_EP
+from shardmesh.parallel.expert.style import layer_of
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from shardmesh.parallel.pipeline.executor import schedule_of
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
@@ -29,6 +31,7 @@ class ModelPlan:
         blocks: The names of the repeated blocks.
         heads: The names of the layers whose logits are lazy.
         tensor: The tensor-parallel plan, as `auto_plan` gives it; empty without the axis `tp`.
+        experts: The names of the modules whose experts are split.
         stages: The stage of each block, by its name; empty without the axis `pp`.
     """
 
@@ -43,7 +46,7 @@ class ModelPlan:
         self.blocks, self.heads, self.tensor = found.blocks, list(found.heads), found.tensor
         self._program, self._options, self._policies = program, options, policies
         self.stages = {} if found.stages is None else dict(found.stages.of_blocks)
-        self._layers = found.layers
+        self._layers, self.experts = found.layers, list(found.experts)
         self._flops, self._example, self._memory_limit = found.flops, found.example, memory_limit
 
     @property
@@ -96,6 +99,7 @@ class ModelPlan:
             "Rows": self._rows(),
             "Positions": self._positions(),
             "Tensor parallelism": self._styles(),
+            "Experts": self._experts(),
             "In fp8": self._in_fp8(),
             "Lazy logits": [name or "(the model)" for name in self.heads],
         }
@@ -163,6 +167,10 @@ class ModelPlan:
         lines += _folded((name, f"runs on each rank's own {parts[name]}") for name in shown)
         return lines + _folded((name, f"runs on DTensors, which is slow: {why}") for name, why in slow.items())
 
+    def _experts(self) -> list[str]:
+        layers = ((name, layer_of(self._program.model.get_submodule(name))) for name in self.experts)
+        return _folded((name, layer.summary()) for name, layer in layers if layer is not None)
+
     def _in_fp8(self) -> list[str]:
         scales = self._options.fp8
         reasons = [(name, layers.not_in_fp8) for layers in self._layers for name in layers.forms if scales]
@@ -173,7 +181,8 @@ class ModelPlan:
         plan = self.tensor
         notes = {name: f", on DTensors, which is slow: {note}" for name, note in plan.notes.items() if note}
         styles = _folded((name, f"{style!r}{notes.get(name, '')}") for name, style in plan.items())
-        return styles + _folded((name, f"stays whole: {why}") for name, why in plan.whole.items() if name not in plan)
+        whole = {name: why for name, why in plan.whole.items() if name not in plan and why != SPLIT_BY_EP}
+        return styles + _folded((name, f"stays whole: {why}") for name, why in whole.items())
 
 
 def _folded(entries: Iterable[tuple[str, str]]) -> list[str]:

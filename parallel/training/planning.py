@@ -20,6 +20,8 @@ from shardmesh.parallel.analysis.trace import on_meta, stand_in
 from shardmesh.parallel.analysis.twin import like
 from shardmesh.parallel.auto.planner import Plan, plan_from
 from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.expert.finding import Wanted, find_experts, is_expert
+from shardmesh.parallel.expert.style import ExpertParallel
 from shardmesh.parallel.pipeline.stages import Stages, plan_stages
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.batches import rows_in, size_of
@@ -40,6 +42,7 @@ class Findings(NamedTuple):
     flops: Flops | None
     example: Example | None  # As far as it was cut down, and without its large tensors' values.
     stages: Stages | None
+    experts: dict[str, ExpertParallel]
 
 
 class StageRequest(NamedTuple):
@@ -57,8 +60,9 @@ def study(
     blocks: Sequence[str] | None,
     sequence_parallel: bool,
     wanted: StageRequest,
+    experts: Wanted,
 ) -> Findings:
-    """It communicates only to agree: an error on one rank is raised on all."""
+    """It communicates only to agree: an error on one rank is raised on all. With no `experts`, none are split."""
     example = Example(*mapped(DTensor.full_tensor, (example.args, example.kwargs), DTensor))
     analysis, failure = None, None
     if example.args or example.kwargs:
@@ -77,6 +81,8 @@ def study(
     traced = model if analysis is None else analysis.model
     trace = None if analysis is None else analysis.traces[0]
     blocks = find_blocks(traced, trace) if blocks is None else list(blocks)
+    styles = {} if experts is None else find_experts(model, experts, analysis)
+    blocks = [name for name in blocks if not is_expert(model, styles, name)]
     tensor = Plan() if analysis is None or axes.tensor is None else plan_from(analysis, axes.tensor, sequence_parallel)
     flops = None if analysis is None else count_flops(analysis.traces[0], *size_of(analysis.example))
     small = None if analysis is None else replaced(like, analysis.example, in_place=False)
@@ -85,8 +91,10 @@ def study(
     if axes.pipeline is not None and trace is not None:
         room = min(axes.everyone.group().exchange(wanted.room))
         stages = plan_stages(model, trace, blocks, wanted.number, wanted.sizes, room)
-    findings = Findings(blocks, heads, tensor, layers, list(lone_layers(model, analysis, heads)), flops, small, stages)
-    decided = dict(tensor), layers, findings.lone_heads, stages and stages.of_parameters
+    heads = {name: weights for name, weights in heads.items() if not is_expert(model, styles, name)}
+    lone = list(lone_layers(model, analysis, heads))
+    findings = Findings(blocks, heads, tensor, layers, lone, flops, small, stages, styles)
+    decided = dict(tensor), layers, lone, stages and stages.of_parameters, styles
     first, *others = axes.everyone.group().exchange([blocks, heads, repr(decided)])
     if any(other != first for other in others):
         raise PlanError("the ranks' examples take different paths through the model; give parallelize one example")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardmesh.collectives.streams import SideStream
 from shardmesh.collectives.torch_private import copy_each
+from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.dtensor.tensor import wrap
 from shardmesh.parallel.fsdp.communication import streams
@@ -62,10 +63,10 @@ class Reducer:
     if any rank had a gradient for it. Only a rank that had none needs to read it.
     """
 
-    def __init__(self, entries: Sequence[Entry], device: torch.device) -> None:
+    def __init__(self, entries: Sequence[Entry], mesh: DeviceMesh) -> None:
         large = [entry for entry in entries if entry.travels_alone()]
         self.entries = large + [entry for entry in entries if not entry.travels_alone()]
-        self.device, self.large = device, len(large)
+        self.device, self.large, self.shares = mesh.device, len(large), mesh.size()
         self.group, self.replicas, self.dtype = entries[0].group, entries[0].replicas, entries[0].reduce_dtype
         self.offsets = aligned_offsets((entry.piece for entry in large), self.dtype)
         for entry in self.entries[self.large :]:
@@ -94,7 +95,9 @@ class Reducer:
         self.cast_early: list[int] = []
         for index, entry in enumerate(self.entries[: self.large]):
             size, launch = entry.piece * self.group.size, self.launches[-1]
-            if entry.is_even and size * self.dtype.itemsize > STAGING_BYTES:
+            if self.group.size == 1:  # Its one copy casts it too.
+                pass
+            elif entry.is_even and size * self.dtype.itemsize > STAGING_BYTES:
                 self.cast_early.append(index)
             elif entry.gradient_dtype != self.dtype or not entry.is_even:
                 if launch.staged and (launch.staged + size) * self.dtype.itemsize > STAGING_BYTES:
@@ -151,7 +154,9 @@ class Reducer:
         if self.replicas is not None:
             self.replicas.all_reduce(shards, op)
         ranks = self.group.size * (self.replicas.size if self.replicas else 1)
-        if (divisor := (settings.divide_factor or ranks) / (1 if op == "sum" else ranks)) != 1:
+        # Experts are reduced over fewer ranks than their unit has, and come scaled for the mean over those.
+        wanted = settings.divide_factor * ranks / self.shares if settings.divide_factor else ranks
+        if (divisor := wanted / (1 if op == "sum" else ranks)) != 1:
             shards[: self.offsets[-1]].div_(divisor)
         if settings.all_reduce_hook is not None:
             SideStream(settings.all_reduce_hook_stream).run(settings.all_reduce_hook, shards[: self.offsets[-1]])

@@ -160,7 +160,8 @@ class Pipeline:
     ) -> Outcome | str:
         tables = [table for inner in modules[1:] for table in (inner._forward_pre_hooks, inner._forward_hooks) if table]
         tables += [private.GLOBAL_HOOK_TABLES[kind] for kind in ("forward_pre", "forward") if modules[1:]]
-        if has_users_hooks(tables) or any(isinstance(hook, Observer) for table in tables for hook in table.values()):
+        is_hooked = has_users_hooks(tables) or any(isinstance(x, Observer) for table in tables for x in table.values())
+        if is_hooked and "_parallel_experts" not in vars(forward.module):  # Split experts cannot be followed.
             return "a module inside it has a hook"
         if has_cache(*arguments):
             return "it is given a cache"

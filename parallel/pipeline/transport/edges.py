@@ -7,13 +7,13 @@ ranks made theirs in one order, so they send and receive in an order that fits.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.pipeline.transport import wire
 from shardmesh.parallel.pipeline.transport.mail import Mail
@@ -97,18 +97,6 @@ def _mail_of(ctx: Any) -> Mail:
     if torch.is_grad_enabled():
         raise PlanError("a pipeline has no second derivatives: create_graph=True needs a mesh without pp")
     return ctx.mail
-
-
-def nodes_behind(roots: Iterable[Any]) -> list[Any]:
-    """The nodes of real graphs and of blanks', where a node's `behind` leads from the one kind to the other."""
-    nodes = [node for node in dict.fromkeys(roots) if node is not None]
-    seen = {None, *nodes}
-    for node in nodes:
-        for earlier in (*(earlier for earlier, _ in node.next_functions), getattr(node, "behind", None)):
-            if earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return nodes
 
 
 def edges_behind(blank: Tensor) -> list[Edge]:

@@ -1,0 +1,236 @@
+"""The forward of a module whose experts are split: from its own arguments to this rank's tokens, and back.
+
+A gradient follows the rule of `rows.border`: the mean over the ranks that FSDP reduces is the true one. An expert sums
+over the tokens of `ep` ranks where a dense layer sums over one share's, so its gradient is scaled by `tp / ep`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from shardmesh.dtensor import DeviceMesh, DTensor, Shard
+from shardmesh.dtensor.nested import found, mapped
+from shardmesh.dtensor.torch_private import in_backward
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.expert.batch import Batch, Kernel
+from shardmesh.parallel.expert.forms import Form, Members, OwnForward, Tokens, bound, form_of
+from shardmesh.parallel.expert.grouped import GroupedLinear, can_use_fp8
+from shardmesh.parallel.expert.holding import Holding, holding_instead
+from shardmesh.parallel.expert.routes import DTYPES, Deal, Facts
+from shardmesh.parallel.expert.transformers_experts import StackedMlps, is_registered, registered_form
+from shardmesh.parallel.expert.trial import tried_form
+from shardmesh.parallel.expert.trip import Trip, Work
+from shardmesh.parallel.expert.weights import Weights
+from shardmesh.parallel.fsdp.owned import match_after_backward, watch_owned
+from shardmesh.parallel.recompute import once
+from shardmesh.parallel.rows import levels
+from shardmesh.parallel.rows.border import Border
+from shardmesh.parallel.rows.generators import own_generators
+from shardmesh.parallel.rows.guesses import flat_rows
+from shardmesh.parallel.rows.scope import running, scope
+
+# A shorter slice costs the host and the matmuls more than its overlap saves.
+_SHORTEST_SLICE, _LONGEST_SLICE = 2048, 16384
+
+
+class ExpertLayer:
+    """`parallelize` sets the attributes that a plan by hand leaves as they are.
+
+    Attributes:
+        tensor: The axis `tp`. Its ranks have the same tokens, and each sends a part.
+        counted_over: The ranks whose loads add up to the whole.
+        load: How many of this rank's tokens have chosen each expert, in training.
+    """
+
+    def __init__(self, module: nn.Module, holding: Holding, mesh: DeviceMesh, style: Any) -> None:
+        self.module, self.holding, self.mesh, self.name = module, holding, mesh, type(module).__name__
+        self.slice_tokens, self.keeps_tokens = style.slice_tokens, style.keep_tokens
+        self.weights, self.linear = Weights(module, holding, mesh), GroupedLinear()
+        self.is_registered, self.form = is_registered(module), style._form
+        self.tensor: DeviceMesh | None = None
+        self.counted_over = mesh
+        self.load: Tensor | None = None
+        self._link: Tensor | None = None  # While its own code runs: it chains the calls of a list's modules.
+
+    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = bound(self.module, args, kwargs)
+        if self.form is None:
+            self.form = self.form_for(self.module, self.holding, given, None)
+        if self.form.kind == "turns":
+            return self._in_turns(args, kwargs)
+        y = self._on_global(self.form.tokens(given, self.holding.count, self.name), -1)
+        shape = next(iter(given.values())).shape
+        return y if len(shape) == 2 else y.reshape(*shape[:-1], y.shape[1])
+
+    @staticmethod
+    def form_for(module: nn.Module, holding: Holding, given: dict[str, Any], width: int | None) -> Form:
+        if is_registered(module) and (found := form_of(given, holding.count)) and found[0] == "choices":
+            return registered_form(module)
+        return tried_form(module, holding, given, width)
+
+    def summary(self) -> str:
+        """For the printed plan."""
+        ranks = self.mesh.size()
+        line = f"has {self.holding.count}, split over {ranks} rank{'s' * (ranks > 1)}"
+        if self.form is None:
+            return f"{line}, and is tried at its first call"
+        if self.form.kind == "turns":
+            return f"{line}, which take turns, which is slow: its own code calls the experts one by one"
+        if not self.is_registered:
+            return f"{line}, computed by their own code"
+        in_fp8 = self.linear.in_fp8 and can_use_fp8(self.module.down_proj.shape, self.mesh.device)  # type: ignore[arg-type]
+        return f"{line}, in grouped matmuls{' in fp8' * in_fp8}"
+
+    def forward_of_member(self, expert: int, x: Tensor) -> Tensor:
+        """One turn. Each rank may be at another expert, and all serve the tokens that come."""
+        if self.form is None:
+            self.form = tried_form(self.module, self.holding, {}, x.shape[-1])
+        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        y = self._on_global(Tokens(rows, torch.full((len(rows), 1), expert, device=x.device), None), expert)
+        return y.reshape(*x.shape[:-1], y.shape[1])
+
+    def _in_turns(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Code may skip an expert on one rank only. So a rank that is done serves the others until all are."""
+        outer, self._link = self._link, self._new_link(found((args, kwargs)))
+        try:
+            result = type(self.module).forward(self.module, *args, **kwargs)
+            x = torch.empty(0, self.form.widths[0], device=self.mesh.device)
+            while self._on_own(Tokens(x, x[:, :1].long(), None), None)[1]:
+                pass
+            link = self._link
+        finally:
+            self._link = outer
+        return mapped(lambda x: _tie(x, link) if x.is_floating_point() and link.requires_grad else x, result)
+
+    def _new_link(self, inputs: Sequence[Tensor | None]) -> Tensor:
+        trains = any(x is not None and x.requires_grad for x in inputs) or self.weights.any_trained()
+        return torch.empty(0, device=self.mesh.device, requires_grad=trains and torch.is_grad_enabled())
+
+    def _on_global(self, tokens: Tokens, expert: int) -> Tensor:
+        """Where the code around it runs on DTensors, the tokens first cross each border that is left."""
+        axes, program = scope.level.axes, scope.program
+        if axes is None or program is None:
+            return self._on_share(tokens, expert)
+        count, rows = flat_rows(tokens.x, axes)
+        border = Border.of(axes, count)
+        own = Tokens(*(x if x is None else border.enter(x, rows) for x in tokens))
+        with running(program, levels.inside(program, border, None)):
+            y = self._on_global(own, expert)
+        return border.leave(y, rows)
+
+    def _on_share(self, tokens: Tokens, expert: int) -> Tensor:
+        """Along `tp`, forward: an all-gather of the result. Backward: all-gathers of the gradients."""
+        x, mesh = tokens.x, self.tensor
+        if mesh is None or (self.weights.is_whole() and not found(tokens, DTensor)):
+            return self._on_own(tokens, expert)[0]
+        whole = (
+            each if each is None or isinstance(each, DTensor) else DTensor.from_local(each, mesh) for each in tokens
+        )
+        parts = (each if each is None else each.redistribute(placements=[Shard(0)]).to_local() for each in whole)
+        own = self._on_own(Tokens(*parts), expert)[0]
+        y = DTensor.from_local(own, mesh, [Shard(0)], shape=(len(x), own.shape[1]))
+        return y.redistribute(placements=x._layout.settled().placements) if isinstance(x, DTensor) else y.full_tensor()
+
+    def _on_own(self, tokens: Tokens, expert: int | None) -> tuple[Tensor, bool]:
+        """With no `expert`, this rank only serves. Also returns whether any rank did more than that."""
+        if scope.level.is_idle:  # Its row is made up.
+            tokens = tokens._replace(choices=torch.full_like(tokens.choices, -1))
+        draws = self.form.draws and self.module.training and not self.weights.is_whole()
+        keeps = "all" if draws or not private.is_checkpointing() else "arrivals" if self.keeps_tokens else "tokens"
+        link = self._new_link(tokens) if self._link is None else self._link
+        whose, tape = f"the experts of rank {self.mesh.get_rank()}", once.current.tape
+        with own_generators(self.mesh.device, whose, is_sure_to_draw=True) if draws else nullcontext():
+            y, link, is_active = once.once(partial(self._travel, tokens, expert, link, keeps, tape))
+        self._link = None if self._link is None else link
+        return y, is_active
+
+    def _travel(
+        self, tokens: Tokens, expert: int | None, link: Tensor, keeps: str, tape: once.Tape | None
+    ) -> tuple[Tensor, Tensor, bool]:
+        (x, choices, weights), is_whole = tokens, self.weights.is_whole()
+        group = self.mesh.group().subgroup([self.mesh.get_rank()]) if is_whole else self.mesh.group().channel("experts")
+        deal = Deal(group, self.holding.count)
+        places, parameters = self.weights.local(deal.own, self.name)
+        dtypes = [each.dtype for each in parameters]
+        if self.is_registered:
+            x = x.to(_autocast_dtype(x.device) or dtypes[0])
+            dtypes = [x.dtype if owner is self.module else own for (owner, _), own in zip(places, dtypes, strict=True)]
+        call = xxhash.xxh32_intdigest(f"{self.name} {x.shape[1]} {choices.shape[1]} {weights is None}".encode())
+        trains = x.requires_grad, weights is not None and weights.requires_grad
+        facts = Facts(call, -1 if expert is None else DTYPES.index(x.dtype), *trains, -1 if expert is None else expert)
+        length = self.slice_tokens or min(max(-(-len(x) // 2), _SHORTEST_SLICE), _LONGEST_SLICE)
+        scale = (1 if self.tensor is None else self.tensor.size()) / self.mesh.size()
+        is_kept = torch.is_grad_enabled() and link.requires_grad and not is_whole
+        compute = partial(self._compute, places, _autocast_dtype(x.device))
+        used = partial(self._used, deal.own, len(places))
+        trip = Trip(
+            Work(
+                self.name,
+                deal,
+                facts,
+                compute,
+                dtypes,
+                used,
+                self.form.widths[1],
+                length,
+                scale,
+                keeps if is_kept else None,
+            )
+        )
+        y, link = trip(link, x, choices, weights, parameters)
+        if self.holding.members and link.requires_grad:
+            watch_owned()
+            link.grad_fn.register_hook(lambda *_: match_after_backward(self.weights.shards))  # type: ignore[union-attr]
+        if tape is not None:
+            tape.rehearsals.append(trip.rehearse)
+        if self.module.training and not (in_backward() or is_whole or scope.is_filler):
+            self.load = trip.load.sum(0) if self.load is None else self.load + trip.load.sum(0)
+        return y.to(tokens.x.dtype), link, any(facts.dtype >= 0 for facts in trip.told)
+
+    def _compute(self, places: Any, autocast: torch.dtype | None, parameters: Sequence[Tensor], batch: Batch) -> Tensor:
+        """A recomputation is outside the autocast of its forward."""
+        with (
+            holding_instead(places, list(parameters)),
+            torch.autocast(batch.x.device.type, autocast, enabled=autocast is not None, cache_enabled=False),
+        ):
+            return self._kernel()(self.module, batch)
+
+    def _kernel(self) -> Kernel:
+        if self.holding.members:
+            return Members(self.holding)
+        return StackedMlps(self.linear) if self.is_registered else OwnForward(self.form, self.holding)
+
+    def _used(self, experts: range, count: int, told: list[Facts]) -> list[int]:
+        """As on one device, a module of a list that nothing has called gets no gradient."""
+        if not self.holding.members or self.form.calls_all:
+            return [at for at in range(count) if at not in self.form.unused]
+        called = {facts.expert for facts in told}
+        owners = [at for at in experts for _ in self.holding.places(self.module, range(at, at + 1))]
+        return [at for at, expert in enumerate(owners) if expert in called]
+
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+class _Tie(torch.autograd.Function):
+    """A copy of `x`, from which a backward pass also reaches `link`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, link: Tensor) -> Tensor:
+        ctx.gradient = torch.zeros_like(link)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return grad, ctx.gradient
+
+
+_tie: Callable[[Tensor, Tensor], Tensor] = private.direct_apply(_Tie)

@@ -1,0 +1,244 @@
+"""One call's tokens on their way to their experts and back, as one autograd node.
+
+Forward and backward each make two all-to-alls of rows for each slice, under the other slices' matmuls. What the experts
+compute has a graph of its own inside the node, so every rank sends in one order, whatever tokens it got.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardmesh.dtensor import Partial
+from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.tensor import local_of, wrap
+from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.engine import inner_gradients
+from shardmesh.parallel.expert.batch import Batch
+from shardmesh.parallel.expert.moves import collect, spread
+from shardmesh.parallel.expert.routes import DTYPES, Deal, Facts, Routes, Slice
+
+Arrival = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call is to do.
+
+    Attributes:
+        compute: The experts, given their parameters.
+        dtypes: Those in which it takes them.
+        used: From all ranks' facts, the places of the parameters that get a gradient even if no token comes.
+        width: That of their output.
+        length: The tokens in a slice.
+        scale: For the parameters' gradients.
+        keeps: For the backward pass: "all"; "arrivals", from which it recomputes; "tokens", which it also sends again;
+            or None, if there is to be none.
+    """
+
+    name: str
+    deal: Deal
+    facts: Facts
+    compute: Callable[[Sequence[Tensor], Batch], Tensor]
+    dtypes: Sequence[torch.dtype]
+    used: Callable[[list[Facts]], Iterable[int]]
+    width: int
+    length: int
+    scale: float
+    keeps: str | None
+
+
+class _Visit:
+    """One slice on the rank of its experts."""
+
+    def __init__(self, part: Slice, notes: Tensor, chosen: int) -> None:
+        self.part, self.pairs, own = part, sum(part.counts), len(part.counts)
+        places = notes[:, :chosen]
+        keys = torch.where((places >= 0) & (places < own), places, own).to(torch.uint8 if own < 256 else torch.int32)
+        self.order = keys.flatten().sort(stable=True).indices[: self.pairs]
+        rows = torch.arange(len(self.order), dtype=torch.int32, device=notes.device)
+        self.places = rows.new_full((keys.numel(),), -1).scatter_(0, self.order, rows).view(keys.shape)
+        self.weights = notes[:, chosen:].flatten()[self.order] if notes.shape[1] > chosen else None
+        self.arrived: Tensor | None = None
+        self.graph: tuple[Batch, Any] | None = None
+
+
+class Trip:
+    """After the call, `told` has every rank's facts, and `load` the counts of this rank's own choices."""
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.told: list[Facts] = []
+        self.visits: list[_Visit] | None = None
+
+    def __call__(
+        self, link: Tensor, x: Tensor, choices: Tensor, weights: Tensor | None, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """A rank that has no token and no expert must still take part in the backward pass, and `link` makes it."""
+        return _apply(self, link, x, choices, weights, *parameters)
+
+    def forward(self, x: Tensor, choices: Tensor, weights: Tensor | None, parameters: Sequence[Tensor]) -> Tensor:
+        work = self.work
+        routes = Routes(choices, weights, work.deal, work.length, work.facts)
+        sent = spread(x, routes.places, routes.most_rows)  # It runs while the host waits.
+        self.told, slices = routes.read(work.name)
+        self.places, self.load, self.shapes = routes.places, routes.load, (x.shape, choices.shape)
+        self.wide = routes.notes.dtype
+        self.dtype = DTYPES[code] if (code := max(facts.dtype for facts in self.told)) >= 0 else x.dtype
+        self.trains = any(facts.trains_tokens for facts in self.told), any(facts.trains_weights for facts in self.told)
+        casts = zip(parameters, work.dtypes, strict=True)
+        self.leaves = [
+            local_of(p).detach().to(to).requires_grad_(bool(work.keeps) and p.requires_grad) for p, to in casts
+        ]
+        self.tokens, slices = x.clone() if work.keeps == "tokens" else None, slices if code >= 0 else []
+        arrivals = [(self._there(routes.notes, part), self._there(sent.to(self.dtype), part)) for part in slices]
+        del sent, routes
+        self.visits, returns, casts = [], [], {}
+        for part in slices:
+            notes, rows = arrivals.pop(0)
+            self.visits.append(visit := _Visit(part, notes(), choices.shape[1]))
+            visit.arrived = rows() if work.keeps == "arrivals" else None
+            y = self._compute(visit, rows(), casts, with_graph=work.keeps == "all")
+            returns.append(self._back(collect(y, visit.places), part))
+        casts.clear()
+        return self._collected(returns, x.new_empty(len(x), work.width, dtype=self.dtype), 1.0)
+
+    def _compute(self, visit: _Visit, rows: Tensor, casts: Any, with_graph: bool, needs_values: bool = True) -> Tensor:
+        if not visit.pairs:
+            return rows.new_empty(0, self.work.width)
+        x = spread(rows, visit.places, visit.pairs).requires_grad_(with_graph and self.trains[0])
+        weights = (
+            None if visit.weights is None else visit.weights.detach().requires_grad_(with_graph and self.trains[1])
+        )
+        batch = Batch(x, weights, self.work.deal.own, visit.part.counts, visit.part.ends, needs_values, casts=casts)
+        with torch.set_grad_enabled(with_graph):
+            y = self.work.compute(self.leaves, batch).to(self.dtype)
+        if y.requires_grad:
+            visit.graph = batch, torch.autograd.graph.get_gradient_edge(y)
+        return y.detach()
+
+    def rehearse(self) -> None:
+        """Make the graphs of a recomputation and drop them, for a measure of what they save."""
+        for visit in self.visits or ():
+            if visit.arrived is not None:
+                self._compute(visit, visit.arrived, {}, with_graph=True, needs_values=False)
+                visit.graph = None
+
+    def backward(self, grad: Tensor) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
+        """The gradients of the tokens, the routing weights and the parameters. The last are made under the way back."""
+        visits, scale, keeps_graph = self._visits_again(), self.work.scale, private.keeps_graph()
+        rows = sum(sum(visit.part.sends) for visit in visits)
+        tokens = None if self.tokens is None else spread(self.tokens.to(self.dtype), self.places, rows)
+        sent = spread(grad.to(self.dtype), self.places, rows, scale)
+        arrivals = [(tokens is not None and self._there(tokens, v.part), self._there(sent, v.part)) for v in visits]
+        del sent, tokens
+        totals: dict[int, Tensor] = {}
+        of_tokens, of_weights, casts = [], [], {}
+        for visit in visits:
+            again, grads = arrivals.pop(0)
+            if again or visit.arrived is not None:
+                self._compute(visit, again() if again else visit.arrived, casts, with_graph=True, needs_values=False)
+            grad_x, grad_weights, jobs = self._differentiate(visit, grads(), keeps_graph)
+            if self.trains[0]:
+                of_tokens.append(self._back(collect(grad_x, visit.places), visit.part))
+            if self.trains[1]:
+                table = grad_weights.new_zeros(visit.places.numel()).scatter_(0, visit.order, grad_weights)
+                of_weights.append(self._back(table.view(visit.places.shape), visit.part))
+            while jobs:
+                leaf, job = jobs.pop()
+                totals[id(leaf)] = totals[id(leaf)] + job() if id(leaf) in totals else job()
+        casts.clear()
+        outs = grad.new_empty(self.shapes[0], dtype=self.dtype), grad.new_empty(self.shapes[1], dtype=self.wide)
+        found = [self._collected(each, out, 1 / scale) for each, out in zip((of_tokens, of_weights), outs, strict=True)]
+        gradients = [totals.get(id(leaf)) for leaf in self.leaves]
+        for at in self.work.used(self.told):
+            if gradients[at] is None and self.leaves[at].requires_grad:
+                gradients[at] = torch.zeros_like(self.leaves[at])
+        if not keeps_graph:
+            self.visits = self.tokens = None
+            self.leaves = []
+        return found[0] if self.trains[0] else None, found[1] if self.trains[1] else None, gradients
+
+    def _visits_again(self) -> list[_Visit]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"the experts of {self.work.name} have no second derivative; train with ep=None")
+        if self.work.keeps is None:
+            raise RuntimeError(f"inside gathered(), {self.work.name} has gradients only after model.train()")
+        if self.visits is None:
+            raise RuntimeError(f"a second backward pass through {self.work.name} needs retain_graph=True in the first")
+        return self.visits
+
+    def _differentiate(self, visit: _Visit, grads: Tensor, keeps_graph: bool) -> tuple[Tensor, Any, list[Any]]:
+        """Also the work that is left for the parameters."""
+        found, jobs = {}, []
+        if visit.graph is not None:
+            batch, edge = visit.graph
+            inputs = [x for x in (batch.x, batch.weights, *self.leaves) if x is not None and x.requires_grad]
+            gradients = inner_gradients(edge, spread(grads, visit.places, visit.pairs), inputs, keeps_graph)
+            found = {id(x): gradient for x, gradient in zip(inputs, gradients, strict=True) if gradient is not None}
+            jobs = [(leaf, found[id(leaf)].detach) for leaf in self.leaves if id(leaf) in found] + batch.put_off
+            found = {"x": found.get(id(batch.x)), "weights": found.get(id(batch.weights))}
+            batch.put_off.clear()
+            visit.graph = visit.graph if keeps_graph and self.work.keeps == "all" else None
+        visit.arrived = visit.arrived if keeps_graph else None
+        if (grad_x := found.get("x")) is None:
+            grad_x = grads.new_zeros(visit.pairs * self.trains[0], self.shapes[0][1])
+        if (grad_weights := found.get("weights")) is None and visit.weights is not None:
+            grad_weights = torch.zeros_like(visit.weights)
+        return grad_x, grad_weights, jobs
+
+    def _there(self, rows: Tensor, part: Slice) -> Arrival:
+        return self._send(rows[part.rows], part.sends, part.receives)
+
+    def _back(self, rows: Tensor, part: Slice) -> Arrival:
+        return self._send(rows, part.receives, part.sends)
+
+    def _send(self, rows: Tensor, sends: list[int], receives: list[int]) -> Arrival:
+        if self.work.deal.group.size == 1:
+            return lambda: rows
+        out = rows.new_empty(sum(receives), rows.shape[1])
+        waiting = [self.work.deal.group.all_to_all(out, rows, receives, sends, async_op=True)]
+
+        def arrival() -> Tensor:
+            while waiting:
+                waiting.pop().wait()
+            return out
+
+        return arrival
+
+    def _collected(self, returns: list[Arrival], out: Tensor, scale: float) -> Tensor:
+        for visit, rows in zip(self.visits or (), returns, strict=False):
+            tokens, first = visit.part.tokens, visit.part.rows.start
+            collect(rows(), self.places[tokens] - first if first else self.places[tokens], out[tokens], scale)
+        return out
+
+
+class _Node(torch.autograd.Function):
+    """It saves no tensor through autograd, so that no checkpoint around it has to send tokens again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, trip: Trip, link: Tensor, x: Tensor, choices: Tensor, weights: Tensor | None, *parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.trip, ctx.layouts = trip, [getattr(each, "_layout", None) for each in parameters]
+        return trip.forward(x, choices, weights, parameters), link.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, of_link: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grad_x, grad_weights, gradients = ctx.trip.backward(grad)
+        return None, of_link, grad_x, None, grad_weights, *map(_as_gradient, gradients, ctx.layouts)
+
+
+def _as_gradient(local: Tensor | None, layout: Layout) -> Tensor | None:
+    """Of what all experts share, each rank has its tokens' term."""
+    if local is None:
+        return None
+    is_shared = layout.placements[0].is_replicate() and layout.mesh.size() > 1
+    return wrap(local.to(layout.dtype).contiguous(), layout.with_placements([Partial()]) if is_shared else layout)
+
+
+_apply = private.direct_apply(_Node)
