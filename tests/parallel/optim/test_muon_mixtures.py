@@ -6,7 +6,7 @@ import pytest
 
 from shardmesh.parallel import Muon, forward_backward, parallelize
 from tests.dtensor.oracle import whole
-from tests.harness import on_mesh
+from tests.harness import long, on_mesh
 from tests.parallel.optim.support import OneDevice
 from tests.parallel.training.support import WORDS, regrouped, text
 
@@ -21,7 +21,18 @@ def mixtral():
     return transformers.MixtralForCausalLM(config)
 
 
-@pytest.mark.parametrize(("axes", "ep"), [({"dp": 4}, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("axes", "ep"),
+    [
+        ({"dp": 4}, 2),
+        long({"dp": 4}, 1),
+        long({"dp": 4}, 4),
+        long({"dp": 2, "tp": 2}, 2),
+        long({"pp": 2, "dp": 2}, 2),
+        long({"dp_replicate": 2, "dp": 2}, 2),
+    ],
+    ids=str,
+)
 @on_mesh(dp=4)
 def test_each_expert_takes_one_devices_steps(mesh, axes, ep):
     twin = mixtral()
