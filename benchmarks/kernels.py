@@ -11,6 +11,7 @@ KINDS = {
     "attention": ("sdpa", "flash", "fmha"),
     "matmul": ("nvjet", "gemm", "cutlass"),
     "fused": ("triton", "_turn"),
+    "permutations": ("_move_rows",),
     "optimizer": ("multi_tensor",),
     "copies": ("memcpy", "memset", "copy"),
     "other": ("",),

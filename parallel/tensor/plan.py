@@ -167,7 +167,7 @@ def matches(root: nn.Module, key: str) -> list[tuple[tuple[str, ...], nn.Module]
         ]
     if not found:
         names = [name for name, _ in root.named_modules() if name]
-        close = difflib.get_closematches(key, names, n=1, cutoff=0.4)
+        close = difflib.get_close_matches(key, names, n=1, cutoff=0.4)
         advice = f"did you mean {close[0]!r}?" if close else f"its submodules start with {names[:5]}"
         raise PlanError(f"plan key {key!r} matches no submodule of {type(root).__name__}; {advice}")
     return found

@@ -226,7 +226,7 @@ def test_bad_input_raises_on_every_rank_and_changes_nothing(mesh):
         ({"dp": 2, "pp": 2}, {"stages": 4}, 'give schedule="interleaved"'),
         ({"dp": 2, "pp": 2}, {"stages": [1, 2], "kwargs": text()}, "deals out 3 blocks, but this model has 2"),
         ({"dp": 2, "pp": 2}, {"stages": [1, -1]}, "stages is their number"),
-        ({"dp": 4}, {"ep": 2}, "expert parallelism"),
+        ({"dp": 4}, {"ep": 2}, "found no experts"),
         ({"dp": 4}, {"fp8": True}, "needs an example"),
         ({"dp": 4}, {"recompute": "all"}, "recompute is one of"),
         ({"dp": 4}, {"schedule": "gpipe"}, "schedule is one of"),

@@ -1,0 +1,191 @@
+"""A step of transformers' Qwen3-30B-A3B on one rank of 8: `ep=8`, beside FSDP2 with compiled blocks.
+
+    python -m benchmarks.experts
+    python -m benchmarks.experts --layers 4 --variants shardmesh/ep shardmesh/ep-skewed
+
+Both keep float32 weights, compute in bfloat16 and step a fused AdamW. Only shardmesh pays for a modelled network.
+Without a GPU the model is tiny and nothing is compiled.
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+
+from benchmarks import llama
+from shardmesh import collectives
+from shardmesh.collectives.backends.base import DONE, Work
+from shardmesh.collectives.backends.dry import Dry
+from shardmesh.dtensor import init_device_mesh
+from shardmesh.parallel import ExpertParallel, MixedPrecisionPolicy, expert_load, forward_backward, parallelize
+
+RANKS, PEER = 8, "torch/fsdp"
+SIZES: dict[str, dict[str, Any]] = {
+    "cuda": {"vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128}
+    | {"num_experts_per_tok": 8, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
+    "cpu": {"vocab_size": 256, "hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 32}
+    | {"num_experts_per_tok": 2, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 8},
+}
+
+
+class Variant(NamedTuple):
+    favour: float | None = (
+        None  # How much likelier each of the first rank's experts is. None keeps the router's choice.
+    )
+    has_router_loss: bool = False
+    fp8: bool = False
+    recompute: str | None = None
+
+
+VARIANTS = {
+    PEER: Variant(),
+    "shardmesh/ep": Variant(),
+    "shardmesh/ep-even": Variant(favour=1.0),
+    "shardmesh/ep-skewed": Variant(favour=2.4),
+    "shardmesh/ep-router-loss": Variant(has_router_loss=True),
+    "shardmesh/ep-recomputed": Variant(recompute="selective"),
+    "shardmesh/ep-fp8": Variant(fp8=True),
+}
+
+
+class DrawnRouter(Qwen3MoeTopKRouter):
+    """It does a router's work, but chooses by lot. The last digits of its logits stand in for random numbers."""
+
+    favour: float
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = torch.nn.functional.linear(hidden_states, self.weight)
+        wide, experts = logits.detach().float(), torch.arange(self.num_experts, device=logits.device)
+        waits = -((wide + wide.sum(1, keepdim=True) + experts).mul(997).sin().mul(4093).frac().abs() + 1e-6).log()
+        choices = (torch.where(experts < self.num_experts // RANKS, self.favour, 1) / waits).topk(self.top_k).indices
+        return logits, logits.softmax(1, torch.float32).gather(1, choices).to(logits.dtype), choices
+
+
+@contextmanager
+def all_ranks_alike() -> Iterator[None]:
+    """Each rank sends this one what it sends itself. `dry` alone echoes all that it sends: the mean load."""
+
+    def all_to_all(self: Dry, out: Tensor, tensor: Tensor, out_counts: Any, in_counts: Any) -> Work:
+        own, out = tensor.numel() // self.size if in_counts is None else in_counts[0], out.view(-1)
+        if len(out) == own * self.size:
+            self.all_gather(out, tensor.view(-1)[:own], None)
+        else:
+            for part in out.split(max(tensor.numel(), 1)):
+                part.copy_(tensor.view(-1)[: len(part)])
+        return DONE
+
+    with mock.patch.object(Dry, "all_to_all", all_to_all):
+        yield
+
+
+@contextmanager
+def training(name: str, args: argparse.Namespace, style: ExpertParallel | None = None) -> Iterator[tuple[Any, Any]]:
+    """The model, and a step that gives its milliseconds."""
+    variant, device = VARIANTS[name], torch.device(args.device)
+    config = Qwen3MoeConfig(num_hidden_layers=args.layers, use_cache=False, **SIZES[args.device])
+    config.output_router_logits = variant.has_router_loss
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model: Any = Qwen3MoeForCausalLM(config)
+    for layer in model.model.layers if variant.favour else ():
+        layer.mlp.gate.__class__, layer.mlp.gate.favour = DrawnRouter, variant.favour
+    if name == PEER:
+        backward = llama.with_torch(model, llama.Variant("dp"), {"dp": RANKS}, args)
+    else:
+        backward = with_experts(model, variant, args.device, style)
+    llama.fill(model, device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    tokens = torch.randint(config.vocab_size // RANKS, (RANKS, args.tokens), device=device)
+
+    def step() -> float:
+        start = time.perf_counter()
+        backward(tokens)
+        optimizer.step()
+        optimizer.zero_grad()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3
+
+    try:
+        with all_ranks_alike() if variant.favour else nullcontext():
+            yield model, step
+    finally:
+        dist.destroy_process_group() if name == PEER else collectives.shutdown()
+
+
+def with_experts(model: Any, variant: Variant, device: str, style: ExpertParallel | None) -> Callable[[Tensor], object]:
+    collectives.init("dry", rank=0, world_size=RANKS, network=collectives.Network())
+    mesh = init_device_mesh(device, (RANKS,), mesh_dim_names=("dp",))
+    options: dict[str, Any] = {"compile": device == "cuda", "fp8": variant.fp8, "recompute": variant.recompute}
+    policy, example = MixedPrecisionPolicy(torch.bfloat16, torch.float32), torch.zeros(2, 16, dtype=torch.long)
+    parallelize(model, mesh, args=(example,), ep=RANKS, experts=style, mp_policy=policy, **options)
+    return lambda tokens: forward_backward(model, {"input_ids": tokens, "labels": tokens})
+
+
+def flops_per_token(config: Any, length: int) -> int:
+    """Causal attention counts half."""
+    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
+    layer = 2 * (queries + keys) + 3 * config.num_experts_per_tok * config.moe_intermediate_size
+    weights = config.hidden_size * (config.num_hidden_layers * layer + config.vocab_size)
+    return 6 * (weights + config.num_hidden_layers * queries * length)
+
+
+def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    gc.collect()
+    with training(name, args) as (model, step):
+        for _ in range(2):
+            step()
+        if args.device == "cuda":
+            torch.cuda.empty_cache()
+            step()
+            torch.cuda.reset_peak_memory_stats()
+        median = statistics.median(step() for _ in range(args.repeats))
+        row = {"variant": name, "ms": median, "tokens_per_second_per_rank": (speed := args.tokens / median * 1e3)}
+        if VARIANTS[name].favour:
+            loads = sum(expert_load(model).values()).view(RANKS, -1).sum(1)  # type: ignore[attr-defined]
+            row["load_over_mean"] = (loads[0] / loads.float().mean()).item()
+        if args.device == "cuda":
+            row |= llama.on_the_gpu(step, speed * flops_per_token(model.config, args.tokens))
+    return row
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=list(SIZES), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS), help="default: all")
+    parser.add_argument("--layers", type=int, help="default: 16 on a GPU, 2 on the CPU")
+    parser.add_argument("--tokens", type=int, help="for each rank; default: 8192, or 32")
+    parser.add_argument("--repeats", type=int, default=7, help="timed steps; default: %(default)s")
+    parser.add_argument("--out", type=Path, help="a folder for experts.json")
+    is_gpu = parser.parse_args(argv).device == "cuda"
+    parser.set_defaults(layers=16 if is_gpu else 2, tokens=8192 if is_gpu else 32, launch=None)
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, rows = parse(argv), {}
+    for name in (name for name in VARIANTS if name in args.variants):
+        row = rows[name] = measure(name, args)
+        row["times_peer"] = rows[PEER]["ms"] / row["ms"] if PEER in rows else None
+        load = f"\n  this rank has {row['load_over_mean']:.2f} times the mean load" if "load_over_mean" in row else ""
+        print(llama.line(row) + load, flush=True)
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        setup = {"torch": torch.__version__, "layers": args.layers, "tokens": args.tokens}
+        (args.out / "experts.json").write_text(json.dumps(setup | {"rows": list(rows.values())}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
