@@ -192,15 +192,28 @@ def concatenate_in_place(inputs: list[Any], dim: int) -> Any:
 concatenate_in_place._inductor_lowering_function = True  # type: ignore[attr-defined]
 
 
+@contextmanager
+def _configured(config: Any, changes: dict[str, Any]) -> Iterator[None]:
+    """As `config.patch`, which makes a class at each call."""
+    before = {name: getattr(config, name) for name in changes}
+    try:
+        for name, value in changes.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
 def allowing_compilations(count: int) -> AbstractContextManager[None]:
     """Of each function inside. Past its limit, Dynamo only logs that it runs a function uncompiled."""
     config = torch._dynamo.config
-    return config.patch(recompile_limit=max(config.recompile_limit, count))
+    return _configured(config, {"recompile_limit": max(config.recompile_limit, count)})
 
 
 def with_constant_floats() -> AbstractContextManager[None]:
     """What is compiled inside is compiled anew for another float, which would otherwise become an input."""
-    return torch._dynamo.config.patch(specialize_float=True)
+    return _configured(torch._dynamo.config, {"specialize_float": True})
 
 
 def repeating_pointwise(is_on: bool) -> AbstractContextManager[None]:
@@ -208,7 +221,7 @@ def repeating_pointwise(is_on: bool) -> AbstractContextManager[None]:
     from torch._functorch import config
 
     bans = ("used_far_apart", "long_fusible_chains", "materialized_backward")
-    return config.patch({f"ban_recompute_{ban}": False for ban in bans}) if is_on else nullcontext()
+    return _configured(config, {f"ban_recompute_{ban}": False for ban in bans}) if is_on else nullcontext()
 
 
 def versions(tensors: list[torch.Tensor], plus: int = 0) -> list[int]:

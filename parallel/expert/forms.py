@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.expert.batch import Batch
+from shardmesh.parallel.expert.compute.batch import Batch
 from shardmesh.parallel.expert.holding import Holding
 
 _NUMBER_CHOSEN = re.compile(r"top|per_tok|activ|select|(^|_)k$", re.IGNORECASE)

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -19,14 +20,14 @@ from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
-from shardmesh.parallel.expert.batch import Batch, Kernel
+from shardmesh.parallel.expert.compute.batch import Batch, Kernel
+from shardmesh.parallel.expert.compute.grouped import GroupedLinear, can_use_fp8
+from shardmesh.parallel.expert.compute.transformers_experts import StackedMlps, is_registered, registered_form
 from shardmesh.parallel.expert.forms import Form, Members, OwnForward, Tokens, bound, form_of
-from shardmesh.parallel.expert.grouped import GroupedLinear, can_use_fp8
 from shardmesh.parallel.expert.holding import Holding, holding_instead
-from shardmesh.parallel.expert.routes import DTYPES, Deal, Facts
-from shardmesh.parallel.expert.transformers_experts import StackedMlps, is_registered, registered_form
+from shardmesh.parallel.expert.travel.routes import DTYPES, Deal, Facts
+from shardmesh.parallel.expert.travel.trip import Trip, Work
 from shardmesh.parallel.expert.trial import tried_form
-from shardmesh.parallel.expert.trip import Trip, Work
 from shardmesh.parallel.expert.weights import Weights
 from shardmesh.parallel.fsdp.owned import match_after_backward, watch_owned
 from shardmesh.parallel.recompute import once
@@ -56,7 +57,7 @@ class ExpertLayer:
         self.is_registered, self.form = is_registered(module), style._form
         self.tensor: DeviceMesh | None = None
         self.counted_over = mesh
-        self.load: Tensor | None = None
+        self.load = np.zeros(holding.count, dtype=np.int64)
         self._link: Tensor | None = None  # While its own code runs: it chains the calls of a list's modules.
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -191,7 +192,7 @@ class ExpertLayer:
         if tape is not None:
             tape.rehearsals.append(trip.rehearse)
         if self.module.training and not (in_backward() or is_whole or scope.is_filler):
-            self.load = trip.load.sum(0) if self.load is None else self.load + trip.load.sum(0)
+            self.load += trip.load
         return y.to(tokens.x.dtype), link, any(facts.dtype >= 0 for facts in trip.told)
 
     def _compute(self, places: Any, autocast: torch.dtype | None, parameters: Sequence[Tensor], batch: Batch) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,11 +35,9 @@ def expert_load(model: nn.Module, *, reset: bool = True) -> dict[str, Tensor]:
     """
     layers = _layers(model)
     first, sizes = next(iter(layers.values())), [layer.holding.count for layer in layers.values()]
-    totals = torch.zeros(sum(sizes), dtype=torch.long, device=first.mesh.device)
-    for layer, total in zip(layers.values(), totals.split(sizes), strict=True):
-        if layer.load is not None:
-            total.copy_(layer.load)
-            layer.load = None if reset else layer.load
+    totals = torch.from_numpy(np.concatenate([layer.load for layer in layers.values()])).to(first.mesh.device)
+    for layer in layers.values() if reset else ():
+        layer.load.fill(0)
     first.counted_over.group().all_reduce(totals)
     return dict(zip(map(without_wrappers, layers), totals.split(sizes), strict=True))
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from shardmesh.dtensor import DeviceMesh, DTensor, dynamo
 from shardmesh.dtensor.parameters.replacement import adopting_replacements
 from shardmesh.parallel.errors import PlanError, is_count
+from shardmesh.parallel.expert.compute.grouped import GroupedLinear
 from shardmesh.parallel.expert.forms import Form, bound
-from shardmesh.parallel.expert.grouped import GroupedLinear
 from shardmesh.parallel.expert.holding import Holding
 from shardmesh.parallel.expert.layer import ExpertLayer
 from shardmesh.parallel.expert.ranks import ExpertRanks

@@ -21,7 +21,7 @@ from shardmesh.parallel.analysis.shapes import Spec
 from shardmesh.parallel.analysis.twin import bare_twin
 from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.expert.batch import Batch, Kernel
+from shardmesh.parallel.expert.compute.batch import Batch, Kernel
 from shardmesh.parallel.expert.forms import Form, Members, OwnForward, Tokens, bound, call_own, chosen_in, form_of
 from shardmesh.parallel.expert.holding import Holding, holding_instead, place_of
 

@@ -68,10 +68,9 @@ class Vocabulary:
     def own_part(self, by_class: Tensor | None, part: slice) -> Tensor | None:
         return None if by_class is None else by_class[self.first :][part]
 
-    def places(self, index: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """Where these classes are in a slice, and whether they are in it at all."""
-        at, width = index - (self.first + part.start), part.stop - part.start
-        return at.clamp(0, width - 1), (at >= 0) & (at < width)
+    def places(self, index: Tensor, part: slice) -> Tensor:
+        """Where these classes are, counted from the start of a slice."""
+        return index - (self.first + part.start)
 
     def of_all_ranks(self, own: Tensor) -> Tensor:
         """Stacked along a new first dim. One all-gather."""
@@ -94,11 +93,14 @@ def _part(bias: Tensor | None, part: slice) -> Tensor | None:
     return None if bias is None else bias[part]
 
 
-def _of_slice(
-    raw: Tensor, steps: tuple[Step, ...], at: Tensor, is_here: Tensor, mix: Tensor | None, found: Tensor
-) -> Tensor:
+def _within(places: Tensor, raw: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest places that a slice has, and whether they are the same."""
+    return places.clamp(0, raw.shape[1] - 1), (places >= 0) & (places < raw.shape[1])
+
+
+def _of_slice(raw: Tensor, steps: tuple[Step, ...], places: Tensor, mix: Tensor | None, found: Tensor) -> Tensor:
     """`found`, with one more slice of the vocabulary."""
-    z = _wide(_after(steps, raw))
+    z, (at, is_here) = _wide(_after(steps, raw)), _within(places, raw)
     normalizer = torch.logaddexp(found[:, :1], z.logsumexp(1, keepdim=True))
     mixed = found[:, 1:2] if mix is None else found[:, 1:2] + (z * mix).sum(1, keepdim=True)
     return torch.cat([normalizer, mixed, found[:, 2:] + torch.where(is_here, z.gather(1, at), 0)], 1)
@@ -107,7 +109,7 @@ def _of_slice(
 def _gradient_of_slice(
     raw: Tensor,
     steps: tuple[Step, ...],
-    at: Tensor,
+    places: Tensor,
     of_picked: Tensor,
     mix: Tensor | None,
     of_mixed: Tensor,
@@ -116,6 +118,8 @@ def _gradient_of_slice(
     dtype: torch.dtype,
 ) -> Tensor:
     slopes: list[Any] = []
+    at, is_here = _within(places, raw)
+    of_picked = torch.where(is_here, of_picked, 0)
     grad = (_wide(_after(steps, raw, slopes)) - normalizer[:, None]).exp_().mul_(of_normalizer[:, None])
     if mix is not None:
         grad.addcmul_(of_mixed[:, None], mix)
@@ -147,7 +151,7 @@ class Statistics(torch.autograd.Function):
         with torch.autocast(x.device.type, enabled=False):
             for part in words.slices(len(x), len(weight)):
                 raw, own_mix = F.linear(x, weight[part], _part(bias, part)), words.own_part(mix, part)
-                found = words.kernel(_of_slice, x)(raw, words.steps, *words.places(index, part), own_mix, found)
+                found = words.kernel(_of_slice, x)(raw, words.steps, words.places(index, part), own_mix, found)
                 ctx.kept |= {part.start: raw} if keeps else {}
         found = words.of_all_ranks(found)
         normalizer = found[..., 0].logsumexp(0)
@@ -165,14 +169,13 @@ class Statistics(torch.autograd.Function):
         grad_x = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) if wants_x else None
         grad_weight = torch.empty_like(weight) if wants_weight else None
         grad_bias = torch.empty_like(bias) if wants_bias else None
-        of_rows = of_mixed.contiguous(), normalizer.detach(), of_normalizer.contiguous()
+        of_picked, *of_rows = (each.detach().contiguous() for each in (of_picked, of_mixed, normalizer, of_normalizer))
         with torch.autocast(x.device.type, enabled=False):
             for part in words.slices(len(x), len(weight)):
                 if (raw := ctx.kept.pop(part.start, None)) is None:
                     raw = F.linear(x, weight[part], _part(bias, part))
-                at, is_here = words.places(index, part)
-                picked, own_mix = torch.where(is_here, of_picked, 0), words.own_part(mix, part)
-                grad = words.kernel(_gradient_of_slice, x)(raw, words.steps, at, picked, own_mix, *of_rows, x.dtype)
+                at, own_mix = words.places(index, part), words.own_part(mix, part)
+                grad = words.kernel(_gradient_of_slice, x)(raw, words.steps, at, of_picked, own_mix, *of_rows, x.dtype)
                 if grad_bias is not None:
                     grad_bias[part] = grad.sum(0)
                 if grad_x is not None:

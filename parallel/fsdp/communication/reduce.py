@@ -170,7 +170,8 @@ class Reducer:
     def _reduce_scatter(self, outs: list[Tensor], sends: list[Tensor], op: str, settings: Settings) -> None:
         group = self.group.channel("reduce_scatter") if settings.separate_group else self.group
         if group.size == 1:
-            copy_each(outs, sends)
+            for out, send in zip(outs, sends, strict=True):  # A list of several dtypes would take the slow path.
+                copy_each([out], [send])
         elif settings.custom_reduce_scatter is None:
             group.reduce_scatter_many(outs, sends, op)
         else:

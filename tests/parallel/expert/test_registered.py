@@ -18,7 +18,7 @@ from shardmesh.parallel import (
     parallelize,
     plan_of,
 )
-from shardmesh.parallel.expert import trip
+from shardmesh.parallel.expert.travel import trip
 from tests.harness import long, on_mesh
 from tests.parallel.context.support import causal, tokens, trained
 from tests.parallel.expert.support import mixtral, sent_to_experts

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.compiling import fused
-from shardmesh.parallel.expert.batch import Batch
+from shardmesh.parallel.expert.compute.batch import Batch
+from shardmesh.parallel.expert.compute.grouped import GroupedLinear
+from shardmesh.parallel.expert.compute.swiglu import swiglu
 from shardmesh.parallel.expert.forms import Argument, Form, Tokens
-from shardmesh.parallel.expert.grouped import GroupedLinear
 
 _MATRICES = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 
@@ -50,14 +52,29 @@ class StackedMlps:
             if module.has_bias:  # As matmuls, whose gradients are summed in float32 and in a fixed order.
                 is_of = batch.places()[:, None] == torch.arange(len(batch.counts), device=hidden.device)
                 hidden = torch.addmm(hidden, is_of.to(hidden.dtype), own[f"{up}_bias"])
-            activate = fused(_activated) if self.linear.is_compiled and len(hidden) > 1 else _activated
-            y = self.linear(
-                activate(module, hidden, weights), own["down_proj"], out_dim, batch, has_norm or batch.needs_values
-            )
+            active = self._activated(module, hidden, weights)
+            y = self.linear(active, own["down_proj"], out_dim, batch, has_norm or batch.needs_values)
             if module.has_bias:
                 shares = is_of if weights is None else is_of * weights[:, None]
                 y = torch.addmm(y, shares.to(y.dtype), own["down_proj_bias"])
         return batch.weighted(module._apply_post_expert_norm(y, batch.places())) if has_norm else y
+
+    def _activated(self, module: Any, hidden: Tensor, weights: Tensor | None) -> Tensor:
+        if weights is not None and _is_swiglu(module):
+            return swiglu(hidden, weights)
+        return (fused(_activated) if self.linear.is_compiled and len(hidden) > 1 else _activated)(
+            module, hidden, weights
+        )
+
+
+def _is_swiglu(module: Any) -> bool:
+    """The registry's own gate, around a SiLU that nothing watches."""
+    is_default = getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
+    activation = getattr(module, "act_fn", None)
+    is_silu = type(activation).__name__ in ("SiLU", "SiLUActivation") and not any(
+        private.hook_tables(activation).values()
+    )
+    return is_default and is_silu and getattr(module, "has_gate", True)
 
 
 def _activated(module: Any, hidden: Tensor, weights: Tensor | None) -> Tensor:

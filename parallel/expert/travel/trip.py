@@ -18,9 +18,9 @@ from shardmesh.dtensor.layout import Layout
 from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import inner_gradients
-from shardmesh.parallel.expert.batch import Batch
-from shardmesh.parallel.expert.moves import collect, spread
-from shardmesh.parallel.expert.routes import DTYPES, Deal, Facts, Routes, Slice
+from shardmesh.parallel.expert.compute.batch import Batch
+from shardmesh.parallel.expert.travel.moves import collect, spread
+from shardmesh.parallel.expert.travel.routes import DTYPES, Deal, Facts, Routes, Slice
 
 Arrival = Callable[[], Tensor]
 
@@ -55,14 +55,9 @@ class Work:
 class _Visit:
     """One slice on the rank of its experts."""
 
-    def __init__(self, part: Slice, notes: Tensor, chosen: int) -> None:
-        self.part, self.pairs, own = part, sum(part.counts), len(part.counts)
-        places = notes[:, :chosen]
-        keys = torch.where((places >= 0) & (places < own), places, own).to(torch.uint8 if own < 256 else torch.int32)
-        self.order = keys.flatten().sort(stable=True).indices[: self.pairs]
-        rows = torch.arange(len(self.order), dtype=torch.int32, device=notes.device)
-        self.places = rows.new_full((keys.numel(),), -1).scatter_(0, self.order, rows).view(keys.shape)
-        self.weights = notes[:, chosen:].flatten()[self.order] if notes.shape[1] > chosen else None
+    def __init__(self, part: Slice, routes: Routes, notes: Tensor) -> None:
+        self.part, self.pairs = part, sum(part.counts)
+        self.places, self.weights, self.ends = routes.sorted(part, notes)
         self.arrived: Tensor | None = None
         self.graph: tuple[Batch, Any] | None = None
 
@@ -84,7 +79,7 @@ class Trip:
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor | None, parameters: Sequence[Tensor]) -> Tensor:
         work = self.work
         routes = Routes(choices, weights, work.deal, work.length, work.facts)
-        sent = spread(x, routes.places, routes.most_rows)  # It runs while the host waits.
+        sent = spread(x, routes.places, len(routes.notes))  # It runs while the host waits.
         self.told, slices = routes.read(work.name)
         self.places, self.load, self.shapes = routes.places, routes.load, (x.shape, choices.shape)
         self.wide = routes.notes.dtype
@@ -95,12 +90,13 @@ class Trip:
             local_of(p).detach().to(to).requires_grad_(bool(work.keeps) and p.requires_grad) for p, to in casts
         ]
         self.tokens, slices = x.clone() if work.keeps == "tokens" else None, slices if code >= 0 else []
-        arrivals = [(self._there(routes.notes, part), self._there(sent.to(self.dtype), part)) for part in slices]
-        del sent, routes
+        sent = sent.to(self.dtype)
+        arrivals = [(self._there(routes.notes, part), self._there(sent, part)) for part in slices]
+        del sent
         self.visits, returns, casts = [], [], {}
         for part in slices:
             notes, rows = arrivals.pop(0)
-            self.visits.append(visit := _Visit(part, notes(), choices.shape[1]))
+            self.visits.append(visit := _Visit(part, routes, notes()))
             visit.arrived = rows() if work.keeps == "arrivals" else None
             y = self._compute(visit, rows(), casts, with_graph=work.keeps == "all")
             returns.append(self._back(collect(y, visit.places), part))
@@ -114,7 +110,7 @@ class Trip:
         weights = (
             None if visit.weights is None else visit.weights.detach().requires_grad_(with_graph and self.trains[1])
         )
-        batch = Batch(x, weights, self.work.deal.own, visit.part.counts, visit.part.ends, needs_values, casts=casts)
+        batch = Batch(x, weights, self.work.deal.own, visit.part.counts, visit.ends, needs_values, casts=casts)
         with torch.set_grad_enabled(with_graph):
             y = self.work.compute(self.leaves, batch).to(self.dtype)
         if y.requires_grad:
@@ -146,8 +142,8 @@ class Trip:
             if self.trains[0]:
                 of_tokens.append(self._back(collect(grad_x, visit.places), visit.part))
             if self.trains[1]:
-                table = grad_weights.new_zeros(visit.places.numel()).scatter_(0, visit.order, grad_weights)
-                of_weights.append(self._back(table.view(visit.places.shape), visit.part))
+                of_choices = collect(grad_weights[:, None], visit.places.view(-1, 1))
+                of_weights.append(self._back(of_choices.view(visit.places.shape), visit.part))
             while jobs:
                 leaf, job = jobs.pop()
                 totals[id(leaf)] = totals[id(leaf)] + job() if id(leaf) in totals else job()

@@ -17,7 +17,7 @@ def spread(x: Tensor, places: Tensor, rows: int, scale: float = 1.0) -> Tensor:
     if not (out.numel() and x.numel() and has_values(x)):
         return out
     if x.is_cuda:
-        from shardmesh.parallel.expert import move_kernels
+        from shardmesh.parallel.expert.travel import move_kernels
 
         move_kernels.spread(x.contiguous(), places, out, scale)
         return out
@@ -31,7 +31,7 @@ def collect(x: Tensor, places: Tensor, out: Tensor | None = None, scale: float =
     if not (out.numel() and x.numel() and has_values(x)):
         return out.zero_()
     if x.is_cuda:
-        from shardmesh.parallel.expert import move_kernels
+        from shardmesh.parallel.expert.travel import move_kernels
 
         move_kernels.collect(x.contiguous(), places, out, scale)
         return out

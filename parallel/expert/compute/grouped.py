@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.compiling import fused
-from shardmesh.parallel.expert.batch import Batch
+from shardmesh.parallel.expert.compute.batch import Batch
 from shardmesh.parallel.matmul import fp8
 
 _ALIGNMENT_BYTES, _MOST_GROUPS = 16, 1023

@@ -48,7 +48,7 @@ def _launch(short: Tensor, long: Tensor, places: Tensor, scale: float, spreads: 
     columns = min(1 << (width - 1).bit_length(), _WIDEST)
     each, total = _TILE // columns, tl.float64 if short.dtype == torch.float64 else tl.float32
     grid = -(-lines // each), -(-width // columns)
-    with torch.cuda.device(short.device):
+    with torch.cuda.device(short.get_device()):
         _move_rows[grid](short, long, places, lines, float(scale), width, count, each, columns, total, spreads)
 
 

@@ -1,0 +1,1 @@
+"""What a rank's experts compute on the tokens that have come."""

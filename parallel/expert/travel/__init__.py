@@ -1,0 +1,1 @@
+"""Takes tokens to the ranks of their experts, and back."""
