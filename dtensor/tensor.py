@@ -87,6 +87,13 @@ class DTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.full_tensor().numpy(force=force)
 
+    # torch would look for the device in the dispatch keys, and a mark's key hides it.
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return self._local_tensor.new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._local_tensor.new_tensor(*args, **kwargs)
+
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         return super().data

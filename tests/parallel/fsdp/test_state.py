@@ -29,6 +29,17 @@ def initialize(model):
             module.reset_parameters()
 
 
+@on_mesh(dp=2)
+def test_a_sharded_weight_makes_new_tensors_as_trunc_normal_needs(mesh):
+    reference = nn.Linear(6, 5)
+    model = sharded_copy(reference, mesh)
+    for m in (model, reference):
+        manual_seed(3, mesh)
+        nn.init.trunc_normal_(m.weight)
+    assert_same_weights(model, reference)
+    assert model.weight.new([1, 2]).equal(model.weight.new_tensor([1, 2]))
+
+
 @on_mesh(dp=4)
 def test_a_start_from_meta_draws_one_devices_weights(mesh):
     reference = tied_stack()
