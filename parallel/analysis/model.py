@@ -40,6 +40,7 @@ class ModelAnalysis:
     def __init__(self, model: nn.Module, example: Example, in_all_modes: bool = True) -> None:
         self.model, self.example = model, example
         self.modules = dict(model.named_modules())
+        self.has_weights = not any(x.is_meta for x in model.parameters())  # Ones against which a plan can be checked.
         self.modes: list[Mode] = []
         self.traces: list[Trace] = []
         for training in (model.training, not model.training) if in_all_modes else (model.training,):
@@ -49,8 +50,8 @@ class ModelAnalysis:
                 error = error and without
             if error is not None and training == model.training:
                 failure = f"could not run {type(model).__name__} on the example: {type(error).__name__}: {error}"
-                if any(parameter.is_meta for parameter in model.parameters()):
-                    failure += ". If its code reads values, plan it with real weights and not on meta"
+                if not self.has_weights:
+                    failure += ". If its code reads values, give it a short example with values, or real weights"
                 raise ExampleError(failure) from error
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for trace in self.traces:

@@ -297,3 +297,13 @@ class _CopyingResults(TorchFunctionMode):
 
 def on_meta(_: str, parameter: torch.Tensor) -> torch.Tensor:
     return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+
+
+def with_zeros(module: nn.Module, device: torch.device) -> nn.Module:
+    """A copy for code that reads values. All its parameters are views of one run of zeros, as long as the largest."""
+    zeros = torch.zeros(max(x.nbytes for x in module.parameters()), dtype=torch.uint8, device=device)
+    twin = stand_in(module, lambda _, x: zeros[: x.nbytes].view(x.dtype).view(x.shape))
+    for inner in twin.modules():
+        for name, x in inner.named_buffers(recurse=False):
+            setattr(inner, name, torch.zeros_like(x, device=device) if x.is_meta else x.to(device))
+    return twin

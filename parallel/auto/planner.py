@@ -78,7 +78,7 @@ def auto_plan(
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise PlanError("auto_plan needs the model as it is on one device; call it before parallelizing or sharding")
     example = Example.of(args, kwargs)
-    if _can_check(model, mesh):
+    if _has_peers(mesh) and not any(parameter.is_meta for parameter in model.parameters()):
         require_equal_ranks(model, example, mesh)
     try:
         analysis = ModelAnalysis(model, example)
@@ -88,14 +88,13 @@ def auto_plan(
 
 
 def plan_from(analysis: ModelAnalysis, mesh: DeviceMesh, sequence_parallel: bool) -> Plan:
-    planner, can_check = _Planner(analysis, mesh, sequence_parallel), _can_check(analysis.model, mesh)
+    planner, can_check = _Planner(analysis, mesh, sequence_parallel), analysis.has_weights and _has_peers(mesh)
     return planner.checked_plan() if can_check else planner.plan(planner.parts, sequence_parallel)
 
 
-def _can_check(model: nn.Module, mesh: DeviceMesh) -> bool:
+def _has_peers(mesh: DeviceMesh) -> bool:
     """The dry back end has no other ranks, so its results could not pass a check."""
-    is_dry = mesh.group(0).backend_name(mesh.device_type) == "dry"
-    return not is_dry and not any(parameter.is_meta for parameter in model.parameters())
+    return mesh.group(0).backend_name(mesh.device_type) != "dry"
 
 
 class _Planner:

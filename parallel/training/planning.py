@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from shardmesh.dtensor import DTensor
@@ -16,7 +17,7 @@ from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.flops import Flops, count_flops
 from shardmesh.parallel.analysis.heads import find_heads
 from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
-from shardmesh.parallel.analysis.trace import on_meta, stand_in
+from shardmesh.parallel.analysis.trace import on_meta, stand_in, with_zeros
 from shardmesh.parallel.analysis.twin import like
 from shardmesh.parallel.auto.planner import Plan, plan_from
 from shardmesh.parallel.errors import PlanError
@@ -31,6 +32,8 @@ from shardmesh.parallel.training.microbatches import rows_between
 # Up to this many weights times tokens, the example runs on the real weights, and a tensor-parallel plan is checked
 # against them. That takes seconds on a CPU. Above it, the example runs on `meta`.
 _CHECKED_WORK = 1 << 32
+# Up to this many, a model that does not run on `meta`, where it is, runs on zeros. That takes a minute on a CPU.
+_WORK_ON_ZEROS = 1 << 43
 
 
 class Findings(NamedTuple):
@@ -110,14 +113,25 @@ def _analysis(model: nn.Module, example: Example, in_all_modes: bool) -> ModelAn
     rows, length = size_of(examples[0])
     tokens = max([rows * length, *(x.numel() // 1024 for x in found(examples[0]))])  # An image is many tokens.
     weights = list(model.parameters())
-    is_large = tokens * sum(x.numel() for x in weights) > _CHECKED_WORK
+    work = tokens * sum(x.numel() for x in weights)
     on_real = not any(x.is_meta for x in weights)
-    models = [stand_in(model, on_meta), model] if is_large and on_real else [model]
+    models = [stand_in(model, on_meta), model] if work > _CHECKED_WORK and on_real else [model]
     *attempts, last = [(each, given) for each in models for given in examples]
     for each, given in attempts:
         with suppress(ExampleError):
             return ModelAnalysis(each, _beside(each, given), in_all_modes)
-    return ModelAnalysis(last[0], _beside(*last), in_all_modes)
+    try:
+        return ModelAnalysis(last[0], _beside(*last), in_all_modes)
+    except ExampleError:
+        devices = [x.device for x in found(arguments)]
+        if on_real or work > _WORK_ON_ZEROS or any(device.type == "meta" for device in devices):
+            raise
+        twin = with_zeros(model, next(iter(devices), torch.device("cpu")))
+        with suppress(ExampleError):
+            analysis = ModelAnalysis(twin, _beside(twin, examples[0]), in_all_modes)
+            analysis.has_weights = False
+            return analysis
+        raise
 
 
 def _beside(model: nn.Module, example: Example) -> Example:
