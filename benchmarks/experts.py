@@ -41,9 +41,8 @@ SIZES: dict[str, dict[str, Any]] = {
 
 
 class Variant(NamedTuple):
-    favour: float | None = (
-        None  # How much likelier each of the first rank's experts is. None keeps the router's choice.
-    )
+    # How much likelier each of the first rank's experts is. None keeps the router's choice.
+    favour: float | None = None
     has_router_loss: bool = False
     fp8: bool = False
     recompute: str | None = None

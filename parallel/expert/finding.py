@@ -12,8 +12,8 @@ from torch import nn
 from shardmesh.parallel.analysis.model import ModelAnalysis
 from shardmesh.parallel.analysis.trace import values_in
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.expert.compute.transformers_experts import is_registered, registered_form
-from shardmesh.parallel.expert.forms import Form, bound
+from shardmesh.parallel.expert.compute.transformers_experts import is_registered
+from shardmesh.parallel.expert.forms import Form, bound, registered_form
 from shardmesh.parallel.expert.holding import LISTS, Holding, is_named_experts
 from shardmesh.parallel.expert.layer import ExpertLayer
 from shardmesh.parallel.expert.style import ExpertParallel, checked_holding

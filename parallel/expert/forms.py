@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +36,9 @@ class Tokens(NamedTuple):
     x: Tensor
     choices: Tensor
     weights: Tensor | None
+
+    def mapped(self, change: Callable[[Any], Tensor]) -> Tokens:
+        return Tokens(change(self.x), change(self.choices), None if self.weights is None else change(self.weights))
 
 
 class Argument(NamedTuple):
@@ -136,16 +139,21 @@ class Form:
         x = values["x"].flatten(0, -2)
         if self.kind == "choices":
             shape = len(x), chosen_in(values["x"], values["choices"])
-            return Tokens(
-                x,
-                values["choices"].reshape(shape),
-                values["weights"].reshape(shape) if values.keys() > {"x", "choices"} else None,
-            )
+            weights = values["weights"].reshape(shape) if "weights" in values else None
+            return Tokens(x, values["choices"].reshape(shape), weights)
         rows = torch.arange(len(x), device=x.device)[:, None]
         if self.kind == "batches":
             return Tokens(x, rows // max(len(x) // count, 1), None)
         counts = values["counts"].full_tensor() if isinstance(values["counts"], DTensor) else values["counts"]
         return Tokens(x, torch.searchsorted(torch.as_tensor(counts, device=x.device).cumsum(0), rows, right=True), None)
+
+
+def registered_form(module: Any) -> Form:
+    """transformers' registry fixes the order of the arguments, but not their names."""
+    _, *names = inspect.signature(type(module).forward).parameters
+    arguments = tuple(Argument(name, role, 2, None, True) for name, role in zip(names, Tokens._fields, strict=False))
+    width = module.down_proj.shape[2 if module.is_transposed else 1]
+    return Form("choices", arguments, (width, width))
 
 
 @dataclass(frozen=True)
@@ -167,12 +175,10 @@ class OwnForward:
         return y
 
     def _argument(self, argument: Argument, x: Tensor, batch: Batch) -> Any:
+        if argument.role == "counts" and argument.dtype is None:
+            return batch.counts
         if argument.role == "counts":
-            return (
-                batch.counts
-                if argument.dtype is None
-                else batch.ends.diff(prepend=batch.ends[:1] * 0).to(argument.dtype)
-            )
+            return batch.ends.diff(prepend=batch.ends[:1] * 0).to(argument.dtype)
         if argument.role == "x" and self.form.kind == "batches":
             return x.flatten(0, 1) if argument.ndim == 2 else x[:, *[None] * (argument.ndim - 3)]
         if argument.role == "x":

@@ -22,8 +22,8 @@ from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.expert.compute.batch import Batch, Kernel
 from shardmesh.parallel.expert.compute.grouped import GroupedLinear, can_use_fp8
-from shardmesh.parallel.expert.compute.transformers_experts import StackedMlps, is_registered, registered_form
-from shardmesh.parallel.expert.forms import Form, Members, OwnForward, Tokens, bound, form_of
+from shardmesh.parallel.expert.compute.transformers_experts import StackedMlps, is_registered
+from shardmesh.parallel.expert.forms import Form, Members, OwnForward, Tokens, bound, form_of, registered_form
 from shardmesh.parallel.expert.holding import Holding, holding_instead
 from shardmesh.parallel.expert.travel.routes import DTYPES, Deal, Facts
 from shardmesh.parallel.expert.travel.trip import Trip, Work
@@ -121,7 +121,7 @@ class ExpertLayer:
             return self._on_share(tokens, expert)
         count, rows = flat_rows(tokens.x, axes)
         border = Border.of(axes, count)
-        own = Tokens(*(x if x is None else border.enter(x, rows) for x in tokens))
+        own = tokens.mapped(lambda x: border.enter(x, rows))
         with running(program, levels.inside(program, border, None)):
             y = self._on_global(own, expert)
         return border.leave(y, rows)
@@ -131,11 +131,8 @@ class ExpertLayer:
         x, mesh = tokens.x, self.tensor
         if mesh is None or (self.weights.is_whole() and not found(tokens, DTensor)):
             return self._on_own(tokens, expert)[0]
-        whole = (
-            each if each is None or isinstance(each, DTensor) else DTensor.from_local(each, mesh) for each in tokens
-        )
-        parts = (each if each is None else each.redistribute(placements=[Shard(0)]).to_local() for each in whole)
-        own = self._on_own(Tokens(*parts), expert)[0]
+        whole = tokens.mapped(lambda each: each if isinstance(each, DTensor) else DTensor.from_local(each, mesh))
+        own = self._on_own(whole.mapped(lambda each: each.redistribute(placements=[Shard(0)]).to_local()), expert)[0]
         y = DTensor.from_local(own, mesh, [Shard(0)], shape=(len(x), own.shape[1]))
         return y.redistribute(placements=x._layout.settled().placements) if isinstance(x, DTensor) else y.full_tensor()
 
@@ -163,29 +160,19 @@ class ExpertLayer:
         if self.is_registered:
             x = x.to(_autocast_dtype(x.device) or dtypes[0])
             dtypes = [x.dtype if owner is self.module else own for (owner, _), own in zip(places, dtypes, strict=True)]
-        call = xxhash.xxh32_intdigest(f"{self.name} {x.shape[1]} {choices.shape[1]} {weights is None}".encode())
-        trains = x.requires_grad, weights is not None and weights.requires_grad
-        facts = Facts(call, -1 if expert is None else DTYPES.index(x.dtype), *trains, -1 if expert is None else expert)
-        length = self.slice_tokens or min(max(-(-len(x) // 2), _SHORTEST_SLICE), _LONGEST_SLICE)
-        scale = (1 if self.tensor is None else self.tensor.size()) / self.mesh.size()
-        is_kept = torch.is_grad_enabled() and link.requires_grad and not is_whole
-        compute = partial(self._compute, places, _autocast_dtype(x.device))
-        used = partial(self._used, deal.own, len(places))
-        trip = Trip(
-            Work(
-                self.name,
-                deal,
-                facts,
-                compute,
-                dtypes,
-                used,
-                self.form.widths[1],
-                length,
-                scale,
-                keeps if is_kept else None,
-            )
+        work = Work(
+            self.name,
+            deal,
+            self._facts(Tokens(x, choices, weights), expert),
+            compute=partial(self._compute, places, _autocast_dtype(x.device)),
+            dtypes=dtypes,
+            used=partial(self._used, deal.own, len(places)),
+            width=self.form.widths[1],
+            length=self.slice_tokens or min(max(-(-len(x) // 2), _SHORTEST_SLICE), _LONGEST_SLICE),
+            scale=(1 if self.tensor is None else self.tensor.size()) / self.mesh.size(),
+            keeps=keeps if torch.is_grad_enabled() and link.requires_grad and not is_whole else None,
         )
-        y, link = trip(link, x, choices, weights, parameters)
+        y, link = (trip := Trip(work))(link, x, choices, weights, parameters)
         if self.holding.members and link.requires_grad:
             watch_owned()
             link.grad_fn.register_hook(lambda *_: match_after_backward(self.weights.shards))  # type: ignore[union-attr]
@@ -194,6 +181,12 @@ class ExpertLayer:
         if self.module.training and not (in_backward() or is_whole or scope.is_filler):
             self.load += trip.load
         return y.to(tokens.x.dtype), link, any(facts.dtype >= 0 for facts in trip.told)
+
+    def _facts(self, tokens: Tokens, expert: int | None) -> Facts:
+        x, choices, weights = tokens
+        call = xxhash.xxh32_intdigest(f"{self.name} {x.shape[1]} {choices.shape[1]} {weights is None}".encode())
+        trains = x.requires_grad, weights is not None and weights.requires_grad
+        return Facts(call, -1, *trains, -1) if expert is None else Facts(call, DTYPES.index(x.dtype), *trains, expert)
 
     def _compute(self, places: Any, autocast: torch.dtype | None, parameters: Sequence[Tensor], batch: Batch) -> Tensor:
         """A recomputation is outside the autocast of its forward."""

@@ -122,9 +122,9 @@ def _forward_of_member(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module._parallel_experts.forward_of_member(module._parallel_expert, given[0])
 
 
-def _stand_in(module: nn.Module, twin: nn.Module) -> Any:
+def _stand_in(module: Any, twin: nn.Module) -> Any:
     """For traces, in place of code that loops over experts: each token's result comes from its own arguments alone."""
-    form = module._parallel_experts.form  # type: ignore[union-attr]
+    form = module._parallel_experts.form
     if form is None or form.kind != "choices":
         return None
 

@@ -168,10 +168,8 @@ def _share(twin: nn.Module, holding: Holding, kernel: Kernel, tokens: Tokens, ru
     """The terms of the result that a rank with these experts would give."""
     experts, order = tokens.choices.flatten().sort(stable=True)
     order = order[(experts >= run.start) & (experts < run.stop)]
-    counts, rows = (
-        (tokens.choices.flatten()[order] - run.start).bincount(minlength=len(run)),
-        order // tokens.choices.shape[1],
-    )
+    counts = (tokens.choices.flatten()[order] - run.start).bincount(minlength=len(run))
+    rows = order // tokens.choices.shape[1]
     weights = None if tokens.weights is None else tokens.weights.flatten()[order]
     with holding_instead(holding.places(twin, run), _of_experts(twin, holding, run)):
         y = kernel(twin, Batch(tokens.x[rows], weights, run, counts.tolist(), counts.cumsum(0).int()))

@@ -46,9 +46,8 @@ class GroupedLinear:
                 groups.casts[key] = cast(_cast)(matrices.detach().mT)
             (x8, of_x), (w8, of_w) = cast(_cast)(x.detach()), groups.casts[key]
             if x.is_cuda:
-                return private.scaled_grouped_mm(x8, w8.mT, of_x, of_w, groups.ends, out_dtype=torch.bfloat16).to(
-                    x.dtype
-                )
+                y = private.scaled_grouped_mm(x8, w8.mT, of_x, of_w, groups.ends, out_dtype=torch.bfloat16)
+                return y.to(x.dtype)
             return _loop(x8.float() * of_x[:, None], (w8.float() * of_w[..., None]).mT, groups.counts).to(x.dtype)
         if _has_kernel(x, weight.shape):
             return private.grouped_mm(x, matrices, groups.ends)
@@ -111,9 +110,8 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (x, _), weight, (out_dim, groups, linear), grad = ctx.saved_tensors, ctx.weight, ctx.settings, grad.contiguous()
         if x is not None:
-            groups.put_off.append(
-                (weight, partial(_outer_products, *((grad, x) if out_dim == 1 else (x, grad)), groups))
-            )
+            left, right = (grad, x) if out_dim == 1 else (x, grad)
+            groups.put_off.append((weight, partial(_outer_products, left, right, groups)))
         grad_x = linear.product(grad, weight, 3 - out_dim, groups) if ctx.needs_input_grad[0] else None
         return grad_x, None, None, None, None, None
 

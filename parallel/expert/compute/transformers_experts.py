@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,6 @@ from shardmesh.parallel.compiling import fused
 from shardmesh.parallel.expert.compute.batch import Batch
 from shardmesh.parallel.expert.compute.grouped import GroupedLinear
 from shardmesh.parallel.expert.compute.swiglu import swiglu
-from shardmesh.parallel.expert.forms import Argument, Form, Tokens
 
 _MATRICES = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 
@@ -27,14 +25,6 @@ def is_registered(module: nn.Module) -> bool:
     own = dict(module.named_parameters(recurse=False))
     matrices = {name for name in own if not (module.has_bias and name.endswith("_bias"))}
     return matrices in _MATRICES and all(x.is_floating_point() and x.itemsize > 1 for x in own.values())
-
-
-def registered_form(module: Any) -> Form:
-    """The registry fixes the order of the arguments, but not their names."""
-    _, *names = inspect.signature(type(module).forward).parameters
-    arguments = tuple(Argument(name, role, 2, None, True) for name, role in zip(names, Tokens._fields, strict=False))
-    width = module.down_proj.shape[2 if module.is_transposed else 1]
-    return Form("choices", arguments, (width, width))
 
 
 @dataclass(frozen=True)
@@ -62,19 +52,17 @@ class StackedMlps:
     def _activated(self, module: Any, hidden: Tensor, weights: Tensor | None) -> Tensor:
         if weights is not None and _is_swiglu(module):
             return swiglu(hidden, weights)
-        return (fused(_activated) if self.linear.is_compiled and len(hidden) > 1 else _activated)(
-            module, hidden, weights
-        )
+        activated = fused(_activated) if self.linear.is_compiled and len(hidden) > 1 else _activated
+        return activated(module, hidden, weights)
 
 
 def _is_swiglu(module: Any) -> bool:
     """The registry's own gate, around a SiLU that nothing watches."""
     is_default = getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
-    activation = getattr(module, "act_fn", None)
-    is_silu = type(activation).__name__ in ("SiLU", "SiLUActivation") and not any(
-        private.hook_tables(activation).values()
-    )
-    return is_default and is_silu and getattr(module, "has_gate", True)
+    is_silu = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+    if not (is_default and is_silu and getattr(module, "has_gate", True)):
+        return False
+    return not any(private.hook_tables(module.act_fn).values())
 
 
 def _activated(module: Any, hidden: Tensor, weights: Tensor | None) -> Tensor:

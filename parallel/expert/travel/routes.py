@@ -19,7 +19,7 @@ from shardmesh.collectives.streams import current_stream
 from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.expert.travel import tables
-from shardmesh.parallel.expert.travel.tables import COUNTS, IS_INVALID, MOST_SLICES, ROWS
+from shardmesh.parallel.expert.travel.table_shape import COUNTS, IS_INVALID, MOST_SLICES, ROWS, Shape
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -95,7 +95,7 @@ class Routes:
         (self.tokens, self.chosen), ranks, self.deal = choices.shape, deal.group.size, deal
         self.length = max(min(length, self.tokens), -(-self.tokens // MOST_SLICES), 1)
         self._head, self._has_values = (*facts, max(-(-self.tokens // self.length), 1)), has_values(choices)
-        self._shape = shape = tables.Shape(ranks, deal.experts, deal.most, len(self._head))
+        self._shape = shape = Shape(ranks, deal.experts, deal.most, len(self._head))
         choices, device = choices.long().contiguous(), choices.device
 
         both = choices.new_empty(2, ranks, shape.line)

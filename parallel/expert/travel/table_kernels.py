@@ -8,12 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from shardmesh.parallel.expert.travel import tables
+from shardmesh.parallel.expert.travel.table_shape import COUNTS, IS_INVALID, MOST_SLICES, ROWS
 
 _TILE, _WARPS = 4096, 16
-_SLICES, _ROWS, _IS_INVALID, _COUNTS = map(
-    tl.constexpr, (tables.MOST_SLICES, tables.ROWS, tables.IS_INVALID, tables.COUNTS)
-)
+_SLICES, _ROWS, _IS_INVALID, _COUNTS = map(tl.constexpr, (MOST_SLICES, ROWS, IS_INVALID, COUNTS))
 
 
 @triton.jit
@@ -160,7 +158,7 @@ def _tile(chosen):
 def count(choices, length, head, shape, table):
     sizes = shape.experts, shape.most, shape.head, _rounded(max(shape.most + 1, shape.head, 32))
     with torch.cuda.device(choices.get_device()):
-        _count_rows[tables.MOST_SLICES, shape.ranks](
+        _count_rows[MOST_SLICES, shape.ranks](
             choices, head, table, len(choices), length, *sizes, *_tile(choices.shape[1]), num_warps=_WARPS
         )
 

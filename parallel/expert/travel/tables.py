@@ -1,40 +1,18 @@
 """From the routers' choices to the places of rows, on the side that sends and on the side that receives.
 
-A table has a line for each rank. After a head, the line has an entry for each slice: its rows, whether any of its
-choices is out of range, and how many of the rows each of that rank's experts takes. On a GPU each function is one
-kernel, since the host would take longer to launch these ops than the experts take to run.
+On a GPU each function is one kernel, since the host would take longer to launch these ops than the experts take to run.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardmesh.dtensor.autograd.plain_operands import has_values
-
-# A table has room for so many, since ranks must agree on its size before they know each other's tokens.
-MOST_SLICES = 16
-ROWS, IS_INVALID, COUNTS = range(3)
-
-
-class Shape(NamedTuple):
-    """Of a table for `experts` experts, of which a rank has at `most` so many."""
-
-    ranks: int
-    experts: int
-    most: int
-    head: int
-
-    @property
-    def line(self) -> int:
-        return self.head + MOST_SLICES * (COUNTS + self.most)
-
-    def entries(self, table: Any) -> Any:
-        """By rank and slice, of a tensor or an array."""
-        return table[:, self.head :].reshape(self.ranks, MOST_SLICES, COUNTS + self.most)
+from shardmesh.parallel.expert.travel.table_shape import COUNTS, MOST_SLICES, Shape
 
 
 def _kernels(x: Tensor) -> Any:

@@ -69,6 +69,7 @@ class Trip:
         self.work = work
         self.told: list[Facts] = []
         self.visits: list[_Visit] | None = None
+        self.casts: dict[Any, Any] = {}  # The slices of a pass share them.
 
     def __call__(
         self, link: Tensor, x: Tensor, choices: Tensor, weights: Tensor | None, parameters: Sequence[Tensor]
@@ -85,32 +86,32 @@ class Trip:
         self.wide = routes.notes.dtype
         self.dtype = DTYPES[code] if (code := max(facts.dtype for facts in self.told)) >= 0 else x.dtype
         self.trains = any(facts.trains_tokens for facts in self.told), any(facts.trains_weights for facts in self.told)
-        casts = zip(parameters, work.dtypes, strict=True)
         self.leaves = [
-            local_of(p).detach().to(to).requires_grad_(bool(work.keeps) and p.requires_grad) for p, to in casts
+            local_of(each).detach().to(dtype).requires_grad_(bool(work.keeps) and each.requires_grad)
+            for each, dtype in zip(parameters, work.dtypes, strict=True)
         ]
-        self.tokens, slices = x.clone() if work.keeps == "tokens" else None, slices if code >= 0 else []
+        self.tokens = x.clone() if work.keeps == "tokens" else None
+        slices = slices if code >= 0 else []
         sent = sent.to(self.dtype)
         arrivals = [(self._there(routes.notes, part), self._there(sent, part)) for part in slices]
         del sent
-        self.visits, returns, casts = [], [], {}
+        self.visits, returns = [], []
         for part in slices:
             notes, rows = arrivals.pop(0)
             self.visits.append(visit := _Visit(part, routes, notes()))
             visit.arrived = rows() if work.keeps == "arrivals" else None
-            y = self._compute(visit, rows(), casts, with_graph=work.keeps == "all")
+            y = self._compute(visit, rows(), with_graph=work.keeps == "all")
             returns.append(self._back(collect(y, visit.places), part))
-        casts.clear()
+        self.casts.clear()
         return self._collected(returns, x.new_empty(len(x), work.width, dtype=self.dtype), 1.0)
 
-    def _compute(self, visit: _Visit, rows: Tensor, casts: Any, with_graph: bool, needs_values: bool = True) -> Tensor:
+    def _compute(self, visit: _Visit, rows: Tensor, with_graph: bool, needs_values: bool = True) -> Tensor:
         if not visit.pairs:
             return rows.new_empty(0, self.work.width)
         x = spread(rows, visit.places, visit.pairs).requires_grad_(with_graph and self.trains[0])
-        weights = (
-            None if visit.weights is None else visit.weights.detach().requires_grad_(with_graph and self.trains[1])
-        )
-        batch = Batch(x, weights, self.work.deal.own, visit.part.counts, visit.ends, needs_values, casts=casts)
+        if (weights := visit.weights) is not None:
+            weights = weights.detach().requires_grad_(with_graph and self.trains[1])
+        batch = Batch(x, weights, self.work.deal.own, visit.part.counts, visit.ends, needs_values, casts=self.casts)
         with torch.set_grad_enabled(with_graph):
             y = self.work.compute(self.leaves, batch).to(self.dtype)
         if y.requires_grad:
@@ -121,23 +122,21 @@ class Trip:
         """Make the graphs of a recomputation and drop them, for a measure of what they save."""
         for visit in self.visits or ():
             if visit.arrived is not None:
-                self._compute(visit, visit.arrived, {}, with_graph=True, needs_values=False)
+                self._compute(visit, visit.arrived, with_graph=True, needs_values=False)
                 visit.graph = None
+        self.casts.clear()
 
     def backward(self, grad: Tensor) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
         """The gradients of the tokens, the routing weights and the parameters. The last are made under the way back."""
         visits, scale, keeps_graph = self._visits_again(), self.work.scale, private.keeps_graph()
-        rows = sum(sum(visit.part.sends) for visit in visits)
-        tokens = None if self.tokens is None else spread(self.tokens.to(self.dtype), self.places, rows)
-        sent = spread(grad.to(self.dtype), self.places, rows, scale)
-        arrivals = [(tokens is not None and self._there(tokens, v.part), self._there(sent, v.part)) for v in visits]
-        del sent, tokens
+        arrivals = self._sent_again(visits, grad)
         totals: dict[int, Tensor] = {}
-        of_tokens, of_weights, casts = [], [], {}
+        of_tokens, of_weights = [], []
         for visit in visits:
             again, grads = arrivals.pop(0)
-            if again or visit.arrived is not None:
-                self._compute(visit, again() if again else visit.arrived, casts, with_graph=True, needs_values=False)
+            if (rows := again() if again else visit.arrived) is not None:
+                self._compute(visit, rows, with_graph=True, needs_values=False)
+            del rows
             grad_x, grad_weights, jobs = self._differentiate(visit, grads(), keeps_graph)
             if self.trains[0]:
                 of_tokens.append(self._back(collect(grad_x, visit.places), visit.part))
@@ -147,17 +146,29 @@ class Trip:
             while jobs:
                 leaf, job = jobs.pop()
                 totals[id(leaf)] = totals[id(leaf)] + job() if id(leaf) in totals else job()
-        casts.clear()
-        outs = grad.new_empty(self.shapes[0], dtype=self.dtype), grad.new_empty(self.shapes[1], dtype=self.wide)
-        found = [self._collected(each, out, 1 / scale) for each, out in zip((of_tokens, of_weights), outs, strict=True)]
+        self.casts.clear()
+        grad_x = self._collected(of_tokens, grad.new_empty(self.shapes[0], dtype=self.dtype), 1 / scale)
+        grad_weights = self._collected(of_weights, grad.new_empty(self.shapes[1], dtype=self.wide), 1 / scale)
+        gradients = self._of_parameters(totals)
+        if not keeps_graph:
+            self.visits = self.tokens = None
+            self.leaves = []
+        return grad_x if self.trains[0] else None, grad_weights if self.trains[1] else None, gradients
+
+    def _sent_again(self, visits: list[_Visit], grad: Tensor) -> list[tuple[Arrival | None, Arrival]]:
+        """For each slice: its tokens, if those that came were not kept, and the gradient of its result."""
+        rows = sum(sum(visit.part.sends) for visit in visits)
+        tokens = None if self.tokens is None else spread(self.tokens.to(self.dtype), self.places, rows)
+        grads = spread(grad.to(self.dtype), self.places, rows, self.work.scale)
+        parts = [visit.part for visit in visits]
+        return [(None if tokens is None else self._there(tokens, part), self._there(grads, part)) for part in parts]
+
+    def _of_parameters(self, totals: dict[int, Tensor]) -> list[Tensor | None]:
         gradients = [totals.get(id(leaf)) for leaf in self.leaves]
         for at in self.work.used(self.told):
             if gradients[at] is None and self.leaves[at].requires_grad:
                 gradients[at] = torch.zeros_like(self.leaves[at])
-        if not keeps_graph:
-            self.visits = self.tokens = None
-            self.leaves = []
-        return found[0] if self.trains[0] else None, found[1] if self.trains[1] else None, gradients
+        return gradients
 
     def _visits_again(self) -> list[_Visit]:
         if torch.is_grad_enabled():
@@ -170,20 +181,20 @@ class Trip:
 
     def _differentiate(self, visit: _Visit, grads: Tensor, keeps_graph: bool) -> tuple[Tensor, Any, list[Any]]:
         """Also the work that is left for the parameters."""
-        found, jobs = {}, []
+        grad_x, grad_weights, jobs = None, None, []
         if visit.graph is not None:
             batch, edge = visit.graph
             inputs = [x for x in (batch.x, batch.weights, *self.leaves) if x is not None and x.requires_grad]
             gradients = inner_gradients(edge, spread(grads, visit.places, visit.pairs), inputs, keeps_graph)
             found = {id(x): gradient for x, gradient in zip(inputs, gradients, strict=True) if gradient is not None}
             jobs = [(leaf, found[id(leaf)].detach) for leaf in self.leaves if id(leaf) in found] + batch.put_off
-            found = {"x": found.get(id(batch.x)), "weights": found.get(id(batch.weights))}
+            grad_x, grad_weights = found.get(id(batch.x)), found.get(id(batch.weights))
             batch.put_off.clear()
             visit.graph = visit.graph if keeps_graph and self.work.keeps == "all" else None
         visit.arrived = visit.arrived if keeps_graph else None
-        if (grad_x := found.get("x")) is None:
+        if grad_x is None:
             grad_x = grads.new_zeros(visit.pairs * self.trains[0], self.shapes[0][1])
-        if (grad_weights := found.get("weights")) is None and visit.weights is not None:
+        if grad_weights is None and visit.weights is not None:
             grad_weights = torch.zeros_like(visit.weights)
         return grad_x, grad_weights, jobs
 

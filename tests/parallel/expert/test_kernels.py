@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from shardmesh.parallel.expert.compute.swiglu import swiglu
 from shardmesh.parallel.expert.travel import tables
 from shardmesh.parallel.expert.travel.moves import collect, spread
+from shardmesh.parallel.expert.travel.table_shape import IS_INVALID, MOST_SLICES, Shape
 
 no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=no_gpu)])
@@ -25,7 +26,7 @@ def sent_by_one_rank(shape, tokens, chosen, length, device):
 
     assert table[:, :2].tolist() == [[7, 2**40]] * shape.ranks
     entries, lines, row, by_destination = shape.entries(table).tolist(), choices.tolist(), 0, {}
-    for at, rank in itertools.product(range(tables.MOST_SLICES), range(shape.ranks)):
+    for at, rank in itertools.product(range(MOST_SLICES), range(shape.ranks)):
         own, first, counts = range(shape.experts)[rank * shape.most :][: shape.most], row, [0] * shape.most
         wanted = []
         for token in range(tokens)[at * length :][:length]:
@@ -47,7 +48,7 @@ def sent_by_one_rank(shape, tokens, chosen, length, device):
 )
 def test_rows_reach_their_experts_in_order(device, ranks, experts, chosen, tokens, length):
     torch.manual_seed(0)
-    shape = tables.Shape(ranks, experts, -(-experts // ranks), 2)
+    shape = Shape(ranks, experts, -(-experts // ranks), 2)
     senders = [sent_by_one_rank(shape, tokens * (rank != 1), chosen, length, device) for rank in range(ranks)]
     for rank, at in itertools.product(range(ranks), range(3)):
         table = torch.stack([sent[rank] for sent, _ in senders])
@@ -65,10 +66,10 @@ def test_rows_reach_their_experts_in_order(device, ranks, experts, chosen, token
 
 @pytest.mark.parametrize("choice", [-2, 7])
 def test_a_choice_out_of_range_is_told_to_every_rank(device, choice):
-    shape = tables.Shape(2, 6, 3, 1)
+    shape = Shape(2, 6, 3, 1)
     table = torch.empty(2, shape.line, dtype=torch.long, device=device)
     tables.count(torch.tensor([[0], [1], [choice]], device=device), 2, table.new_zeros(1), shape, table)
-    assert shape.entries(table)[..., tables.IS_INVALID].nonzero().tolist() == [[0, 1], [1, 1]]
+    assert shape.entries(table)[..., IS_INVALID].nonzero().tolist() == [[0, 1], [1, 1]]
 
 
 @pytest.mark.parametrize("width", [1, 24, 1500])
