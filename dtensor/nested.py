@@ -31,6 +31,9 @@ def entries(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if isinstance(type(value).__getattribute__, FunctionType) and hasattr(value, "__dict__"):
+            # As transformers' configs, which refuse to show a field that differs between layers.
+            return {f.name: vars(value)[f.name] for f in dataclasses.fields(value) if f.name in vars(value)}
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
     return None
 

@@ -51,7 +51,7 @@ def _convert(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     before = {name: (attributes_of(p), hooks_of(p)) for name, p in module._parameters.items() if p is not None}
     type(module)._apply(module, *args, **kwargs)
     for name, kept in before.items():
-        _restore(module.get_parameter(name), *kept)
+        _restore(getattr(module, name), *kept)  # In a forward it may be no `Parameter`.
     for callback in vars(module)["_after_conversion"]:
         callback(module)
     return module
