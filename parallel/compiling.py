@@ -48,7 +48,11 @@ class CompiledForward:
             if not isinstance(x, torch.nn.Parameter):
                 for part in (x, local_of(x)):
                     private.expect_other_sizes(part, list(range(x.ndim)))
-        with private.allowing_compilations(_MOST_COMPILATIONS), private.repeating_pointwise(self._repeats_pointwise):
+        with (
+            private.allowing_compilations(_MOST_COMPILATIONS),
+            private.repeating_pointwise(self._repeats_pointwise),
+            private.telling_hooks_apart(),
+        ):
             return self._compiled(*args, **kwargs)
 
 

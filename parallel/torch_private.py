@@ -211,6 +211,11 @@ def allowing_compilations(count: int) -> AbstractContextManager[None]:
     return _configured(config, {"recompile_limit": max(config.recompile_limit, count)})
 
 
+def telling_hooks_apart() -> AbstractContextManager[None]:
+    """What is compiled inside for a module with no hook is not used for one that has some."""
+    return _configured(torch._dynamo.config, {"skip_nnmodule_hook_guards": False})
+
+
 def with_constant_floats() -> AbstractContextManager[None]:
     """What is compiled inside is compiled anew for another float, which would otherwise become an input."""
     return _configured(torch._dynamo.config, {"specialize_float": True})

@@ -18,6 +18,7 @@ from shardmesh.dtensor.torch_private import Op as OpOverload
 from shardmesh.dtensor.torch_private import untraced
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.analysis.rows import NotRowWise, Rows
+from shardmesh.parallel.analysis.taps import call_tapped
 from shardmesh.parallel.analysis.trace import Trace, Value, aten
 from shardmesh.parallel.analysis.twin import SMALL, bare_twin, blank, like
 
@@ -69,7 +70,7 @@ class Run(nn.Module):
         self.inputs = [self.trace.value_of(x) for x in made.values()]
         args, kwargs = replaced(lambda x: made[id(x)], self._question.arguments, in_place=False)
         with _WithoutRangeChecks():
-            result = vars(self)["_twin"].forward(*args, **kwargs)
+            result = call_tapped(twin := vars(self)["_twin"], twin.forward, *args, **kwargs)
         after = Contents((args, kwargs, result))
         self.outputs = [(self.trace.value_of(x), memory_order(x.shape, x.stride())) for x, _ in after.places]
         self._given_out = after.numbers

@@ -17,6 +17,7 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.taps import TAPS, call_tapped, wanted_by_recorders
 from shardmesh.parallel.compiling import CompiledForward
 from shardmesh.parallel.modes import OuterMode
 from shardmesh.parallel.recompute.fitting import Fitter
@@ -24,6 +25,7 @@ from shardmesh.parallel.recompute.repeat import RepeatableCall
 from shardmesh.parallel.recompute.selective import selective_contexts
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.forward import RowsForward, computed, has_cache
+from shardmesh.parallel.rows.proofs import Arguments, is_hooked_inside
 from shardmesh.parallel.rows.scope import Program, scope
 
 
@@ -48,6 +50,7 @@ class BlockForward(RowsForward):
         self.was_recomputed = options.recompute != "none"
         self._compiled: Callable[..., Any] | None = None
         self._global: tuple[int, Axes] | None = None  # The size of a global call, and the axes of its ranks.
+        self._taps: tuple[str, ...] | None = None  # Those of the last forward, which a recomputation repeats.
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_compiled": None}
@@ -60,6 +63,29 @@ class BlockForward(RowsForward):
         with private.without_function_modes(OuterMode):
             return super()._call(args, kwargs)
 
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """transformers' recorders are called afterwards, with global tensors."""
+        wanted = None
+        if not in_backward():
+            wanted = self._recorded()
+            self._taps = None if wanted is None else tuple(wanted)
+        if self._taps is None:
+            return super()._route(args, kwargs)
+        result, taken = super()._route(args, kwargs | {TAPS: self._taps})
+        for tap, value in taken if wanted else ():
+            wanted[tap](value)  # type: ignore[index]
+        return result
+
+    def _recorded(self) -> dict[str, Callable[[Any], None]] | None:
+        """If recorders are the only hooks inside. Along `tp` a hook may need its region to run on DTensors."""
+        modules = list(self.module.modules())
+        if self.program.axes.tensor is not None or not is_hooked_inside(modules):
+            return None
+        return None if is_hooked_inside(modules, but_for_recorders=True) else wanted_by_recorders(self.module)
+
+    def preview(self, arguments: Arguments, each: list[Axes]) -> None:
+        super().preview(arguments if self._recorded() is None else (arguments[0], arguments[1] | {TAPS: ()}), each)
+
     def run_on_global(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer = self._global
         self._global = outer or (_size((args, kwargs)), scope.level.axes)  # type: ignore[assignment]
@@ -71,6 +97,8 @@ class BlockForward(RowsForward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Code that fills a key-value cache would be compiled anew for each layer.
         options, function = self.options, self.own_forward if has_cache(args, kwargs) else self._function()
+        if TAPS in kwargs:
+            function = partial(call_tapped, self.module, function)
         is_global = self._global is not None  # Then `run_on_global` has computed any lazy arguments.
         if not is_global and (options.compile or options.recompute != "none"):
             args, kwargs = computed((args, kwargs))

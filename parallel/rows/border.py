@@ -100,12 +100,18 @@ class Border:
         """The global tensor of which `x` is this rank's rows. `dim_order` is how its dims lie in memory."""
         x = x if rows is None else dense(x)
         if isinstance(x, DTensor) and self.axes.context is not None:
-            x = self.axes.context.adopt(x)
+            x = self._in_one_layout(self.axes.context.adopt(x), rows)
         if rows is None and not isinstance(x, DTensor) and not (x.requires_grad and self.count is not None):
             return x
         if x.requires_grad and torch.is_grad_enabled():
             return _Leave.apply(x, self, rows, dim_order, Replicate())
         return self.whole(x, rows, dim_order, Replicate())
+
+    def _in_one_layout(self, x: DTensor, rows: Rows | None) -> DTensor:
+        """No layout splits each row of a flat list of tokens if the shares differ, so those are gathered along `cp`."""
+        if rows is None or self.sizes[0] == self.fewest_rows or not x.placements[0].is_shard(rows.dim):
+            return x
+        return x.redistribute(placements=[Replicate(), *x.placements[1:]])
 
     def own(self, x: DTensor, rows: Rows | None) -> Tensor:
         """`enter` with no autograd, for a tensor that is in place."""

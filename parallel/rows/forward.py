@@ -21,6 +21,7 @@ from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.torch_private import in_backward
 from shardmesh.parallel.analysis.contents import Contents, cache_class, replaced
 from shardmesh.parallel.analysis.row_proof import Output, Proof
+from shardmesh.parallel.analysis.taps import TAPS
 from shardmesh.parallel.context.masks.lazy import dense, is_lazy
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.rows import batches, levels
@@ -181,7 +182,7 @@ class RowsForward:
         """A proven guess, or the reason why the likeliest fails."""
         modules = list(self.module.modules())
         if not in_backward():
-            self._was_hooked = is_hooked_inside(modules)
+            self._was_hooked = TAPS not in arguments[1] and is_hooked_inside(modules)
         guess, proof = (
             (None, HOOKED) if self._was_hooked else self._proofs.first(contents, arguments, axes, self.is_block)
         )

@@ -15,6 +15,7 @@ from shardmesh.parallel.analysis.contents import Contents
 from shardmesh.parallel.analysis.row_proof import Output, Proof, prove
 from shardmesh.parallel.analysis.row_runs import Question
 from shardmesh.parallel.analysis.rows import Rows
+from shardmesh.parallel.analysis.taps import is_recorder
 from shardmesh.parallel.rows import levels
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.border import Border
@@ -83,9 +84,11 @@ class Proofs:
         return proof
 
 
-def is_hooked_inside(modules: list[nn.Module]) -> bool:
+def is_hooked_inside(modules: list[nn.Module], but_for_recorders: bool = False) -> bool:
     """For a module, and then all those in it."""
     tables = (table for inner in modules[1:] for table in private.hook_tables(inner).values() if table)
+    if but_for_recorders:
+        tables = ({key: hook for key, hook in table.items() if not is_recorder(hook)} for table in tables)
     return (len(modules) > 1 and has_users_hooks(private.GLOBAL_HOOK_TABLES.values())) or has_users_hooks(tables)
 
 

@@ -23,6 +23,7 @@ from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.torch_private import around_functions, in_backward
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.analysis.contents import Contents, replaced
+from shardmesh.parallel.analysis.taps import TAPS
 from shardmesh.parallel.analysis.twin import has_our_forward
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
@@ -160,7 +161,8 @@ class Pipeline:
     ) -> Outcome | str:
         tables = [table for inner in modules[1:] for table in (inner._forward_pre_hooks, inner._forward_hooks) if table]
         tables += [private.GLOBAL_HOOK_TABLES[kind] for kind in ("forward_pre", "forward") if modules[1:]]
-        is_hooked = has_users_hooks(tables) or any(isinstance(x, Observer) for table in tables for x in table.values())
+        is_hooked = TAPS not in arguments[1] and has_users_hooks(tables)
+        is_hooked |= any(isinstance(x, Observer) for table in tables for x in table.values())
         if is_hooked and "_parallel_experts" not in vars(forward.module):  # Split experts cannot be followed.
             return "a module inside it has a hook"
         if has_cache(*arguments):
@@ -171,6 +173,8 @@ class Pipeline:
 
     def _follow(self, line: Line, forward: RowsForward, arguments: Arguments) -> Any:
         module, (args, kwargs) = forward.module, arguments
+        if TAPS in kwargs:  # Its recorders can then do their own work.
+            return self._follow(line, forward, (args, {key: x for key, x in kwargs.items() if key != TAPS})), []
         adopt_children(module, self.program)
         with StagingWeights(line):
             if forward.is_outer:

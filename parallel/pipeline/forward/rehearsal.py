@@ -15,6 +15,7 @@ from shardmesh.dtensor.torch_private import DispatchMode
 from shardmesh.parallel.analysis.contents import Contents, replaced
 from shardmesh.parallel.analysis.example import seeded_generators
 from shardmesh.parallel.analysis.host_generators import python_digest
+from shardmesh.parallel.analysis.taps import call_tapped
 from shardmesh.parallel.analysis.trace import leaving_no_garbage, take_from_lists
 from shardmesh.parallel.analysis.twin import bare_twin
 from shardmesh.parallel.pipeline.forward.blanks import Blank, Form, Notes, computed_from, noting, without_values
@@ -185,7 +186,7 @@ def _call(twin: nn.Module, arguments: Arguments, forms: list[Form], notes: Notes
     args, kwargs = replaced(lambda x: by_id[id(x)], arguments, in_place=False)
     before, (numbers, held) = Contents((args, kwargs)), _state(twin)
     with _AllBlank(notes):
-        result = twin.forward(*args, **kwargs)
+        result = call_tapped(twin, twin.forward, *args, **kwargs)
     after, returned = Contents((args, kwargs)), Contents(result)
     is_same = (before.form, before.numbers, *map(id, before.tensors)) == (
         after.form,

@@ -106,7 +106,7 @@ def _is_users(hook: Any) -> bool:
         return True
     while isinstance(hook, partial):
         hook = hook.func
-    return not (getattr(hook, "__module__", None) or "").startswith(_READ_NO_SHARDS)
+    return hasattr(hook, "reads_values") or not (getattr(hook, "__module__", None) or "").startswith(_READ_NO_SHARDS)
 
 
 def has_users_hooks(tables: Iterable[dict[int, Any]]) -> bool:

@@ -24,6 +24,8 @@ from tests.parallel.context.support import causal, tokens, trained
 from tests.parallel.expert.support import mixtral, sent_to_experts
 from tests.parallel.training.support import Work, accumulate, assert_same_gradients, pair, regrouped, targets
 
+GEMMA = {"moe_intermediate_size": 16, "hidden_size_per_layer_input": 0}
+
 
 def own_loss(model, batch):
     return model(**batch).loss
@@ -70,6 +72,7 @@ def test_gradients_and_their_norm_are_one_devices(mesh, axes, ep):
                 "mlp_only_layers": [0],
             },
         ),
+        long("gemma4_text", {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2} | GEMMA),
         long("llama4_text", {"num_local_experts": 4, "intermediate_size_mlp": 48}),
     ],
 )
@@ -79,7 +82,7 @@ def test_biases_router_losses_shared_experts_and_dense_layers(mesh, kind, sizes)
     for name, x in reference.named_parameters():
         if name.endswith("_bias"):
             nn.init.normal_(x)
-    trained(mesh, reference, tokens(4, 9), ep=2)
+    assert not plan_of(trained(mesh, reference, tokens(4, 9), ep=2)).slow
 
 
 @on_mesh(dp=4)

@@ -3,22 +3,67 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
-from shardmesh.parallel import ExpertParallel, PlanError, balance_experts, expert_load, forward_backward
+from shardmesh.parallel import ExpertParallel, PlanError, balance_experts, expert_load, forward_backward, plan_of
 from tests.harness import long, on_mesh
 from tests.parallel.context.support import causal, tokens, trained
 from tests.parallel.expert.support import Mixture, gpt, mixtral
-from tests.parallel.training.support import accumulate, assert_same_gradients, pair, regrouped, text
+from tests.parallel.training.support import (
+    accumulate,
+    assert_same_backward,
+    assert_same_gradients,
+    pair,
+    regrouped,
+    text,
+)
 
-MESHES = [{"dp": 4}, {"pp": 2, "tp": 2}, long({"dp": 2, "cp": 2}), long({"dp_replicate": 2, "dp": 2})]
+MESHES = [
+    {"dp": 4},
+    {"pp": 2, "tp": 2},
+    {"pp": 2, "dp": 2},
+    {"dp": 2, "cp": 2},
+    long({"dp_replicate": 2, "dp": 2}),
+]
 
 
 @pytest.mark.parametrize("axes", MESHES)
 @on_mesh(dp=4)
 def test_the_routers_loss_sees_the_whole_batch(mesh, axes):
     batches = tokens(4, 10, "padded"), tokens(3, 9, seed=1)
-    trained(regrouped(mesh, **axes), mixtral(output_router_logits=True), *batches, ep=2)
+    model = trained(regrouped(mesh, **axes), mixtral(output_router_logits=True), *batches, ep=2)
+    assert "tp" in axes or not plan_of(model).slow
+
+
+@pytest.mark.parametrize(("recompute", "ep"), [(None, 2), long("selective", 2), long("own", 2), long("own", None)])
+@on_mesh(dp=2)
+def test_compiled_blocks_give_their_routers_logits(mesh, recompute, ep):
+    """The first call compiles the blocks before transformers has added its hooks. All blocks share their code."""
+    torch.compiler.reset(), counters.clear()
+    reference, batch = mixtral(num_local_experts=4, num_hidden_layers=3), tokens(4, 12)
+    if recompute == "own":
+        reference.gradient_checkpointing_enable({"use_reentrant": False})
+    model = trained(mesh, reference, batch, ep=ep, compile=True, recompute=None if recompute == "own" else recompute)
+    graphs = counters["stats"]["unique_graphs"]
+    for is_asked in (True, False, True):
+        assert_same_backward(model, reference, lambda each, on=is_asked: each(**batch, output_router_logits=on).loss)
+    assert not plan_of(model).slow
+    assert recompute == "own" or graphs < counters["stats"]["unique_graphs"] < 3 * graphs
+
+
+@on_mesh(dp=2)
+def test_what_transformers_records_is_global_with_and_without_other_hooks(mesh):
+    reference, batch = mixtral(attn_implementation="eager"), tokens(3, 6)
+    model, _ = pair(mesh, reference, batch, ep=2)
+    for is_hooked in (False, True):
+        for each in (model, reference) if is_hooked else ():
+            each.model.layers[0].mlp.gate.register_forward_hook(lambda _, __, out: (out[0] * 2, *out[1:]), prepend=True)
+        asked = {f"output_{key}": True for key in ("router_logits", "attentions", "hidden_states")}
+        got, want = model(**batch, **asked), reference(**batch, **asked)
+        for key in ("router_logits", "attentions", "hidden_states"):
+            assert_close([x.full_tensor() for x in got[key]], list(want[key]))
+        assert ("model.layers.0" in plan_of(model).slow) == is_hooked
 
 
 def counting(reference):
@@ -82,6 +127,17 @@ def test_a_bias_that_the_forward_updates(mesh, axes):
     reference = gpt("choices", mixture=Balancing)
     model = trained(regrouped(mesh, **axes), reference, text(), text(3, seed=1), ep=2, recompute="full")
     assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
+
+
+class Casting(Mixture):
+    def route(self, x):
+        self.router = self.router.to(torch.float32)
+        return super().route(x)
+
+
+@on_mesh(dp=2)
+def test_a_router_that_casts_itself_on_a_rank_with_no_row(mesh):
+    trained(mesh, gpt("choices", mixture=Casting, layers=1), text(), text(1), ep=2)
 
 
 @on_mesh(dp=2)
