@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from shardmesh.collectives import observe
 from shardmesh.dtensor import DTensor, LayoutError, Partial, Replicate, Shard, local_map
 from tests.dtensor.oracle import assert_matches_one_device, collectives, layouts, place, whole
 from tests.harness import on_mesh, seeded
@@ -351,3 +352,14 @@ def test_a_number_or_a_curve_meets_a_pending_sum_once(mesh):
     ]
     for change in changes:
         assert_matches_one_device(change, place(seeded(5, 3) * 4, mesh, Partial()), gradients=False)
+
+
+@pytest.mark.parametrize(("length", "minlength"), [(4001, 0), (3, 12)])
+@on_mesh(dp=4)
+def test_bincount_sends_counts_and_not_its_input(mesh, length, minlength):
+    x = torch.arange(length).square() % 7
+    split, records = place(x, mesh, Shard(0)), []
+    with observe(records.append):
+        counts = split.bincount(minlength=minlength).full_tensor()
+    assert_close(counts, x.bincount(minlength=minlength))
+    assert max(record.nbytes for record in records) <= counts.nbytes
