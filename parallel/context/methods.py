@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import socket
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,9 +16,9 @@ from shardmesh.parallel.context.masks.mask import Mask
 from shardmesh.parallel.context.ring.attention import Job, RingAttention
 from shardmesh.parallel.context.ring.calls import Chooser
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
+from shardmesh.parallel.nodes import ranks_in_a_node
 
 METHODS = ("auto", "all_to_all", "ring")
-_neighbours: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -89,16 +87,7 @@ def team_size(split: Split, heads: int, key_heads: int, reach: int) -> int:
     if split.method == "all_to_all":
         return math.gcd(split.group.size, heads)
     # An all-to-all is not hidden, so it stays within a node. A window needs only a few of the neighbours' keys.
-    return 1 if 2 * reach <= split.keys[0] else math.gcd(_ranks_in_a_node(split.group), key_heads)
-
-
-def _ranks_in_a_node(group: Group) -> int:
-    """The longest equal runs of the group that no border between nodes cuts. The first call is an exchange."""
-    if group not in _neighbours:
-        network = group._job.network
-        nodes = [r // network.ranks_per_node for r in group.ranks] if network else group.exchange(socket.gethostname())
-        _neighbours[group] = math.gcd(group.size, *(at for at in range(1, group.size) if nodes[at] != nodes[at - 1]))
-    return _neighbours[group]
+    return 1 if 2 * reach <= split.keys[0] else math.gcd(ranks_in_a_node(split.group), key_heads)
 
 
 def _groups(group: Group | None, size: int) -> tuple[Group | None, Group | None, int]:

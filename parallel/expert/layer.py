@@ -16,6 +16,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from shardmesh.collectives import Group
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.torch_private import in_backward
@@ -30,6 +31,7 @@ from shardmesh.parallel.expert.travel.trip import Trip, Work
 from shardmesh.parallel.expert.trial import tried_form
 from shardmesh.parallel.expert.weights import Weights
 from shardmesh.parallel.fsdp.owned import match_after_backward, watch_owned
+from shardmesh.parallel.nodes import ranks_in_a_node
 from shardmesh.parallel.recompute import once
 from shardmesh.parallel.rows import levels
 from shardmesh.parallel.rows.border import Border
@@ -37,8 +39,9 @@ from shardmesh.parallel.rows.generators import own_generators
 from shardmesh.parallel.rows.guesses import flat_rows
 from shardmesh.parallel.rows.scope import running, scope
 
-# A shorter slice costs the host and the matmuls more than its overlap saves.
+# A slice of fewer tokens, or that is on the wire for under a millisecond, costs more than its overlap saves.
 _SHORTEST_SLICE, _LONGEST_SLICE = 2048, 16384
+_BYTES_IN_A_NODE, _BYTES_BETWEEN_NODES = 1 << 28, 1 << 26
 
 
 class ExpertLayer:
@@ -138,8 +141,9 @@ class ExpertLayer:
 
     def _on_own(self, tokens: Tokens, expert: int | None) -> tuple[Tensor, bool]:
         """With no `expert`, this rank only serves. Also returns whether any rank did more than that."""
-        if scope.level.is_idle:  # Its row is made up.
+        if scope.level.is_idle:  # Its row is made up, and must not count as a call of any expert.
             tokens = tokens._replace(choices=torch.full_like(tokens.choices, -1))
+            expert = None if expert is None else -1
         draws = self.form.draws and self.module.training and not self.weights.is_whole()
         keeps = "all" if draws or not private.is_checkpointing() else "arrivals" if self.keeps_tokens else "tokens"
         link = self._new_link(tokens) if self._link is None else self._link
@@ -168,7 +172,7 @@ class ExpertLayer:
             dtypes=dtypes,
             used=partial(self._used, deal.own, len(places)),
             width=self.form.widths[1],
-            length=self.slice_tokens or min(max(-(-len(x) // 2), _SHORTEST_SLICE), _LONGEST_SLICE),
+            length=self.slice_tokens or _slice_length(x, choices.shape[1], group),
             scale=(1 if self.tensor is None else self.tensor.size()) / self.mesh.size(),
             keeps=keeps if torch.is_grad_enabled() and link.requires_grad and not is_whole else None,
         )
@@ -208,6 +212,14 @@ class ExpertLayer:
         called = {facts.expert for facts in told}
         owners = [at for at in experts for _ in self.holding.places(self.module, range(at, at + 1))]
         return [at for at, expert in enumerate(owners) if expert in called]
+
+
+def _slice_length(x: Tensor, chosen: int, group: Group) -> int:
+    """For slices of equal lengths."""
+    wanted = _BYTES_IN_A_NODE if ranks_in_a_node(group) == group.size else _BYTES_BETWEEN_NODES
+    sent = len(x) * min(chosen, group.size) * x.shape[1] * x.itemsize * (group.size > 1)
+    slices = max(min(sent // wanted, len(x) // _SHORTEST_SLICE), -(-len(x) // _LONGEST_SLICE), 1)
+    return -(-len(x) // slices)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

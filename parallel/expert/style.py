@@ -33,8 +33,8 @@ class ExpertParallel(ParallelStyle):
 
     Args:
         num_experts: Needed only for stacked weights that are not 3-D, in a module with no such attribute.
-        slice_tokens: How many of a rank's tokens travel together, while others are computed. By default half of them,
-            but from 2,048 to 16,384.
+        slice_tokens: How many of a rank's tokens travel together, while others are computed. By default about
+            256 MiB of messages within a node and 64 MiB between nodes, but from 2,048 to 16,384 tokens.
         keep_tokens: Whether a recomputed block keeps the tokens that came to this rank. If not, it keeps its own,
             which are fewer, and sends them again.
     """

@@ -49,6 +49,15 @@ def test_a_stage_runs_beside_its_blocks(tmp_path):
     assert all(row["ratios"] == [row["stage_ms"] / row["alone_ms"]] for row in rows)
 
 
+@pytest.mark.long
+def test_experts_run_beside_fsdp_and_a_skewed_router_skews_the_load(tmp_path):
+    options = ["--device=cpu", "--tokens=256", "--repeats=2", f"--out={tmp_path}"]
+    subprocess.run([sys.executable, "-m", "benchmarks.experts", *options], cwd=ROOT, check=True, timeout=600)
+    rows = {row["variant"]: row for row in json.loads((tmp_path / "experts.json").read_text())["rows"]}
+    assert all(row["times_peer"] == rows["torch/fsdp"]["ms"] / row["ms"] for row in rows.values())
+    assert rows["shardmesh/ep-even"]["load_over_mean"] < 1.3 < rows["shardmesh/ep-skewed"]["load_over_mean"]
+
+
 def test_llama_refuses_too_few_steps_before_it_runs_any(capsys):
     with pytest.raises(SystemExit):
         llama.main(["--repeats=1"])

@@ -61,6 +61,12 @@ def test_ranks_may_skip_different_experts_of_a_list(mesh, recompute):
             assert_close(model(**batch), reference(**batch))
 
 
+@on_mesh(dp=4)
+def test_a_made_up_row_gives_no_expert_a_gradient(mesh):
+    """AdamW would step such an expert."""
+    trained(mesh, gpt("bare list", 32, layers=1), text(2, 2), ep=2)
+
+
 @pytest.mark.parametrize("kind", ["choices", "bare list"])
 @on_mesh(dp=4)
 def test_the_style_under_fully_shard(mesh, kind):

@@ -18,6 +18,7 @@ from shardmesh.parallel import (
     parallelize,
     plan_of,
 )
+from shardmesh.parallel.expert.layer import _slice_length
 from shardmesh.parallel.expert.travel import trip
 from tests.harness import long, on_mesh
 from tests.parallel.context.support import causal, tokens, trained
@@ -261,3 +262,13 @@ def test_compiled_blocks_do_not_recompile_as_the_counts_change(mesh, recompute):
             model.zero_grad(), reference.zero_grad()
             forward_backward(model, batch := tokens(4, 12, seed=seed)), own_loss(reference, batch).backward()
             assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "chosen", "in_a_node", "length"),
+    [(8192, 2048, 8, 8, 8192), (8192, 2048, 8, 4, 2048), (40000, 4096, 1, 8, 13334), (3000, 7168, 8, 1, 3000)],
+)
+def test_slices_are_shorter_where_the_wire_is_slower(count, width, chosen, in_a_node, length):
+    x = torch.empty(count, width, dtype=torch.bfloat16, device="meta")
+    with mock.patch("shardmesh.parallel.expert.layer.ranks_in_a_node", return_value=in_a_node):
+        assert _slice_length(x, chosen, mock.Mock(size=8)) == length
