@@ -43,10 +43,12 @@ def bare_twin(
     others: Iterable[nn.Module],
     of_parameter: Callable[[Tensor], Tensor] = _on_meta,
     of_tensor: Callable[[Tensor], Tensor] = _small_copy,
+    is_for_shapes: bool = False,
 ) -> nn.Module:
     """The twin has no styles, no sharding and no hooks but those that compute a weight. By default it is in float32.
 
-    References to `others`, the modules around it, are kept as they are.
+    References to `others`, the modules around it, are kept as they are. A twin that `is_for_shapes` need not show
+    which of its arguments' rows a result depends on.
     """
     memo: dict[int, Any] = {id(other): other for other in others}
     for inner in module.modules():
@@ -64,7 +66,7 @@ def bare_twin(
             if id(tensor) not in memo:
                 memo[id(tensor)] = of_tensor(tensor)
         vars(twin).update(copy.deepcopy(state, memo))
-        if (simpler := vars(inner).get("_parallel_stand_in")) and (forward := simpler(inner, twin)):
+        if (simpler := vars(inner).get("_parallel_stand_in")) and (forward := simpler(inner, twin, is_for_shapes)):
             twin.forward = forward
         for key, hook in private.hook_tables(inner)["forward_pre"].items():
             if type(hook).__module__.startswith("torch.nn.utils."):

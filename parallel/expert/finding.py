@@ -41,6 +41,8 @@ def find_experts(model: nn.Module, wanted: Wanted, analysis: ModelAnalysis | Non
             inside = {names[inner] for inner in holding.modules(module)}
             if any(holders[id(getattr(*place))] > 1 for place in holding.places(module)):
                 raise PlanError("a weight of these experts is tied to one outside them")
+            if sum(module in parent.children() for parent in names) > 1:
+                raise PlanError("several layers share these experts")
             style._form = _form(name, module, holding, analysis, forms)
             if analysis is not None:
                 _require_read_inside(inside, analysis)

@@ -211,11 +211,21 @@ class OwnForward:
 
 @dataclass(frozen=True)
 class Members:
-    """For a list: each of this rank's modules on its rows."""
+    """For a list: each of this rank's modules on its rows. In turns, their hooks have run where they were called."""
 
     holding: Holding
+    runs_hooks: bool = False
 
     def __call__(self, module: nn.Module, batch: Batch) -> Tensor:
         members = (module.get_submodule(self.holding.members[at]) for at in batch.experts)
         pairs = zip(members, batch.x.split(batch.counts), strict=True)
-        return batch.weighted(torch.cat([type(member).forward(member, rows) for member, rows in pairs if len(rows)]))
+        return batch.weighted(torch.cat([self._call(member, rows) for member, rows in pairs if len(rows)]))
+
+    def _call(self, member: nn.Module, rows: Tensor) -> Any:
+        if not self.runs_hooks:
+            return type(member).forward(member, rows)
+        sending = vars(member).pop("forward")
+        try:
+            return member(rows)
+        finally:
+            vars(member)["forward"] = sending

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ class ExpertLayer:
 
     Attributes:
         tensor: The axis `tp`. Its ranks have the same tokens, and each sends a part.
-        counted_over: The ranks whose loads add up to the whole.
+        counted_over: The ranks whose loads add up to the whole. By default those over which its weights are sharded.
         load: How many of this rank's tokens have chosen each expert, in training.
     """
 
@@ -59,7 +60,7 @@ class ExpertLayer:
         self.weights, self.linear = Weights(module, holding, mesh), GroupedLinear()
         self.is_registered, self.form = is_registered(module), style._form
         self.tensor: DeviceMesh | None = None
-        self.counted_over = mesh
+        self.counted_over: DeviceMesh | None = None
         self.load = np.zeros(holding.count, dtype=np.int64)
         self._link: Tensor | None = None  # While its own code runs: it chains the calls of a list's modules.
 
@@ -91,6 +92,10 @@ class ExpertLayer:
             return f"{line}, computed by their own code"
         in_fp8 = self.linear.in_fp8 and can_use_fp8(self.module.down_proj.shape, self.mesh.device)  # type: ignore[arg-type]
         return f"{line}, in grouped matmuls{' in fp8' * in_fp8}"
+
+    def can_be_followed(self, module: nn.Module, local_batches: bool) -> bool:
+        """Whether its class's forward may run in place of ours: only to call a list's modules, alike on all ranks."""
+        return module is self.module and bool(self.holding.members) and not local_batches
 
     def forward_of_member(self, expert: int, x: Tensor) -> Tensor:
         """One turn. Each rank may be at another expert, and all serve the tokens that come."""
@@ -168,7 +173,7 @@ class ExpertLayer:
             self.name,
             deal,
             self._facts(Tokens(x, choices, weights), expert),
-            compute=partial(self._compute, places, _autocast_dtype(x.device)),
+            compute=partial(self._compute, self._kernel(choices.shape[1]), places, _autocast_dtype(x.device)),
             dtypes=dtypes,
             used=partial(self._used, deal.own, len(places)),
             width=self.form.widths[1],
@@ -192,18 +197,22 @@ class ExpertLayer:
         trains = x.requires_grad, weights is not None and weights.requires_grad
         return Facts(call, -1, *trains, -1) if expert is None else Facts(call, DTYPES.index(x.dtype), *trains, expert)
 
-    def _compute(self, places: Any, autocast: torch.dtype | None, parameters: Sequence[Tensor], batch: Batch) -> Tensor:
+    def _compute(
+        self, kernel: Kernel, places: Any, autocast: torch.dtype | None, parameters: Sequence[Tensor], batch: Batch
+    ) -> Tensor:
         """A recomputation is outside the autocast of its forward."""
         with (
             holding_instead(places, list(parameters)),
             torch.autocast(batch.x.device.type, autocast, enabled=autocast is not None, cache_enabled=False),
         ):
-            return self._kernel()(self.module, batch)
+            return kernel(self.module, batch)
 
-    def _kernel(self) -> Kernel:
+    def _kernel(self, chosen: int) -> Kernel:
         if self.holding.members:
-            return Members(self.holding)
-        return StackedMlps(self.linear) if self.is_registered else OwnForward(self.form, self.holding)
+            return Members(self.holding, runs_hooks=self.form.kind != "turns")
+        if self.is_registered:
+            return StackedMlps(self.linear)
+        return OwnForward(replace(self.form, chosen=chosen) if self.form.kind == "choices" else self.form, self.holding)
 
     def _used(self, experts: range, count: int, told: list[Facts]) -> list[int]:
         """As on one device, a module of a list that nothing has called gets no gradient."""

@@ -38,7 +38,7 @@ def expert_load(model: nn.Module, *, reset: bool = True) -> dict[str, Tensor]:
     totals = torch.from_numpy(np.concatenate([layer.load for layer in layers.values()])).to(first.mesh.device)
     for layer in layers.values() if reset else ():
         layer.load.fill(0)
-    first.counted_over.group().all_reduce(totals)
+    (first.counted_over or first.weights.shards()[0].device_mesh).group().all_reduce(totals)
     return dict(zip(map(without_wrappers, layers), totals.split(sizes), strict=True))
 
 

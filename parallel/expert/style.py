@@ -122,16 +122,18 @@ def _forward_of_member(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module._parallel_experts.forward_of_member(module._parallel_expert, given[0])
 
 
-def _stand_in(module: Any, twin: nn.Module) -> Any:
+def _stand_in(module: Any, twin: nn.Module, is_for_shapes: bool) -> Any:
     """For traces, in place of code that loops over experts: each token's result comes from its own arguments alone."""
     form = module._parallel_experts.form
-    if form is None or form.kind != "choices":
+    if form is None or form.kind == "turns" or not (form.kind == "choices" or is_for_shapes):
         return None
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         given = bound(twin, args, kwargs)
-        x, choices, weights = form.tokens(given, 0, type(twin).__name__)
-        share = (choices if weights is None else choices * weights).sum(1, keepdim=True)
+        x, share = next(iter(given.values())).flatten(0, -2), 1
+        if form.kind == "choices":
+            _, choices, weights = form.tokens(given, 0, type(twin).__name__)
+            share = (choices if weights is None else choices * weights).sum(1, keepdim=True)
         y = (x[:, :1] * share + sum(each.sum() for each in twin.parameters())).to(x.dtype).repeat(1, form.widths[1])
         y = torch.rand_like(y) * y if form.draws and twin.training else y
         return y.reshape(*next(iter(given.values())).shape[:-1], form.widths[1])

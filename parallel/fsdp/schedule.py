@@ -335,7 +335,7 @@ class Schedule:
                     self._close(backward, upcoming=unit)
                 self._acquire(unit, self._backward_order(call.root), call.root, unit.settings.unshard_in_backward)
                 backward.running.append(call)
-                unit.owes_reduction |= backward.accumulates and bool(unit.trainable)
+                unit.owes_reduction |= backward.accumulates and unit.is_trained
 
     def _close(self, backward: Backward, upcoming: Unit | None) -> None:
         """After the backward of the innermost running call. `upcoming` is None at the end of the engine's run."""
@@ -361,7 +361,7 @@ class Schedule:
             self.pin(unit)
 
     def _reduce(self, unit: Unit) -> None:
-        if not unit.trainable:
+        if not unit.is_trained:
             return
         syncs = unit.syncs()
         with torch.no_grad() if torch.is_grad_enabled() else _NOTHING:

@@ -76,6 +76,7 @@ class Unit:
         self.reducers: list[Reducer] = []
         self.trainable: list[Entry] = []  # in the reducers' order
         self._reduced: list[Entry] = []  # the same, in the order of `entries`
+        self._of_others: list[Slot] = []  # those of its stage that only other ranks hold, such as their experts
         self.is_planned = self.is_gathered = self.is_exact = self._is_marked = False
         self.plan = 0  # counts the sets of gathered parameters that it has had
         self.is_shown = False  # whether the module holds the gathered parameters, in place of the shards
@@ -109,6 +110,11 @@ class Unit:
     def gradient_scale(self) -> float:
         """What the mean of the ranks' gradients is multiplied by."""
         return self.mesh.size() / (self.settings.divide_factor or self.mesh.size())
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether any of its ranks has gradients to reduce."""
+        return bool(self.trainable) or any(slot.sharded().requires_grad for slot in self._of_others)
 
     def refresh(self, is_exact: bool = False) -> None:
         """Follow what was done to the module's parameters since the last forward. Exact ones are not cast to fp8."""
@@ -170,6 +176,7 @@ class Unit:
         for name, slot in named:
             self._check(name, slot)
             slot.claim()
+        self._of_others = [slot for _, slot in named if slot.sharding.is_on_stage and not slot.sharding.layout.is_held]
         named = [(name, slot) for name, slot in named if slot.sharding.layout.is_held]
         ties = _grouped(named, lambda item: id(item[1].sharded()))
         precision = self.settings.precision

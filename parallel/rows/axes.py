@@ -137,4 +137,6 @@ def _check_axis(name: str, mesh: DeviceMesh) -> None:
     if name not in NAMES:
         close = difflib.get_close_matches(name, NAMES, n=1)
         advice = f"did you mean {close[0]!r}?" if close else f"the axes are {', '.join(NAMES)}"
+        if name == "ep":
+            advice = "count those ranks in dp, and give parallelize their number as ep="
         raise PlanError(f"{mesh} has an unknown axis {name!r}; {advice}")

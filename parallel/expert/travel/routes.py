@@ -120,7 +120,7 @@ class Routes:
         if any(head[0] != heads[0][0] for head in heads):
             raise PlanError(f"the ranks that share {name} are not all in that layer, or their tokens' widths differ")
         if received[..., IS_INVALID].any():
-            raise PlanError(f"{name} has {shape.experts} experts, and a token chose one past those")
+            raise PlanError(f"{name} has {shape.experts} experts, and a token chose a number outside those")
         self.load = sent[..., COUNTS:].sum(1).flatten()[: shape.experts]
         slices, row = [], 0
         for at in range(max(head[-1] for head in heads)):

@@ -90,6 +90,8 @@ class Trip:
             local_of(each).detach().to(dtype).requires_grad_(bool(work.keeps) and each.requires_grad)
             for each, dtype in zip(parameters, work.dtypes, strict=True)
         ]
+        for leaf in (leaf for leaf in self.leaves if leaf.requires_grad):
+            leaf.register_post_accumulate_grad_hook(_refuse_outside_use)
         self.tokens = x.clone() if work.keeps == "tokens" else None
         slices = slices if code >= 0 else []
         sent = sent.to(self.dtype)
@@ -109,6 +111,8 @@ class Trip:
         if not visit.pairs:
             return rows.new_empty(0, self.work.width)
         x = spread(rows, visit.places, visit.pairs).requires_grad_(with_graph and self.trains[0])
+        if x.requires_grad:
+            x.register_post_accumulate_grad_hook(_refuse_outside_use)
         if (weights := visit.weights) is not None:
             weights = weights.detach().requires_grad_(with_graph and self.trains[1])
         batch = Batch(x, weights, self.work.deal.own, visit.part.counts, visit.ends, needs_values, casts=self.casts)
@@ -222,6 +226,11 @@ class Trip:
             tokens, first = visit.part.tokens, visit.part.rows.start
             collect(rows(), self.places[tokens] - first if first else self.places[tokens], out[tokens], scale)
         return out
+
+
+def _refuse_outside_use(leaf: Tensor) -> None:
+    """A trip's own pass accumulates nothing, and another's gradient would end here."""
+    raise RuntimeError("the loss uses a tensor from inside split experts, such as one that a hook kept; detach it")
 
 
 class _Node(torch.autograd.Function):

@@ -135,6 +135,9 @@ class Pipeline:
                 self.followed.pop(module, None)
             if isinstance(outcome, Outcome):
                 return self._on_its_stage(forward, modules, arguments, contents.tensors, outcome, stage)
+        experts = vars(module).get("_parallel_experts")
+        if experts is not None and not experts.can_be_followed(module, self.program.local_batches):
+            raise PlanError(f"one stage must run the experts of {experts.name} alone, but {outcome}")
         if not forward.is_block:
             return self._follow(line, forward, arguments)
         self.followed[module], floor = outcome, trip.floor

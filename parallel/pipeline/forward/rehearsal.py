@@ -116,7 +116,7 @@ class Rehearsals:
                 leaving_no_garbage(),
                 noting(answer) as notes,
             ):
-                twin = bare_twin(module, self.model.modules(), self._weight, _buffer)
+                twin = bare_twin(module, self.model.modules(), self._weight, _buffer, is_for_shapes=True)
                 own, seeded = dict(notes.made), python_digest()
                 outcome = _call(twin, arguments, forms, notes)
                 if python_digest() != seeded:

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from shardmesh.parallel import (
     ExpertParallel,
     PlanError,
+    expert_load,
     forward_backward,
     fully_shard,
     gathered,
@@ -17,6 +18,8 @@ from shardmesh.parallel import (
     parallelize_module,
     plan_of,
 )
+from shardmesh.parallel.expert.holding import Holding
+from shardmesh.parallel.expert.trial import tried_form
 from tests.dtensor.oracle import assert_own_parts_close
 from tests.harness import long, on_mesh, seeded
 from tests.parallel.context.support import trained
@@ -24,7 +27,7 @@ from tests.parallel.expert.support import KINDS, ByChoices, Listed, Mixture, gpt
 from tests.parallel.training.support import WIDTH, accumulate, assert_same_gradients, pair, regrouped, text
 
 MESHES = [({"dp": 4}, 4), ({"dp": 2, "tp": 2}, 2), ({"pp": 2, "dp": 2}, 2), ({"dp": 2, "cp": 2}, 4), ({"dp": 4}, 2)]
-QUICK = {("choices", 1), ("counts", 0), ("batches", 0), ("list", 0), ("list that skips", 2), ("bare list", 4)}
+QUICK = {("choices", 1), ("counts", 2), ("batches", 0), ("list", 0), ("list that skips", 2), ("bare list", 4)}
 
 
 @pytest.mark.parametrize(
@@ -79,6 +82,7 @@ def test_the_style_under_fully_shard(mesh, kind):
     inputs = [seeded(2, 3 + at, WIDTH, seed=at) for at in range(4)]
     model(inputs[mesh.get_rank()]).square().sum().backward()
     (sum(reference(x).square().sum() for x in inputs) / 4).backward()
+    assert [load.sum() for load in expert_load(model).values()] == [2 * sum(x[..., 0].numel() for x in inputs)]
     assert_same_gradients(model, reference)
 
 
@@ -116,6 +120,25 @@ class Counting(ByChoices):
         return sum(self.one(at, x) * (weights * (choices == at)).sum(1, keepdim=True) for at in range(6))
 
 
+class Capped(ByChoices):
+    def forward(self, x, weights, choices):
+        return super().forward(x, weights, with_capacity(choices, self.training))
+
+
+def with_capacity(choices, is_training):
+    """An expert takes its first 20 tokens."""
+    place = (choices.flatten()[:, None] == choices.flatten()).tril().sum(1).view(choices.shape)
+    return choices.masked_fill((place > 20) & is_training, -1)
+
+
+class Tallying(ByChoices):
+    calls = 0
+
+    def forward(self, x, weights, choices):
+        self.calls += 1
+        return super().forward(x, weights, choices)
+
+
 class Peeking(Mixture):
     def forward(self, x):
         return super().forward(x) + self.experts.bias.sum()
@@ -136,13 +159,63 @@ def test_experts_by_name_and_a_list_that_does_more_than_sum(mesh):
             return super().forward(x, weights, choices).tanh()
 
     trained(mesh, gpt("choices", mixture=Renamed), text(), ep=2, experts="blocks.*.mlp.1.ffns")
-    assert "take turns" in str(plan_of(trained(mesh, gpt(Doubling), text(), ep=2)))
+    assert "take turns" in str(plan_of(trained(mesh, gpt(Doubling, layers=1), text(), ep=2)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda sum_of, x, weights, choices, on: sum_of(x, weights.detach(), choices) + 0 * weights.sum(1, True),
+        lambda sum_of, x, weights, choices, on: sum_of(x, weights, with_capacity(choices, on)),
+        lambda sum_of, x, weights, choices, on: nn.functional.dropout(sum_of(x, weights, choices), 0.5, on),
+    ],
+    ids=["gradient", "capacity in training", "dropout of the sum"],
+)
+def test_a_lists_own_forward_is_kept_if_it_does_anything_else(change):
+    class Changed(Listed):
+        def forward(self, x, weights, choices):
+            return change(super().forward, x, weights, choices, self.training)
+
+    given = {"x": torch.ones(3, WIDTH), "weights": torch.ones(3, 2), "choices": torch.zeros(3, 2, dtype=torch.long)}
+    kinds = [
+        tried_form(each, Holding.of(each, None), given, WIDTH).kind for each in (Listed(6, dropout=0.5), Changed(6))
+    ]
+    assert kinds == ["choices", "turns"]
+
+
+@pytest.mark.parametrize("kind", ["list", "bare list"])
+@on_mesh(dp=2)
+def test_a_hook_on_an_expert_runs_once(mesh, kind):
+    reference = gpt(kind, layers=1)
+    for expert in reference.blocks[0].mlp[1].experts:
+        expert.register_forward_hook(lambda _, __, y: y * 2)
+    trained(mesh, reference, text(), ep=2)
+
+
+@on_mesh(dp=2)
+def test_a_loss_on_what_a_hook_kept_from_an_expert_is_refused(mesh):
+    (model, _), kept = pair(mesh, gpt("list", layers=1), ep=2), []
+    for expert in model.blocks[0].mlp[1].experts:
+        expert[1].register_forward_hook(lambda _, __, y: kept.append(y.sum()))
+    model(**text())
+    with pytest.raises(RuntimeError, match="a tensor from inside split experts"):
+        sum(kept).backward()
+
+
+@on_mesh(dp=2)
+def test_only_one_ranks_experts_of_a_block_may_train(mesh):
+    reference = gpt("list")
+    for name, x in reference.named_parameters():
+        x.requires_grad_(name.startswith(("blocks.0.mlp.1.experts.0", "blocks.1.mlp.1.experts.3")))
+    trained(mesh, reference, text(), text(seed=1), ep=2)
 
 
 @on_mesh(dp=4)
 def test_what_cannot_be_split_is_refused_and_changes_nothing(mesh):
     tied = gpt("list")
     tied.blocks[0].mlp[1].experts[0][0].weight = tied.blocks[0].mlp[1].shared_expert[0].weight
+    shared = gpt("choices")
+    shared.blocks[1].mlp[1].experts = shared.blocks[0].mlp[1].experts
     normed = gpt(lambda count: nn.ModuleList(nn.Sequential(mlp(), nn.Softmax(0)) for _ in range(count)))
     for model, options, message in [
         (gpt("choices"), {"ep": 3}, r"use one of \[1, 2, 4\]"),
@@ -152,6 +225,9 @@ def test_what_cannot_be_split_is_refused_and_changes_nothing(mesh):
         (gpt("choices"), {"experts": "blocks.*.qkv"}, "found no experts in this Linear"),
         (gpt("choices", mixture=Renamed), {}, "Name them"),
         (gpt(Normalizing), {}, "does not give, for each token, the sum"),
+        (gpt(Capped), {}, "such as a capacity"),
+        (gpt(Tallying), {}, "changes calls in each call"),
+        (shared, {}, "several layers share"),
         (gpt(Counting), {}, "must take their number from its weights"),
         (gpt("choices", mixture=Peeking), {}, "reads blocks.0.mlp.1.experts.bias outside"),
         (tied, {}, "tied to one outside"),
@@ -166,7 +242,7 @@ def test_what_cannot_be_split_is_refused_and_changes_nothing(mesh):
 def test_faults_of_a_call_raise_on_every_rank(mesh):
     model, reference = pair(mesh, gpt("list", mixture=Past), ep=2, local_batches=True)
     model.blocks[1].mlp[1].is_broken = mesh.get_rank() == 1
-    with pytest.raises(PlanError, match="has 6 experts, and a token chose one past those"):
+    with pytest.raises(PlanError, match="has 6 experts, and a token chose a number outside those"):
         forward_backward(model, text())
     model.blocks[1].mlp[1].is_broken = False
     with pytest.raises(RuntimeError, match="no second derivative"):
