@@ -23,20 +23,6 @@ def _whole_places(tensor_split: Any, x: Tensor, places: Tensor, *rest: Any) -> A
 before_autograd(aten.tensor_split.tensor_indices_or_sections, _whole_places)
 
 
-def _counted_in_place(bincount: Any, x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """A rule cannot give a size that depends on values. With that known, each rank counts its own part."""
-    is_split = isinstance(x, DTensor) and any(placement.is_shard() for placement in x.placements)
-    if is_split and weights is None and x.ndim == 1 and len(x) and x.dtype in (torch.int32, torch.int64):
-        low, high = torch.stack(x.aminmax()).tolist()
-        if min(low, minlength) >= 0:
-            index = x.long()
-            return index.new_zeros(max(high + 1, minlength)).scatter_add(0, index, torch.ones_like(index))
-    return bincount(x, weights, minlength)
-
-
-before_autograd(aten.bincount.default, _counted_in_place)
-
-
 def _into_out(functional: Callable[..., Tensor], op: Any, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     if not any(isinstance(value, DTensor) for value in (*args, *kwargs.values(), out)):
         return op(*args, out=out, **kwargs)

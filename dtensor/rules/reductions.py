@@ -54,6 +54,20 @@ def histogram(x: Meta, bins: int, low: float, high: float) -> Answer:
     return None if low == high else factors("*d -> _", summed="d")
 
 
+@rule(aten.bincount.default)
+def bin_counts(x: Meta, weights: Meta | None) -> Answer:
+    """The result's size depends on the values. With that known, each rank counts its own part."""
+
+    def counted(x: Tensor, weights: None, minlength: int) -> Tensor:
+        low, high = torch.stack(x.aminmax()).tolist()
+        if min(low, minlength) < 0:
+            return torch.bincount(torch.tensor([low], device=x.device), None, minlength)  # For torch's error.
+        return (index := x.long()).new_zeros(max(high + 1, minlength)).scatter_add(0, index, torch.ones_like(index))
+
+    is_plain = weights is None and len(x.shape) == 1 and x.shape[0] and x.dtype in (torch.int32, torch.int64)
+    return counted if is_plain else None
+
+
 @rule(aten.any, aten.all, aten._is_any_true, aten._is_all_true)
 def any_or_all(x: Meta, *, op: Any, dim: Dims = None, keepdim: bool = False) -> Rule:
     return reduction(x, [] if dim == [] else x.dims(dim), keepdim, "max" if "any" in op.name() else "min")

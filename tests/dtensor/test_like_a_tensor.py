@@ -363,3 +363,5 @@ def test_bincount_sends_counts_and_not_its_input(mesh, length, minlength):
         counts = split.bincount(minlength=minlength).full_tensor()
     assert_close(counts, x.bincount(minlength=minlength))
     assert max(record.nbytes for record in records) <= counts.nbytes
+    with pytest.raises(RuntimeError, match="non-negative"):
+        (split - 1).bincount()
