@@ -211,7 +211,7 @@ class OwnForward:
 
 @dataclass(frozen=True)
 class Members:
-    """For a list: each of this rank's modules on its rows. In turns, their hooks have run where they were called."""
+    """For a list: each of this rank's modules on its rows. One that was called by itself has had its hooks run."""
 
     holding: Holding
     runs_hooks: bool = False

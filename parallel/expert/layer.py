@@ -146,9 +146,8 @@ class ExpertLayer:
 
     def _on_own(self, tokens: Tokens, expert: int | None) -> tuple[Tensor, bool]:
         """With no `expert`, this rank only serves. Also returns whether any rank did more than that."""
-        if scope.level.is_idle:  # Its row is made up, and must not count as a call of any expert.
+        if scope.level.is_idle:  # Its row is made up.
             tokens = tokens._replace(choices=torch.full_like(tokens.choices, -1))
-            expert = None if expert is None else -1
         draws = self.form.draws and self.module.training and not self.weights.is_whole()
         keeps = "all" if draws or not private.is_checkpointing() else "arrivals" if self.keeps_tokens else "tokens"
         link = self._new_link(tokens) if self._link is None else self._link
@@ -173,7 +172,7 @@ class ExpertLayer:
             self.name,
             deal,
             self._facts(Tokens(x, choices, weights), expert),
-            compute=partial(self._compute, self._kernel(choices.shape[1]), places, _autocast_dtype(x.device)),
+            compute=partial(self._compute, self._kernel(choices.shape[1], expert), places, _autocast_dtype(x.device)),
             dtypes=dtypes,
             used=partial(self._used, deal.own, len(places)),
             width=self.form.widths[1],
@@ -195,7 +194,10 @@ class ExpertLayer:
         x, choices, weights = tokens
         call = xxhash.xxh32_intdigest(f"{self.name} {x.shape[1]} {choices.shape[1]} {weights is None}".encode())
         trains = x.requires_grad, weights is not None and weights.requires_grad
-        return Facts(call, -1, *trains, -1) if expert is None else Facts(call, DTYPES.index(x.dtype), *trains, expert)
+        if expert is None:
+            return Facts(call, -1, *trains, -1)
+        # A made-up row must not count as a call of any expert.
+        return Facts(call, DTYPES.index(x.dtype), *trains, -1 if scope.level.is_idle else expert)
 
     def _compute(
         self, kernel: Kernel, places: Any, autocast: torch.dtype | None, parameters: Sequence[Tensor], batch: Batch
@@ -207,9 +209,9 @@ class ExpertLayer:
         ):
             return kernel(self.module, batch)
 
-    def _kernel(self, chosen: int) -> Kernel:
+    def _kernel(self, chosen: int, expert: int | None) -> Kernel:
         if self.holding.members:
-            return Members(self.holding, runs_hooks=self.form.kind != "turns")
+            return Members(self.holding, runs_hooks=expert == -1)
         if self.is_registered:
             return StackedMlps(self.linear)
         return OwnForward(replace(self.form, chosen=chosen) if self.form.kind == "choices" else self.form, self.holding)

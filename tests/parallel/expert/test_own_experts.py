@@ -183,10 +183,15 @@ def test_a_lists_own_forward_is_kept_if_it_does_anything_else(change):
     assert kinds == ["choices", "turns"]
 
 
-@pytest.mark.parametrize("kind", ["list", "bare list"])
+class AlsoTheFirst(Mixture):
+    def forward(self, x):
+        return super().forward(x) + self.experts[0](x)
+
+
+@pytest.mark.parametrize(("kind", "mixture"), [("list", Mixture), ("bare list", Mixture), ("list", AlsoTheFirst)])
 @on_mesh(dp=2)
-def test_a_hook_on_an_expert_runs_once(mesh, kind):
-    reference = gpt(kind, layers=1)
+def test_a_hook_on_an_expert_runs_once(mesh, kind, mixture):
+    reference = gpt(kind, mixture=mixture, layers=1)
     for expert in reference.blocks[0].mlp[1].experts:
         expert.register_forward_hook(lambda _, __, y: y * 2)
     trained(mesh, reference, text(), ep=2)
