@@ -44,7 +44,7 @@ def export_pretrained(
     *,
     dtype: torch.dtype | None = None,
     max_shard_size: int = 5_000_000_000,
-    save_original_format: bool = True,
+    save_original_format: bool | None = None,
     process_group: AnyGroup | None = None,
     no_dist: bool = False,
 ) -> None:
@@ -59,7 +59,8 @@ def export_pretrained(
         dtype: Convert floating-point tensors to this; by default each keeps its own.
         max_shard_size: The most bytes in one file, unless a single tensor has more.
         save_original_format: Write the names and shapes that `save_pretrained` does, such as one tensor for each
-            expert. If false, write those of the model's state dict.
+            expert. If false, write those of the model's state dict. By default it is true only if `ep=` has split
+            the experts, or if `from_pretrained` would not open the model's own names.
         process_group: The ranks that export together; by default the whole job.
         no_dist: Export from this process alone.
     """
@@ -88,7 +89,7 @@ class _Export:
         self._id, self._staging = secrets.token_hex(8), Staging()
         self.drafts: dict[str, str] = {}
 
-    def plan(self, limit: int, original: bool) -> str:
+    def plan(self, limit: int, original: bool | None) -> str:
         self._ranks.require_real_ranks()
         if self._dtype is not None and not (self._dtype in CODES and self._dtype.is_floating_point):
             raise CheckpointError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {self._dtype!r}")
@@ -130,12 +131,14 @@ class _Export:
     def _dtype_of(self, tensor: torch.Tensor) -> torch.dtype:
         return self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
 
-    def _to_save(self, original: bool) -> dict[str, Traced]:
+    def _to_save(self, original: bool | None) -> dict[str, Traced]:
         """The files' tensors, in a form that `from_pretrained` is known to turn back into the model's."""
         own = {key: Traced(Arrangement.of(key, tensor.shape), tensor.dtype) for key, tensor in self._state.items()}
         if not is_transformers(self._model):
             return own
-        obstacle = None
+        obstacle, problem = None, self._problem_of_own_names(own)
+        if original is None:
+            original = problem is not None or any("_parallel_experts" in vars(x) for x in self._model.modules())
         if original:
             try:
                 saved = as_saved(self._model, own)
@@ -144,25 +147,23 @@ class _Export:
                 obstacle = f"from_pretrained would not get {listing(changed)} back from the original format"
             except CheckpointError as error:
                 obstacle = str(error)
-        self._require_own_names(own, obstacle)
+        if problem and obstacle is None:
+            raise CheckpointError(f"under the model's own names, {problem}; pass save_original_format=True")
+        if problem:
+            raise CheckpointError(
+                f"{obstacle}, and under the model's own names {problem}; gather the model with get_model_state_dict "
+                "and full_state_dict=True, and pass that to its own save_pretrained"
+            )
         if obstacle and self._ranks.rank == 0:
             logger.warning("%s gets the model's own names and shapes: %s", self.folder, obstacle)
         return own
 
-    def _require_own_names(self, own: dict[str, Traced], obstacle: str | None) -> None:
-        """`obstacle` is what ruled the original format out, if it was tried."""
+    def _problem_of_own_names(self, own: dict[str, Traced]) -> str | None:
         try:
-            if not (changed := changed_on_load(self._model, own, own)):
-                return
-            problem = f"from_pretrained would convert {listing(changed)} again"
+            changed = changed_on_load(self._model, own, own)
         except CheckpointError as error:
-            problem = str(error)
-        if obstacle is None:
-            raise CheckpointError(f"under the model's own names, {problem}; pass save_original_format=True")
-        raise CheckpointError(
-            f"{obstacle}, and under the model's own names {problem}; gather the model with get_model_state_dict and "
-            "full_state_dict=True, and pass that to its own save_pretrained"
-        )
+            return str(error)
+        return f"from_pretrained would convert {listing(changed)} again" if changed else None
 
     def settle(self) -> None:
         """All-reduces any tensor that is a pending sum."""

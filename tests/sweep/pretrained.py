@@ -68,7 +68,7 @@ def round_trip(mesh, case, folder, schedule=None, ep=None):
     require_close("the loss", forward_backward(model, data), wanted.detach(), 1e-5)
     for each in (model, reference):
         torch.optim.SGD(each.parameters(), lr=1.0).step()
-    export_pretrained(model, folder / "out")
+    export_pretrained(model, folder / "out", save_original_format=True)
     if is_first:
         _require_same_files(folder / "out", folder / "in")
         _require_same_step(folder / "out", reference, before)

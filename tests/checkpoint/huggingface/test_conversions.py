@@ -125,7 +125,7 @@ def test_each_conversion_loads_and_exports_on_any_layout(mesh, tmp_path, monkeyp
         for placements in LAYOUTS:
             load_pretrained(model := sharded(build(), mesh, placements), tmp_path / "in")
             assert_same(weights(model), weights(build()))
-            export_pretrained(model, tmp_path / "out")
+            export_pretrained(model, tmp_path / "out", save_original_format=True)
             if mesh.get_rank() == 0:
                 assert_same(stored_in(tmp_path / "out"), stored_in(tmp_path / "in"))
 
@@ -181,7 +181,7 @@ def test_a_conversion_that_computes_is_refused_on_every_rank(mesh, tmp_path, mon
         model = sharded(build(), mesh, [Shard(0)], scale=3)
         with pytest.raises(CheckpointError, match=r"'layer\.head' from 'layer\.stored' by Custom.* streamed .*mul"):
             load_pretrained(model, tmp_path / "in")
-        export_pretrained(model, tmp_path / "out")
+        export_pretrained(model, tmp_path / "out", save_original_format=True)
         assert len(warned) == (mesh.get_rank() == 0)
         assert_same(stored_in(tmp_path / "out"), {"layer.head": weights(build())["layer.head"] * 3})
     with toy_with(["head"], {"head": (4, 4)}, scaled), pytest.raises(CheckpointError, match="its own save_pretrained"):
@@ -194,8 +194,17 @@ def test_no_form_is_exported_that_from_pretrained_would_open_with_other_weights(
     with own_names as build, pytest.raises(CheckpointError, match=r"convert 'layer\.head' again; pass save_original"):
         export_pretrained(build(), tmp_path, save_original_format=False)
     with toy_with(["stored"], {"head": (4, 4)}, [Custom(torch.t, torch.clone)]) as build:
+        export_pretrained(build(), tmp_path, save_original_format=True)
+        assert_same(stored_in(tmp_path), weights(build()))
+
+
+def test_the_default_is_the_models_own_names_wherever_those_open(tmp_path):
+    with toy_with(*RECIPES["stacked"]) as build:
         export_pretrained(build(), tmp_path)
         assert_same(stored_in(tmp_path), weights(build()))
+    with toy_with(["head"], {"head": (4, 4)}, [ops.Transpose(0, 1)]) as build:
+        export_pretrained(build(), tmp_path)
+        assert_same(stored_in(tmp_path), {"layer.head": weights(build())["layer.head"].t().contiguous()})
 
 
 def test_a_stored_tensor_that_is_padded_on_load_leaves_zeros(tmp_path):

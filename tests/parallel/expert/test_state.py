@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from shardmesh.checkpoint import load, save
+from shardmesh.checkpoint import export_pretrained, load, save
 from shardmesh.parallel import PlanError, estimate, forward_backward, parallelize
 from tests.dtensor.oracle import assert_own_parts_close
 from tests.harness import long, on_mesh
@@ -52,6 +53,13 @@ def test_a_start_from_meta_draws_the_same_experts_for_each_ep(mesh, kind):
         return [nn.init.normal_(x).full_tensor() for x in model.parameters()]
 
     assert_close([started(2), started(4)], [started(None)] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("ep", "matrices"), [(2, 3 * 8), (None, 2)])
+@on_mesh(dp=2)
+def test_split_experts_are_exported_one_by_one(mesh, ep, matrices, tmp_path):
+    export_pretrained(pair(mesh, mixtral(num_hidden_layers=1), tokens(2, 4), ep=ep)[0], tmp_path)
+    assert sum(".experts." in name for name in load_file(tmp_path / "model.safetensors")) == matrices
 
 
 @on_mesh(dp=4)
