@@ -86,11 +86,9 @@ def make_unit(
         if id(parameter) not in plans:
             tied = vars(parameter).get("_fsdp_sharding")  # An earlier unit may have split it for another module.
             known = slot.sharding if (slot := slots_of(owner).get(name)) else tied
-            over, stages = (
-                (others or {}).get(getattr(parameter, "device_mesh", mesh), mesh),
-                owners and owners[owner, name],
-            )
-            plans[id(parameter)] = _plan(path, parameter, known, over, placement_fn, settings.offload, stages or None)
+            over = (others or {}).get(getattr(parameter, "device_mesh", mesh), mesh)
+            stages = owners[owner, name] if owners else None
+            plans[id(parameter)] = _plan(path, parameter, known, over, placement_fn, settings.offload, stages)
     slots = {path: _slot(*place, plans[id(place[2])]) for path, place in found.items()}
     _move_buffers(members.values(), mesh.device)
 

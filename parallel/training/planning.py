@@ -32,7 +32,7 @@ from shardmesh.parallel.training.microbatches import rows_between
 # Up to this many weights times tokens, the example runs on the real weights, and a tensor-parallel plan is checked
 # against them. That takes seconds on a CPU. Above it, the example runs on `meta`.
 _CHECKED_WORK = 1 << 32
-# Up to this many, a model that does not run on `meta`, where it is, runs on zeros. That takes a minute on a CPU.
+# Up to this many, a model that does not run on `meta`, where it is, runs on zeros. Its forward is then 18 TFLOP.
 _WORK_ON_ZEROS = 1 << 43
 
 
