@@ -20,6 +20,10 @@ default_store = distributed_c10d._get_default_store
 is_profiling = torch.autograd._profiler_enabled
 
 
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
 def current_stream_pointer(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel import torch_private as private
 
 # One class's blocks may differ in kind, and each kind is compiled apart for evaluation, for masks and for one row.
 _MOST_COMPILATIONS = 64
+# A compiled graph costs the host as much as so many ops do.
+_FEW_OPS = 8
 
 
 @cache
@@ -37,23 +40,41 @@ class CompiledForward:
     """A block's forward, compiled for any number of rows and any length.
 
     With `repeats_pointwise`, the input of a matmul is not kept if pointwise ops make it from what is kept anyway.
+    One that `is_in_pieces`, around experts, runs its short pieces uncompiled: a router's few ops, or a last sum.
     """
 
-    def __init__(self, function: Callable[..., Any], repeats_pointwise: bool) -> None:
-        options = private.with_graph_pass(_improve)
-        self._compiled, self._repeats_pointwise = torch.compile(function, options=options), repeats_pointwise
+    def __init__(self, function: Callable[..., Any], repeats_pointwise: bool, is_in_pieces: bool = False) -> None:
+        self._compiled = torch.compile(function, backend=_backend(repeats_pointwise, is_in_pieces))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for x in found((args, kwargs)):
             if not isinstance(x, torch.nn.Parameter):
                 for part in (x, local_of(x)):
                     private.expect_other_sizes(part, list(range(x.ndim)))
-        with (
-            private.allowing_compilations(_MOST_COMPILATIONS),
-            private.repeating_pointwise(self._repeats_pointwise),
-            private.telling_hooks_apart(),
-        ):
+        with private.allowing_compilations(_MOST_COMPILATIONS), private.telling_hooks_apart():
             return self._compiled(*args, **kwargs)
+
+
+@cache
+def _backend(repeats_pointwise: bool, is_in_pieces: bool) -> Callable[..., Any]:
+    """Blocks share compiled code only if they have the very same back end."""
+
+    def compile_graph(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if is_in_pieces and _is_short(graph):
+            return graph.forward
+        with private.repeating_pointwise(repeats_pointwise):
+            return private.inductor(graph, inputs, _improve)
+
+    return compile_graph
+
+
+def _is_short(graph: fx.GraphModule) -> bool:
+    """Views do not count. Our own layers, which are graphs within it, and DTensors are for the compiler."""
+    values = {node: node.meta.get("example_value") for node in graph.graph.nodes}
+    if next(graph.children(), None) is not None or found(list(values.values()), DTensor):
+        return False
+    made = [x for node, x in values.items() if node.op.startswith("call_") and isinstance(x, torch.Tensor)]
+    return sum(private.base_of(x) is None for x in made) <= _FEW_OPS
 
 
 def _improve(graph: fx.Graph) -> None:

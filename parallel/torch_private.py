@@ -6,7 +6,6 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -40,7 +39,12 @@ GLOBAL_HOOK_TABLES = {kind: getattr(nn.modules.module, f"_global_{kind}_hooks") 
 
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     """The module's own hooks, by kind."""
-    return {kind: getattr(module, f"_{kind}_hooks") for kind in _HOOK_KINDS}
+    return {
+        "forward_pre": module._forward_pre_hooks,
+        "forward": module._forward_hooks,
+        "backward_pre": module._backward_pre_hooks,
+        "backward": module._backward_hooks,
+    }
 
 
 def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -168,9 +172,8 @@ def expect_other_sizes(tensor: torch.Tensor, dims: list[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 
-@cache
-def with_graph_pass(change: Callable[[Any], None]) -> dict[str, Any]:
-    """Options under which Inductor calls `change` on each forward and backward graph."""
+def inductor(graph: Any, inputs: Any, change: Callable[[Any], None]) -> Callable[..., Any]:
+    """Compile Dynamo's graph, with a call of `change` on each forward and backward graph that comes of it."""
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     class Pass(CustomGraphPass):
@@ -179,7 +182,7 @@ def with_graph_pass(change: Callable[[Any], None]) -> dict[str, Any]:
         def uuid(self) -> bytes:
             return get_hash_for_files((change.__code__.co_filename,))
 
-    return {"post_grad_custom_pre_pass": Pass()}
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs, config_patches={"post_grad_custom_pre_pass": Pass()})
 
 
 def concatenate_in_place(inputs: list[Any], dim: int) -> Any:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from shardmesh.collectives.backends.base import DONE, Work
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.collectives.journal import Entry
-from shardmesh.collectives.streams import SideStream
+from shardmesh.collectives.streams import SideStream, wait_for
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class Link:
         if self._side.stream is not None:
             from shardmesh.collectives.backends.spin_kernel import spin
 
-            done: Any = self._side.queue(spin, seconds)
-            return Work(done.wait, done.query)
+            done: Any = self._side.queue(spin, seconds, self._side.stream.device_index)
+            return Work(partial(wait_for, done), done.query)
         self._free_at = end = max(self._free_at, time.monotonic()) + seconds
         return Work(lambda: time.sleep(max(end - time.monotonic(), 0)), lambda: time.monotonic() >= end)
 

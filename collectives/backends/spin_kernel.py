@@ -5,6 +5,8 @@
 import triton
 from triton.language.extra.cuda import globaltimer
 
+from shardmesh.collectives.kernel_launcher import Launcher
+
 
 @triton.jit(do_not_specialize=["nanoseconds"])
 def _spin_kernel(nanoseconds):
@@ -13,6 +15,9 @@ def _spin_kernel(nanoseconds):
         pass
 
 
-def spin(seconds: float) -> None:
+_launch = Launcher(_spin_kernel, num_warps=1)
+
+
+def spin(seconds: float, device: int) -> None:
     """On the current stream, with one warp."""
-    _spin_kernel[(1,)](round(seconds * 1e9), num_warps=1)
+    _launch(device, (1, 1, 1), round(seconds * 1e9))

@@ -40,6 +40,7 @@ class Call:
         self.first_node = 0
         self.plan = 0  # which of the unit's sets of gathered parameters it used
         self.has_graph = False  # whether its result needs a gradient
+        self.has_exchange = False  # see `Schedule.expect_exchange`
 
     def note_end(self) -> None:
         self.end = next(_clock)

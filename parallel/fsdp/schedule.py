@@ -16,7 +16,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,55 +30,18 @@ from shardmesh.parallel.fsdp.arguments import Casts, Shared, cast, map_tensors, 
 from shardmesh.parallel.fsdp.autograd_inputs import run_for_inputs
 from shardmesh.parallel.fsdp.calls import Call, Reachable, Timelines
 from shardmesh.parallel.fsdp.communication import streams
-from shardmesh.parallel.fsdp.communication.accumulation import Collector, deliver
+from shardmesh.parallel.fsdp.communication.accumulation import deliver
 from shardmesh.parallel.fsdp.communication.reduce import Reduction
+from shardmesh.parallel.fsdp.passes import Backward, Order
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import holder_of
 from shardmesh.parallel.fsdp.unit import Unit, adopters_of, average_additions, living_units, owners_of, sort_leaves
+from shardmesh.parallel.modes import OuterMode
 from shardmesh.parallel.staged_tensors import is_staged
-from shardmesh.parallel.torch_private import after_backward, compiles_backward
+from shardmesh.parallel.torch_private import after_backward, compiles_backward, without_function_modes
 
 _NOTHING = contextlib.nullcontext()
 _ALL_REDUCES_IN_FLIGHT = 3
-
-
-class Order:
-    """The units that a pass needs, in order, and from the same root's last pass a guess at the next one."""
-
-    def __init__(self, root: Unit, phase: str) -> None:
-        self.phase, self.expected = phase, root.orders.get(phase, [])
-        self.seen: list[Unit] = []
-        root.orders[phase] = self.seen
-
-    def note(self, unit: Unit) -> tuple[Unit | None, bool]:
-        """Record `unit`. Returns the next other unit, if this pass is going as the last did, and if `unit` is first."""
-        at = len(self.seen)
-        self.seen.append(unit)
-        if at >= len(self.expected) or self.expected[at] is not unit:
-            return None, False
-        for index in range(at + 1, len(self.expected)):
-            if self.expected[index] is not unit:
-                return self.expected[index], index > at + 1
-        return None, len(self.expected) > at + 1
-
-
-class Backward:
-    """One run of the autograd engine. Reentrant checkpointing nests runs; the outermost finishes the job."""
-
-    def __init__(self, request: engine.Request) -> None:
-        self.makes_graph, self.accumulates = request.create_graph, request.accumulate_grad
-        self.awaited: dict[Unit, set[Call]] = {}  # the calls that it reaches and has not opened yet
-        self.running: list[Call] = []
-        self.has_opened = self.is_finished = False
-        # The rest is kept by the outermost run, for all.
-        self.order: Order | None = None
-        self.roots: dict[Unit, None] = {}
-        self.units: dict[Unit, None] = {}
-        self.collector = Collector()
-
-    def family(self) -> dict[Unit, None]:
-        """All units that it may have touched."""
-        return {unit: None for root in self.roots for unit in root.family} | self.units
 
 
 class Schedule:
@@ -93,6 +56,8 @@ class Schedule:
         self.forward_order: Order | None = None
         self.backwards: list[Backward] = []
         self.in_flight: collections.deque[list[Reduction]] = collections.deque()
+        # The reduction and the prefetch that wait for the open call's own exchange to start.
+        self.put_off: collections.deque[Callable[[], None]] = collections.deque()
         # Gathered on a guess, and freed as soon as the guess proves wrong.
         self.spare: list[Unit] = []
         # Those that an optimizer's step concerns: they are kept gathered, or hold gradients back.
@@ -107,6 +72,24 @@ class Schedule:
     def watch_backward(self) -> None:
         engine.run_backward_through(self._run_backward)
 
+    def expect_exchange(self) -> None:
+        """The running call's backward will wait for a collective of its own, which ours must not queue ahead of.
+
+        It calls `catch_up` once that has started.
+        """
+        if self.running:
+            self.running[-1].has_exchange = True
+
+    def catch_up(self) -> None:
+        while self.put_off:
+            self.put_off.popleft()()
+
+    def _soon(self, opened: Call | None, work: Callable[..., None], *args: Any) -> None:
+        if opened is not None and opened.has_exchange:
+            self.put_off.append(functools.partial(work, *args))
+        else:
+            work(*args)
+
     @dynamo.never_compile
     def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Casts | None, Any, Any]:
         """Before a unit's forward. `more_follow` says that another module of the unit should be called next."""
@@ -115,7 +98,8 @@ class Schedule:
         if precision.param_dtype and precision.cast_forward_inputs and may_cast(precision.param_dtype, args, kwargs):
             casts = Casts(precision.param_dtype, (args, kwargs))
             args, kwargs = casts.arguments
-        self._start(call)
+        with without_function_modes(OuterMode):
+            self._start(call)
         return call, casts, args, kwargs
 
     def _start(self, call: Call) -> None:
@@ -125,6 +109,7 @@ class Schedule:
             return
         unit, self.is_busy = call.unit, True
         try:
+            self.catch_up()
             if not (self.backwards or self.running):
                 self._begin_forward(unit)
             order = self._backward_order(unit) if self.backwards else self.forward_order
@@ -133,7 +118,7 @@ class Schedule:
             call.root.family[unit] = None
             if not unit.is_planned:
                 unit.refresh()
-            call.more_follow |= self._acquire(unit, order, call.root)  # type: ignore[arg-type]
+            call.more_follow |= self._acquire(call, order)  # type: ignore[arg-type]
         finally:
             self.is_busy = False
         call.plan, call.first_node, call.end = unit.plan, self.timelines.own.switch_to(call), -1
@@ -167,8 +152,9 @@ class Schedule:
             unit.refresh(is_exact or (unit.is_pinned and unit.is_exact))
             unit.gathered_in = self.forwards
 
-    def _acquire(self, unit: Unit, order: Order, root: Unit, gather: bool = True) -> bool:
-        """Make `unit` ready for use and start on the next. Returns whether `unit` is expected again at once."""
+    def _acquire(self, call: Call, order: Order, gather: bool = True) -> bool:
+        """Make its unit ready for use and start on the next. Returns whether the unit is expected again at once."""
+        unit = call.unit
         guess, again = order.note(unit)
         chosen = unit.prefetches.get(order.phase)
         for spare in self.spare:
@@ -184,14 +170,20 @@ class Schedule:
             unit.wait()
         unit.show()
         unit.users += 1
+        self._pin_if_it_stays(unit)
         for each in upcoming:
-            root.family[each] = None
-            if order.phase == "forward" or each.settings.unshard_in_backward:
-                each.gather()
-        for each in (unit, *upcoming):
-            if each.settings.stays_gathered and each.is_gathered and not each.is_pinned:
-                self.pin(each)
+            call.root.family[each] = None
+            self._soon(call if order.phase == "backward" else None, self._prefetch, each, order.phase)
         return again
+
+    def _prefetch(self, unit: Unit, phase: str) -> None:
+        if phase == "forward" or unit.settings.unshard_in_backward:
+            unit.gather()
+        self._pin_if_it_stays(unit)
+
+    def _pin_if_it_stays(self, unit: Unit) -> None:
+        if unit.settings.stays_gathered and unit.is_gathered and not unit.is_pinned:
+            self.pin(unit)
 
     @dynamo.never_compile
     def leave(self, call: Call, casts: Casts | None, given: Any, output: Any, failed: bool = False) -> Any:
@@ -200,7 +192,8 @@ class Schedule:
         try:
             if failed:
                 return None
-            unit.write_back()
+            with without_function_modes(OuterMode):
+                unit.write_back()
             if casts is not None:
                 casts.write_back()
             return _result(call, output, Shared(given, casts))
@@ -208,7 +201,8 @@ class Schedule:
             self.running.pop()
             unit.users -= 1
             if not call.is_elsewhere:
-                self._end(call)
+                with without_function_modes(OuterMode):
+                    self._end(call)
             self.is_busy = False
 
     def _end(self, call: Call) -> None:
@@ -331,15 +325,16 @@ class Schedule:
             unit = call.unit
             if call in backward.awaited[unit]:
                 backward.awaited[unit].remove(call)
+                self.catch_up()
                 while backward.running and backward.running[-1].start > call.end:
-                    self._close(backward, upcoming=unit)
-                self._acquire(unit, self._backward_order(call.root), call.root, unit.settings.unshard_in_backward)
+                    self._close(backward, opened=call)
+                self._acquire(call, self._backward_order(call.root), unit.settings.unshard_in_backward)
                 backward.running.append(call)
                 unit.owes_reduction |= backward.accumulates and unit.is_trained
 
-    def _close(self, backward: Backward, upcoming: Unit | None) -> None:
-        """After the backward of the innermost running call. `upcoming` is None at the end of the engine's run."""
-        unit = backward.running.pop().unit
+    def _close(self, backward: Backward, opened: Call | None) -> None:
+        """After the backward of the innermost running call. `opened` is the next, or None at the end of the run."""
+        unit, upcoming = backward.running.pop().unit, opened and opened.unit
         unit.users -= 1
         if unit.users:
             return
@@ -350,7 +345,7 @@ class Schedule:
         else:
             self._after_backward(unit, backward)
         if backward.accumulates and not runs_again:
-            self._reduce(unit)
+            self._soon(opened, self._reduce, unit)
 
     def _after_backward(self, unit: Unit, backward: Backward) -> None:
         unit.is_held |= backward.makes_graph
@@ -388,8 +383,9 @@ class Schedule:
     @torch.no_grad()
     def _finish(self, backward: Backward) -> None:
         backward.is_finished = True
+        self.catch_up()
         while backward.running:
-            self._close(backward, upcoming=None)
+            self._close(backward, opened=None)
         if backward is not self.backwards[0]:
             return
         family = backward.family()
@@ -421,6 +417,7 @@ class Schedule:
 
     def reset(self, *units: Unit) -> None:
         """Forget a backward that failed, and the gradients that it and `units` had not delivered."""
+        self.put_off.clear()
         while self.in_flight:
             for reduction in self.in_flight.popleft():
                 reduction.wait()

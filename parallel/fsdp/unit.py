@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardmesh.collectives.streams import wait_for
 from shardmesh.dtensor import DeviceMesh, dynamo
 from shardmesh.dtensor.movement.aliasing import write_count
 from shardmesh.dtensor.tensor import local_of
@@ -223,7 +224,7 @@ class Unit:
     def wait(self) -> None:
         """Make the current stream wait for the all-gather."""
         if self._arrival is not None:
-            self._arrival.wait()
+            wait_for(self._arrival)
             self._arrival = None
         if self.is_gathered:
             self.drop_parts()

@@ -126,8 +126,10 @@ class BlockForward(RowsForward):
         if self._compiled is None:
             # Like blocks share the class's function, and so the code that is compiled from it.
             own = self.module._parallel_own_forward
+            forward: Any = own or type(self.module).forward
+            has_experts = any("_parallel_experts" in vars(inner) for inner in self.module.modules())
             # In fp8 the inputs of matmuls are small already.
-            compiled = CompiledForward(own or type(self.module).forward, not self.options.fp8)  # type: ignore[arg-type]
+            compiled = CompiledForward(forward, repeats_pointwise=not self.options.fp8, is_in_pieces=has_experts)
             self._compiled = partial(compiled, self.module) if own is None else compiled
         return self._run_compiled
 

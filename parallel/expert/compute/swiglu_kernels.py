@@ -2,9 +2,10 @@
 
 # mypy: ignore-errors
 
-import torch
 import triton
 import triton.language as tl
+
+from shardmesh.collectives.kernel_launcher import Launcher
 
 _LINES, _COLUMNS = 4, 256
 
@@ -35,9 +36,10 @@ def _swiglu_rows(
         tl.store(of_weights + row, tl.sum(total, 1), row < rows)
 
 
+_launch = Launcher(_swiglu_rows)
+
+
 def run(hidden, weights, short, of_hidden, of_weights):
     rows, width = short.shape
-    with torch.cuda.device(hidden.get_device()):
-        _swiglu_rows[(-(-rows // _LINES),)](
-            hidden, weights, short, of_hidden, of_weights, rows, width, _LINES, _COLUMNS
-        )
+    grid = -(-rows // _LINES), 1, 1
+    _launch(hidden.get_device(), grid, hidden, weights, short, of_hidden, of_weights, rows, width, _LINES, _COLUMNS)

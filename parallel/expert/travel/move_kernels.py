@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardmesh.collectives.kernel_launcher import Launcher
+
 _TILE, _WIDEST = 2048, 1024
 
 
@@ -43,18 +45,20 @@ def _move_rows(
         tl.store(own, values * scale, is_own)
 
 
-def _launch(short: Tensor, long: Tensor, places: Tensor, scale: float, spreads: bool) -> None:
+_launch = Launcher(_move_rows)
+
+
+def _move(short: Tensor, long: Tensor, places: Tensor, scale: float, spreads: bool) -> None:
     (lines, count), width = places.shape, short.shape[1]
     columns = min(1 << (width - 1).bit_length(), _WIDEST)
     each, total = _TILE // columns, tl.float64 if short.dtype == torch.float64 else tl.float32
-    grid = -(-lines // each), -(-width // columns)
-    with torch.cuda.device(short.get_device()):
-        _move_rows[grid](short, long, places, lines, float(scale), width, count, each, columns, total, spreads)
+    grid, sizes = (-(-lines // each), -(-width // columns), 1), (width, count, each, columns)
+    _launch(short.get_device(), grid, short, long, places, lines, float(scale), *sizes, total, spreads)
 
 
 def spread(x: Tensor, places: Tensor, out: Tensor, scale: float) -> None:
-    _launch(x, out, places, scale, spreads=True)
+    _move(x, out, places, scale, spreads=True)
 
 
 def collect(x: Tensor, places: Tensor, out: Tensor, scale: float) -> None:
-    _launch(out, x, places, scale, spreads=False)
+    _move(out, x, places, scale, spreads=False)

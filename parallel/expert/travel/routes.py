@@ -86,7 +86,6 @@ class Routes:
     Attributes:
         places: For each token and rank, the token's row among those that are sent, or -1.
         notes: For each such row, its choices and their weights. It has room for as many rows as there can be.
-        load: After `read`: how many of this rank's tokens chose each expert.
     """
 
     def __init__(self, choices: Tensor, weights: Tensor | None, deal: Deal, length: int, facts: Facts) -> None:
@@ -116,18 +115,25 @@ class Routes:
         if self._arrival is not None:
             self._arrival.synchronize()
         both, shape = self._host.numpy() if self._has_values else self._even(), self._shape
-        heads, (sent, received) = both[1, :, : shape.head].tolist(), map(shape.entries, both)
+        heads = both[1, :, : shape.head].tolist()
         if any(head[0] != heads[0][0] for head in heads):
             raise PlanError(f"the ranks that share {name} are not all in that layer, or their tokens' widths differ")
-        if received[..., IS_INVALID].any():
+        # As lists, by slice and rank: the device is idle now, and NumPy's reductions are slow to start.
+        count = max([head[-1] for head in heads])
+        sent, received = (shape.entries(table)[:, :count].swapaxes(0, 1).tolist() for table in both)
+        if any(entry[IS_INVALID] for entries in received for entry in entries):
             raise PlanError(f"{name} has {shape.experts} experts, and a token chose a number outside those")
-        self.load = sent[..., COUNTS:].sum(1).flatten()[: shape.experts]
-        slices, row = [], 0
-        for at in range(max(head[-1] for head in heads)):
-            sends, counts = sent[:, at, ROWS].tolist(), received[:, at, COUNTS:].sum(0)[: len(self.deal.own)].tolist()
+        self._sent, slices, row = both[0], [], 0
+        for at, (there, here) in enumerate(zip(sent, received, strict=True)):
+            sends, columns = [entry[ROWS] for entry in there], list(zip(*here, strict=True))
+            counts = list(map(sum, columns[COUNTS : COUNTS + len(self.deal.own)]))
             tokens, rows = slice(at * self.length, (at + 1) * self.length), slice(row, row := row + sum(sends))
-            slices.append(Slice(at, tokens, rows, sends, received[:, at, ROWS].tolist(), counts))
+            slices.append(Slice(at, tokens, rows, sends, list(columns[ROWS]), counts))
         return [Facts(*head[:-1]) for head in heads], slices
+
+    def load(self) -> Any:
+        """After `read`: how many of this rank's tokens chose each expert."""
+        return self._shape.entries(self._sent)[..., COUNTS:].sum(1).flatten()[: self._shape.experts]
 
     def sorted(self, part: Slice, notes: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         """See `tables.sort`, for the notes that have come."""

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from shardmesh.collectives.kernel_launcher import Launcher
 from shardmesh.parallel.expert.travel.table_shape import COUNTS, IS_INVALID, MOST_SLICES, ROWS
 
 _TILE, _WARPS = 4096, 16
@@ -145,6 +146,9 @@ def _sort_rows(
         taken += tl.sum(of_rows)
 
 
+_count, _place, _sort = (Launcher(each, num_warps=_WARPS) for each in (_count_rows, _place_rows, _sort_rows))
+
+
 def _rounded(size):
     return 1 << (size - 1).bit_length()
 
@@ -157,19 +161,15 @@ def _tile(chosen):
 
 def count(choices, length, head, shape, table):
     sizes = shape.experts, shape.most, shape.head, _rounded(max(shape.most + 1, shape.head, 32))
-    with torch.cuda.device(choices.get_device()):
-        _count_rows[MOST_SLICES, shape.ranks](
-            choices, head, table, len(choices), length, *sizes, *_tile(choices.shape[1]), num_warps=_WARPS
-        )
+    grid, (tokens, chosen) = (MOST_SLICES, shape.ranks, 1), choices.shape
+    _count(choices.get_device(), grid, choices, head, table, tokens, length, *sizes, *_tile(chosen))
 
 
 def place(choices, weights, length, shape, table, notes):
     places, (tokens, chosen) = choices.new_empty(len(choices), shape.ranks, dtype=torch.int32), choices.shape
     sizes = shape.experts, shape.most, shape.head, shape.ranks, _rounded(shape.ranks), notes.shape[1]
-    with torch.cuda.device(choices.get_device()):
-        _place_rows[-(-tokens // length), shape.ranks](
-            choices, weights, table, places, notes, tokens, length, *sizes, *_tile(chosen), num_warps=_WARPS
-        )
+    grid = -(-tokens // length), shape.ranks, 1
+    _place(choices.get_device(), grid, choices, weights, table, places, notes, tokens, length, *sizes, *_tile(chosen))
     return places
 
 
@@ -177,8 +177,6 @@ def sort(notes, chosen, at, own, pairs, shape, table):
     places, ends = notes.new_empty(len(notes), chosen, dtype=torch.int32), notes.new_empty(own, dtype=torch.int32)
     weights = notes.new_empty(pairs) if notes.shape[1] > chosen else None
     sizes = shape.most, shape.head, shape.ranks, _rounded(shape.ranks), _rounded(shape.most), notes.shape[1]
-    with torch.cuda.device(notes.get_device()):
-        _sort_rows[shape.ranks, own](
-            notes, table, places, weights, ends, at, own, *sizes, *_tile(chosen), num_warps=_WARPS
-        )
+    grid = shape.ranks, own, 1
+    _sort(notes.get_device(), grid, notes, table, places, weights, ends, at, own, *sizes, *_tile(chosen))
     return places, weights, ends

@@ -21,6 +21,7 @@ from shardmesh.parallel.engine import inner_gradients
 from shardmesh.parallel.expert.compute.batch import Batch
 from shardmesh.parallel.expert.travel.moves import collect, spread
 from shardmesh.parallel.expert.travel.routes import DTYPES, Deal, Facts, Routes, Slice
+from shardmesh.parallel.fsdp.schedule import schedule
 
 Arrival = Callable[[], Tensor]
 
@@ -79,11 +80,12 @@ class Trip:
 
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor | None, parameters: Sequence[Tensor]) -> Tensor:
         work = self.work
+        if work.keeps and work.deal.group.size > 1:
+            schedule.expect_exchange()
         routes = Routes(choices, weights, work.deal, work.length, work.facts)
         sent = spread(x, routes.places, len(routes.notes))  # It runs while the host waits.
         self.told, slices = routes.read(work.name)
-        self.places, self.load, self.shapes = routes.places, routes.load, (x.shape, choices.shape)
-        self.wide = routes.notes.dtype
+        self.places, self.shapes, self.wide = routes.places, (x.shape, choices.shape), routes.notes.dtype
         self.dtype = DTYPES[code] if (code := max(facts.dtype for facts in self.told)) >= 0 else x.dtype
         self.trains = any(facts.trains_tokens for facts in self.told), any(facts.trains_weights for facts in self.told)
         self.leaves = [
@@ -95,16 +97,18 @@ class Trip:
         self.tokens = x.clone() if work.keeps == "tokens" else None
         slices = slices if code >= 0 else []
         sent = sent.to(self.dtype)
-        arrivals = [(self._there(routes.notes, part), self._there(sent, part)) for part in slices]
+        # The rows go first: they are on the wire while the host sends their notes.
+        arrivals = [(self._there(sent, part), self._there(routes.notes, part)) for part in slices]
         del sent
         self.visits, returns = [], []
         for part in slices:
-            notes, rows = arrivals.pop(0)
+            rows, notes = arrivals.pop(0)
             self.visits.append(visit := _Visit(part, routes, notes()))
             visit.arrived = rows() if work.keeps == "arrivals" else None
             y = self._compute(visit, rows(), with_graph=work.keeps == "all")
             returns.append(self._back(collect(y, visit.places), part))
         self.casts.clear()
+        self.load = routes.load()
         return self._collected(returns, x.new_empty(len(x), work.width, dtype=self.dtype), 1.0)
 
     def _compute(self, visit: _Visit, rows: Tensor, with_graph: bool, needs_values: bool = True) -> Tensor:
@@ -134,6 +138,7 @@ class Trip:
         """The gradients of the tokens, the routing weights and the parameters. The last are made under the way back."""
         visits, scale, keeps_graph = self._visits_again(), self.work.scale, private.keeps_graph()
         arrivals = self._sent_again(visits, grad)
+        schedule.catch_up()
         totals: dict[int, Tensor] = {}
         of_tokens, of_weights = [], []
         for visit in visits:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardmesh.collectives.streams import SideStream
+from shardmesh.collectives.streams import SideStream, wait_for
 from shardmesh.collectives.torch_private import copy_each
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.autograd.plain_operands import has_values
@@ -256,13 +256,13 @@ class Reduction:
     def release(self) -> None:
         """Free the whole gradients."""
         if self.sent is not None:
-            self.sent.wait()
+            wait_for(self.sent)
         self.held.clear()
 
     def wait(self) -> None:
         self.release()
         if (last := self.summed or self.sent) is not None:
-            last.wait()
+            wait_for(last)
             if self.shards.is_cpu:
                 last.synchronize()
         self.on_device = None

@@ -92,3 +92,10 @@ def test_swiglu_and_its_gradients(device, dtype, rows, width):
     got, want = swiglu(hidden, weights), (F.silu(gate) * up * weights[:, None]).to(dtype)
     assert_close(got, want)
     assert_close(*(torch.autograd.grad(y, (hidden, weights), grad) for y in (got, want)))
+
+
+def test_a_kernel_is_not_reused_for_other_dtypes_or_alignments(device):
+    places = torch.tensor([[1], [0]], dtype=torch.int32, device=device)
+    for dtype, offset in itertools.product([torch.float32, torch.bfloat16], [0, 1, 0]):
+        x = torch.arange(130, dtype=dtype, device=device)[offset:][:128].view(2, 64)
+        assert torch.equal(spread(x, places, 2), x.flip(0))

@@ -13,11 +13,13 @@ from shardmesh.parallel import (
     CPUOffloadPolicy,
     ExpertParallel,
     MixedPrecisionPolicy,
+    capture,
     forward_backward,
     gathered,
     parallelize,
     plan_of,
 )
+from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.expert.layer import _slice_length
 from shardmesh.parallel.expert.travel import trip
 from tests.harness import long, on_mesh
@@ -110,8 +112,27 @@ def test_a_token_goes_once_to_a_rank_and_the_host_waits_once(mesh):
     ):
         forward_backward(model, batch)
     rows, notes, weights = (2 * 12 * 4 * width for width in (32, 8, 4))
-    assert [record.nbytes for record in sent[1:]] == [notes, rows, rows, rows, rows, weights]
+    assert [record.nbytes for record in sent[1:]] == [rows, notes, rows, rows, rows, weights]
     assert read.call_count == 1
+
+
+@pytest.mark.parametrize("recompute", [None, "full"])
+@on_mesh(dp=2)
+def test_a_blocks_gradients_start_to_their_experts_before_weights_travel(mesh, recompute):
+    """Between two blocks' backward passes the device waits for that exchange, and for nothing of FSDP's."""
+    batch, records = tokens(2, 12), []
+    model = trained(mesh, mixtral(num_hidden_layers=3), batch, ep=2, recompute=recompute)
+    loss = own_loss(model, batch)
+    with collectives.observe(records.append):
+        loss.backward()
+    kinds = [record.kind for record in records]
+    there, back = ["all_to_all"], ["all_to_all"] * 2
+    assert kinds[kinds.index("all_to_all") :][:14] == [
+        *(*there, "all_gather", *back),
+        *(*there, "reduce_scatter", "all_gather", *back),
+        *(*there, "reduce_scatter", *back),
+        "reduce_scatter",
+    ]
 
 
 @on_mesh(dp=4)
@@ -262,6 +283,35 @@ def test_compiled_blocks_do_not_recompile_as_the_counts_change(mesh, recompute):
             model.zero_grad(), reference.zero_grad()
             forward_backward(model, batch := tokens(4, 12, seed=seed)), own_loss(reference, batch).backward()
             assert_same_gradients(model, reference)
+
+
+@on_mesh(dp=2)
+def test_a_router_and_a_last_sum_are_too_short_to_compile(mesh):
+    torch.compiler.reset()
+    with mock.patch.object(private, "inductor", side_effect=lambda graph, *_: graph.forward) as inductor:
+        trained(mesh, mixtral(num_local_experts=4), tokens(4, 12), ep=2, compile=True)
+    (graph,) = (str(call.args[0].graph) for call in inductor.call_args_list)
+    assert "scaled_dot_product_attention" in graph and "topk" not in graph
+
+
+@on_mesh(dp=2, backends=("nccl",))
+def test_a_captured_step_is_refused_and_training_goes_on(mesh):
+    reference, batch = mixtral(), tokens(4, 12)
+    model = trained(mesh, reference, batch, ep=2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True, capturable=True)
+
+    def train(batch):
+        forward_backward(model, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step = capture(train, warmup=1)
+    with pytest.raises(RuntimeError, match="cannot replay ep="):
+        for _ in range(3):
+            step(batch)
+    model.zero_grad()
+    forward_backward(model, batch)
+    assert_same_gradients(model, reference)
 
 
 @pytest.mark.parametrize(

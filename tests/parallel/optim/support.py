@@ -36,10 +36,10 @@ class OneDevice:
             optimizer.step()
 
     def assert_matches(self, parameters, is_batched=False):
-        """To the rounding of float32, unless matmuls are batched: those may add in another order, in bfloat16."""
+        """To the rounding of float32, unless a CPU batches matmuls: it may add in another order, in bfloat16."""
         for name, parameter in parameters.items():
             got, want = whole(parameter.detach()).to(self.weights[name].device), self.weights[name]
-            if is_batched and name in self.parts:
+            if is_batched and name in self.parts and not want.is_cuda:
                 for ours, theirs, start in zip(*map(self.cut, (got, want, self.start[name])), strict=True):
                     assert (ours - theirs).norm() <= 0.03 * (theirs - start).norm(), name
             else:
