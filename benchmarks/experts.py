@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from benchmarks import llama
 from shardmesh import collectives
@@ -30,6 +29,7 @@ from shardmesh.collectives.backends.base import DONE, Work
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.dtensor import init_device_mesh
 from shardmesh.parallel import ExpertParallel, MixedPrecisionPolicy, expert_load, forward_backward, parallelize
+from shardmesh.parallel.expert.travel.routes import Routes
 
 RANKS, PEER = 8, "torch/fsdp"
 SIZES: dict[str, dict[str, Any]] = {
@@ -59,17 +59,17 @@ VARIANTS = {
 }
 
 
-class DrawnRouter(Qwen3MoeTopKRouter):
-    """It does a router's work, but chooses by lot. The last digits of its logits stand in for random numbers."""
-
-    favour: float
-
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = torch.nn.functional.linear(hidden_states, self.weight)
-        wide, experts = logits.detach().float(), torch.arange(self.num_experts, device=logits.device)
-        waits = -((wide + wide.sum(1, keepdim=True) + experts).mul(997).sin().mul(4093).frac().abs() + 1e-6).log()
-        choices = (torch.where(experts < self.num_experts // RANKS, self.favour, 1) / waits).topk(self.top_k).indices
-        return logits, logits.softmax(1, torch.float32).gather(1, choices).to(logits.dtype), choices
+@contextmanager
+def chosen_by_lot(favour: float, config: Any, tokens: int, device: torch.device) -> Iterator[None]:
+    """The routers do their work, but the tokens go to experts that were drawn beforehand."""
+    odds = torch.ones(tokens, config.num_experts, device=device)
+    odds[:, : config.num_experts // RANKS] = favour
+    drawn, make = odds.multinomial(config.num_experts_per_tok), Routes.__init__
+    with (
+        mock.patch.object(Routes, "__init__", lambda self, _, *rest: make(self, drawn, *rest)),
+        nullcontext() if favour == 1 else all_ranks_alike(),
+    ):
+        yield
 
 
 @contextmanager
@@ -98,8 +98,6 @@ def training(name: str, args: argparse.Namespace, style: ExpertParallel | None =
     torch.manual_seed(0)
     with torch.device("meta"):
         model: Any = Qwen3MoeForCausalLM(config)
-    for layer in model.model.layers if variant.favour else ():
-        layer.mlp.gate.__class__, layer.mlp.gate.favour = DrawnRouter, variant.favour
     if name == PEER:
         backward = llama.with_torch(model, llama.Variant("dp"), {"dp": RANKS}, args)
     else:
@@ -118,7 +116,7 @@ def training(name: str, args: argparse.Namespace, style: ExpertParallel | None =
         return (time.perf_counter() - start) * 1e3
 
     try:
-        with all_ranks_alike() if variant.favour else nullcontext():
+        with chosen_by_lot(variant.favour, config, args.tokens, device) if variant.favour else nullcontext():
             yield model, step
     finally:
         dist.destroy_process_group() if name == PEER else collectives.shutdown()
