@@ -136,9 +136,9 @@ def test_compiled_blocks(mesh, kind, monkeypatch):
     torch._dynamo.reset()
     real = torch.compile
 
-    def compile(function, options=None, **rest):
-        """Only blocks have options. On a GPU the loss is compiled too."""
-        return real(function, backend=backend, fullgraph=True) if options else real(function, **rest)
+    def compile(function, **options):
+        """Only blocks name a back end. On a GPU the loss is compiled too."""
+        return real(function, backend=backend, fullgraph=True) if "backend" in options else real(function, **options)
 
     monkeypatch.setattr(torch, "compile", compile)
     model, reference = pair(mesh, Gpt(layers=3), compile=True, recompute=kind)
