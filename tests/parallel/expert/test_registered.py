@@ -305,7 +305,7 @@ def test_a_captured_step_is_refused_and_training_goes_on(mesh):
         optimizer.step()
         optimizer.zero_grad()
 
-    step = capture(train, warmup=1)
+    step = capture(train, warmup=2)
     with pytest.raises(RuntimeError, match="cannot replay ep="):
         for _ in range(3):
             step(batch)

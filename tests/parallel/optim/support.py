@@ -14,7 +14,6 @@ class OneDevice:
 
     def __init__(self, matrices, others=None, adamw=None, flatten=False, **options):
         self.weights = {name: whole(x.detach()).clone() for name, x in {**matrices, **(others or {})}.items()}
-        self.start = {name: x.clone() for name, x in self.weights.items()}
         self.flatten = flatten
         self.parts = {name: self.cut(self.weights[name]) for name in matrices}
         self.optimizers = [torch.optim.Muon([part for parts in self.parts.values() for part in parts], **options)]
@@ -35,15 +34,11 @@ class OneDevice:
         for optimizer in self.optimizers:
             optimizer.step()
 
-    def assert_matches(self, parameters, is_batched=False):
-        """To the rounding of float32, unless a CPU batches matmuls: it may add in another order, in bfloat16."""
+    def assert_matches(self, parameters):
+        """To the rounding of float32."""
         for name, parameter in parameters.items():
             got, want = whole(parameter.detach()).to(self.weights[name].device), self.weights[name]
-            if is_batched and name in self.parts and not want.is_cuda:
-                for ours, theirs, start in zip(*map(self.cut, (got, want, self.start[name])), strict=True):
-                    assert (ours - theirs).norm() <= 0.03 * (theirs - start).norm(), name
-            else:
-                assert_close(got, want, rtol=1e-6, atol=1e-6, msg=lambda text, name=name: f"{name}: {text}")
+            assert_close(got, want, rtol=1e-6, atol=1e-6, msg=lambda text, name=name: f"{name}: {text}")
 
 
 def placed(mesh, cases):
@@ -64,7 +59,7 @@ def draw_gradients(parameters, seed):
     return gradients
 
 
-def assert_steps_as_one_device(parameters, is_batched=False, group=None, **options):
+def assert_steps_as_one_device(parameters, group=None, **options):
     """All of them are Muon's."""
     options = {"lr": 0.1} | options
     group = {"use_muon": True} | (group or {})
@@ -73,5 +68,5 @@ def assert_steps_as_one_device(parameters, is_batched=False, group=None, **optio
     for seed in range(2):
         reference.step(draw_gradients(parameters, seed))
         optimizer.step()
-    reference.assert_matches(parameters, is_batched)
+    reference.assert_matches(parameters)
     return optimizer

@@ -10,7 +10,7 @@ from torch import nn
 from shardmesh import collectives
 from shardmesh.dtensor import Owner, Partial, Replicate, Shard
 from shardmesh.parallel import Muon
-from shardmesh.parallel.optim import rounds
+from shardmesh.parallel.optim import newton_schulz, rounds
 from tests.dtensor.oracle import layouts, place
 from tests.harness import on_mesh, seeded
 from tests.parallel.optim.support import OneDevice, assert_steps_as_one_device, draw_gradients, placed
@@ -158,11 +158,20 @@ def test_many_experts_are_batched(mesh, axes, monkeypatch):
     stacks = [((19, 8, 12), R, Shard(0, order=1), Shard(0)), ((19, 12, 8), R, Shard(1), Shard(0))] * 2
     modules = [((8, 10), R, Shard(0), Owner(index % axes["ep"])) for index in range(18)]
     parameters = placed(experts, stacks + modules) | placed(mesh, [((6, 8), Shard(0))])
-    optimizer = assert_steps_as_one_device(parameters, is_batched=True, adjust_lr_fn="match_rms_adamw")
+    optimizer = assert_steps_as_one_device(parameters, adjust_lr_fn="match_rms_adamw")
+    monkeypatch.setattr(newton_schulz, "_batches_exactly", lambda stack: True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         optimizer.step()
     calls = Counter(event.name for event in profile.events())
     assert calls["aten::baddbmm"] == 3 * 2 * 5
+
+
+@on_mesh(dp=2)
+def test_batched_matmuls_that_round_otherwise_are_not_used(mesh, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_verdicts", {})
+    monkeypatch.setattr(torch, "baddbmm", lambda x, a, b, beta, alpha=1: beta * x + alpha * (a @ b))
+    assert_steps_as_one_device(placed(mesh, [((8, 16, 24), Shard(0))]))
+    assert list(newton_schulz._verdicts.values()) == [False]
 
 
 @on_mesh(dp=2, tp=2)

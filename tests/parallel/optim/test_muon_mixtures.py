@@ -47,4 +47,4 @@ def test_each_expert_takes_one_devices_steps(mesh, axes, ep):
         reference.step({name: whole(x.grad) for name, x in model.named_parameters()})
         optimizer.step()
         optimizer.zero_grad()
-    reference.assert_matches(dict(model.named_parameters()), is_batched=True)
+    reference.assert_matches(dict(model.named_parameters()))
