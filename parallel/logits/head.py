@@ -111,7 +111,7 @@ def lazy_linear(x: Tensor, weight: Tensor, bias: Tensor | None, program: Program
     elif isinstance(x, DTensor):
         x = x.full_tensor()
     mesh = weight.device_mesh if isinstance(weight, DTensor) else None
-    words = Vocabulary(classes, 0, None, program.is_compiled)
+    words = Vocabulary(classes, 0, None, program.is_compiled, kept_copies=2 if program.saves_memory else 4)
     if mesh is not None:
         words = replace(words, first=Shard(0).span(classes, mesh.size(), mesh.get_local_rank())[0], group=mesh.group())
     own_bias = None if bias is None else _own_classes(bias, dtype)

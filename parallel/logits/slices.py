@@ -49,6 +49,7 @@ class Vocabulary:
     group: Group | None
     is_compiled: bool
     steps: tuple[Step, ...] = ()
+    kept_copies: int = 2
 
     def slices(self, positions: int, held: int) -> Iterator[slice]:
         """Their number is near a power of two, since each width is compiled for itself."""
@@ -135,7 +136,7 @@ def _gradient_of_slice(
 class Statistics(torch.autograd.Function):
     """For each row of `x`: the log-sum-exp of its logits, their sum weighted by `mix`, and those at `index`.
 
-    The slices are kept for the backward pass if they take no more memory than four copies of the weight, and are
+    The slices are kept for the backward pass if they take no more memory than `kept_copies` of the weight, and are
     otherwise computed again. Forward: one all-gather of these few numbers. Backward: none; `x` gets this rank's term
     of its gradient.
     """
@@ -147,7 +148,7 @@ class Statistics(torch.autograd.Function):
         x.new_zeros(()).expand(len(x), words.size).gather(1, index)  # Torch's own error for a class out of range.
         found = _wide(words.logits(x[:0], weight[:0], None)).new_zeros(len(x), 2 + index.shape[1])
         found[:, 0] = -torch.inf
-        keeps, ctx.kept = any(ctx.needs_input_grad) and len(x) <= 4 * x.shape[1], {}
+        keeps, ctx.kept = any(ctx.needs_input_grad) and len(x) <= words.kept_copies * x.shape[1], {}
         with torch.autocast(x.device.type, enabled=False):
             for part in words.slices(len(x), len(weight)):
                 raw, own_mix = F.linear(x, weight[part], _part(bias, part)), words.own_part(mix, part)

@@ -21,6 +21,7 @@ class Program:
 
     Attributes:
         local_batches: Whether a plain argument is each rank's own batch, and not the whole one.
+        saves_memory: Whether the user has asked for recomputation, and so would rather spend time than memory.
         attention: How attention crosses the axis `cp`: "auto", "all_to_all" or "ring".
         pipeline: What runs its modules' calls on their stages, if the mesh has the axis `pp`.
         is_gathered: Whether `gathered` holds the weights whole.
@@ -32,6 +33,7 @@ class Program:
     axes: Axes
     local_batches: bool
     is_compiled: bool = False
+    saves_memory: bool = False
     attention: str = "auto"
     pipeline: Any = None
     is_gathered: bool = False

@@ -129,6 +129,7 @@ def parallelize(
         free = partial(free_bytes, model, axes, memory_limit)
         options.fitters = Fitter(free), Fitter(free)
     program = Program(model, axes, local_batches, is_compiled=compile, attention=attention)
+    program.saves_memory = options.recompute != "none"
     owners = _owners(model, axes, found)
 
     if axes.tensor is not None:

@@ -166,6 +166,21 @@ def test_no_rank_makes_more_than_a_slice_of_its_logits(mesh, product):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.parametrize(
+    ("rows", "recompute", "matmuls"), [(8, None, 3), (10, None, 4), (4, "full", 3), (8, "full", 4)]
+)
+@on_mesh(dp=2)
+def test_logits_are_computed_again_only_if_they_are_large(mesh, rows, recompute, matmuls):
+    words, given = 4096, text(rows, WIDTH)
+    model, reference = pair(mesh, Gpt(layers=1, words=words), recompute=recompute)
+    with Work() as mine:
+        forward_backward(model, given)
+    in_place = 1  # `Work` does not see the matmul that adds to the input's gradient.
+    assert round(mine.products / (rows // 2 * WIDTH * WIDTH * words)) + in_place == matmuls
+    accumulate(reference, [given])
+    assert_same_gradients(model, reference)
+
+
 def test_slices_cover_the_vocabulary_in_few_widths():
     words, widths = slices.Vocabulary(128256, 0, None, True), set()
     for positions in range(100, 66000, 499):
