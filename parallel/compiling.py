@@ -69,12 +69,16 @@ def _backend(repeats_pointwise: bool, is_in_pieces: bool) -> Callable[..., Any]:
 
 
 def _is_short(graph: fx.GraphModule) -> bool:
-    """Views do not count. Our own layers, which are graphs within it, and DTensors are for the compiler."""
+    """A few ops apart from views, on at most one layer's weight.
+
+    Our own layers, which are graphs within it, and DTensors are for the compiler.
+    """
     values = {node: node.meta.get("example_value") for node in graph.graph.nodes}
     if next(graph.children(), None) is not None or found(list(values.values()), DTensor):
         return False
+    matrices = [x for x in values.values() if isinstance(x, torch.nn.Parameter) and x.ndim > 1]
     made = [x for node, x in values.items() if node.op.startswith("call_") and isinstance(x, torch.Tensor)]
-    return sum(private.base_of(x) is None for x in made) <= _FEW_OPS
+    return len(matrices) <= 1 and sum(private.base_of(x) is None for x in made) <= _FEW_OPS
 
 
 def _improve(graph: fx.Graph) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shardmesh.dtensor.torch_private import next_node_number
 from shardmesh.parallel.fsdp.torch_private import LEAF_NUMBER, node_of
+from shardmesh.parallel.torch_private import has_saved_tensor_hooks
 
 if TYPE_CHECKING:
     from shardmesh.parallel.fsdp.unit import Unit
@@ -41,6 +42,11 @@ class Call:
         self.plan = 0  # which of the unit's sets of gathered parameters it used
         self.has_graph = False  # whether its result needs a gradient
         self.has_exchange = False  # see `Schedule.expect_exchange`
+        # Whether a checkpoint may call units during its backward. Hooks and reductions must not run in there, under
+        # the forward's generators, autocast and modes.
+        self.may_call_again = has_saved_tensor_hooks()
+        if parent is not None:
+            parent.may_call_again = True
 
     def note_end(self) -> None:
         self.end = next(_clock)

@@ -16,7 +16,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from shardmesh.parallel.fsdp.calls import Call, Reachable, Timelines
 from shardmesh.parallel.fsdp.communication import streams
 from shardmesh.parallel.fsdp.communication.accumulation import deliver
 from shardmesh.parallel.fsdp.communication.reduce import Reduction
+from shardmesh.parallel.fsdp.communication.turns import Turns
 from shardmesh.parallel.fsdp.passes import Backward, Order
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import holder_of
@@ -56,8 +57,7 @@ class Schedule:
         self.forward_order: Order | None = None
         self.backwards: list[Backward] = []
         self.in_flight: collections.deque[list[Reduction]] = collections.deque()
-        # The reduction and the prefetch that wait for the open call's own exchange to start.
-        self.put_off: collections.deque[Callable[[], None]] = collections.deque()
+        self.turns = Turns()
         # Gathered on a guess, and freed as soon as the guess proves wrong.
         self.spare: list[Unit] = []
         # Those that an optimizer's step concerns: they are kept gathered, or hold gradients back.
@@ -75,20 +75,10 @@ class Schedule:
     def expect_exchange(self) -> None:
         """The running call's backward will wait for a collective of its own, which ours must not queue ahead of.
 
-        It calls `catch_up` once that has started.
+        It calls `turns.catch_up` once that has started.
         """
         if self.running:
             self.running[-1].has_exchange = True
-
-    def catch_up(self) -> None:
-        while self.put_off:
-            self.put_off.popleft()()
-
-    def _soon(self, opened: Call | None, work: Callable[..., None], *args: Any) -> None:
-        if opened is not None and opened.has_exchange:
-            self.put_off.append(functools.partial(work, *args))
-        else:
-            work(*args)
 
     @dynamo.never_compile
     def enter(self, unit: Unit, more_follow: bool, args: Any, kwargs: Any) -> tuple[Call, Casts | None, Any, Any]:
@@ -109,7 +99,7 @@ class Schedule:
             return
         unit, self.is_busy = call.unit, True
         try:
-            self.catch_up()
+            self.turns.catch_up()
             if not (self.backwards or self.running):
                 self._begin_forward(unit)
             order = self._backward_order(unit) if self.backwards else self.forward_order
@@ -173,7 +163,7 @@ class Schedule:
         self._pin_if_it_stays(unit)
         for each in upcoming:
             call.root.family[each] = None
-            self._soon(call if order.phase == "backward" else None, self._prefetch, each, order.phase)
+            self.turns.start(self._prefetch, each, order.phase)
         return again
 
     def _prefetch(self, unit: Unit, phase: str) -> None:
@@ -325,16 +315,18 @@ class Schedule:
             unit = call.unit
             if call in backward.awaited[unit]:
                 backward.awaited[unit].remove(call)
-                self.catch_up()
-                while backward.running and backward.running[-1].start > call.end:
-                    self._close(backward, opened=call)
-                self._acquire(call, self._backward_order(call.root), unit.settings.unshard_in_backward)
+                self.turns.catch_up()
+                # A gather of its own cannot wait, and would overtake the reduction.
+                with self.turns.putting_off(call.has_exchange and not call.may_call_again and unit.is_gathered):
+                    while backward.running and backward.running[-1].start > call.end:
+                        self._close(backward, upcoming=unit)
+                    self._acquire(call, self._backward_order(call.root), unit.settings.unshard_in_backward)
                 backward.running.append(call)
                 unit.owes_reduction |= backward.accumulates and unit.is_trained
 
-    def _close(self, backward: Backward, opened: Call | None) -> None:
-        """After the backward of the innermost running call. `opened` is the next, or None at the end of the run."""
-        unit, upcoming = backward.running.pop().unit, opened and opened.unit
+    def _close(self, backward: Backward, upcoming: Unit | None) -> None:
+        """After the backward of the innermost running call. `upcoming` is None at the end of the engine's run."""
+        unit = backward.running.pop().unit
         unit.users -= 1
         if unit.users:
             return
@@ -345,7 +337,7 @@ class Schedule:
         else:
             self._after_backward(unit, backward)
         if backward.accumulates and not runs_again:
-            self._soon(opened, self._reduce, unit)
+            self.turns.start(self._reduce, unit)
 
     def _after_backward(self, unit: Unit, backward: Backward) -> None:
         unit.is_held |= backward.makes_graph
@@ -383,9 +375,9 @@ class Schedule:
     @torch.no_grad()
     def _finish(self, backward: Backward) -> None:
         backward.is_finished = True
-        self.catch_up()
+        self.turns.catch_up()
         while backward.running:
-            self._close(backward, opened=None)
+            self._close(backward, upcoming=None)
         if backward is not self.backwards[0]:
             return
         family = backward.family()
@@ -417,7 +409,7 @@ class Schedule:
 
     def reset(self, *units: Unit) -> None:
         """Forget a backward that failed, and the gradients that it and `units` had not delivered."""
-        self.put_off.clear()
+        self.turns.forget()
         while self.in_flight:
             for reduction in self.in_flight.popleft():
                 reduction.wait()

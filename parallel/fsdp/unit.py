@@ -155,7 +155,9 @@ class Unit:
         if trainable != self._reduced:
             self.settle()
             self._reduced = trainable
-            alike = _batches(trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas))
+            alike = _grouped_casts_first(
+                trainable, lambda e: (e.reduce_dtype, e.layout.dtype, e.device, e.group, e.replicas)
+            )
             self.reducers = [Reducer(entries, self.mesh) for entries in alike]
             self.trainable = [entry for reducer in self.reducers for entry in reducer.entries]
 
@@ -183,7 +185,7 @@ class Unit:
         precision = self.settings.precision
         self.entries = [Entry(tied[0][0], [slot for _, slot in tied], precision, self.is_exact) for tied in ties]
         with torch.inference_mode(False):
-            alike = _batches(self.entries, lambda entry: (entry.wire_dtype, entry.group, entry.encoding))
+            alike = _grouped_casts_first(self.entries, lambda entry: (entry.wire_dtype, entry.group, entry.encoding))
             self.gatherers = [
                 (EncodedGatherer if run[0].encoding else Gatherer)(run, self.mesh.device) for run in alike
             ]
@@ -436,8 +438,8 @@ def average_additions(units: Iterable[Unit]) -> None:
             parameter.grad = mean
 
 
-def _batches(entries: list[Entry], key: Callable[[Entry], object]) -> list[list[Entry]]:
-    """Those that are only cast, such as a rank's own experts, come first, so that they need not wait for the wire."""
+def _grouped_casts_first(entries: list[Entry], key: Callable[[Entry], object]) -> list[list[Entry]]:
+    """What is only cast, as a rank's own experts are, then need not wait for the wire."""
     return sorted(_grouped(entries, key), key=lambda batch: batch[0].group.size > 1)
 
 

@@ -114,7 +114,7 @@ class Routes:
         """All the ranks' facts, and the slices. A fault of any rank raises on all."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        both, shape = self._host.numpy() if self._has_values else self._even(), self._shape
+        both, shape = self._tables(), self._shape
         heads = both[1, :, : shape.head].tolist()
         if any(head[0] != heads[0][0] for head in heads):
             raise PlanError(f"the ranks that share {name} are not all in that layer, or their tokens' widths differ")
@@ -123,17 +123,24 @@ class Routes:
         sent, received = (shape.entries(table)[:, :count].swapaxes(0, 1).tolist() for table in both)
         if any(entry[IS_INVALID] for entries in received for entry in entries):
             raise PlanError(f"{name} has {shape.experts} experts, and a token chose a number outside those")
-        self._sent, slices, row = both[0], [], 0
-        for at, (there, here) in enumerate(zip(sent, received, strict=True)):
-            sends, columns = [entry[ROWS] for entry in there], list(zip(*here, strict=True))
-            counts = list(map(sum, columns[COUNTS : COUNTS + len(self.deal.own)]))
-            tokens, rows = slice(at * self.length, (at + 1) * self.length), slice(row, row := row + sum(sends))
-            slices.append(Slice(at, tokens, rows, sends, list(columns[ROWS]), counts))
+        slices, first_row = [], 0
+        for at in range(count):
+            sends, receives = ([entry[ROWS] for entry in entries[at]] for entries in (sent, received))
+            by_expert = zip(*(entry[COUNTS:] for entry in received[at]), strict=True)
+            counts = list(map(sum, by_expert))[: len(self.deal.own)]
+            tokens, rows = slice(at * self.length, (at + 1) * self.length), slice(first_row, first_row + sum(sends))
+            slices.append(Slice(at, tokens, rows, sends, receives, counts))
+            first_row = rows.stop
         return [Facts(*head[:-1]) for head in heads], slices
 
     def load(self) -> Any:
         """After `read`: how many of this rank's tokens chose each expert."""
-        return self._shape.entries(self._sent)[..., COUNTS:].sum(1).flatten()[: self._shape.experts]
+        sent = self._shape.entries(self._tables()[0])
+        return sent[..., COUNTS:].sum(1).flatten()[: self._shape.experts]
+
+    def _tables(self) -> Any:
+        """The one that was sent and the one that came, on the host."""
+        return self._host.numpy() if self._has_values else self._even()
 
     def sorted(self, part: Slice, notes: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         """See `tables.sort`, for the notes that have come."""

@@ -138,7 +138,7 @@ class Trip:
         """The gradients of the tokens, the routing weights and the parameters. The last are made under the way back."""
         visits, scale, keeps_graph = self._visits_again(), self.work.scale, private.keeps_graph()
         arrivals = self._sent_again(visits, grad)
-        schedule.catch_up()
+        schedule.turns.catch_up()
         totals: dict[int, Tensor] = {}
         of_tokens, of_weights = [], []
         for visit in visits:

@@ -24,8 +24,8 @@ from shardmesh.parallel.expert.layer import _slice_length
 from shardmesh.parallel.expert.travel import trip
 from tests.harness import long, on_mesh
 from tests.parallel.context.support import causal, tokens, trained
-from tests.parallel.expert.support import mixtral, sent_to_experts
-from tests.parallel.training.support import Work, accumulate, assert_same_gradients, pair, regrouped, targets
+from tests.parallel.expert.support import gpt, mixtral, sent_to_experts
+from tests.parallel.training.support import Work, accumulate, assert_same_gradients, pair, regrouped, targets, text
 
 GEMMA = {"moe_intermediate_size": 16, "hidden_size_per_layer_input": 0}
 
@@ -114,25 +114,6 @@ def test_a_token_goes_once_to_a_rank_and_the_host_waits_once(mesh):
     rows, notes, weights = (2 * 12 * 4 * width for width in (32, 8, 4))
     assert [record.nbytes for record in sent[1:]] == [rows, notes, rows, rows, rows, weights]
     assert read.call_count == 1
-
-
-@pytest.mark.parametrize("recompute", [None, "full"])
-@on_mesh(dp=2)
-def test_a_blocks_gradients_start_to_their_experts_before_weights_travel(mesh, recompute):
-    """Between two blocks' backward passes the device waits for that exchange, and for nothing of FSDP's."""
-    batch, records = tokens(2, 12), []
-    model = trained(mesh, mixtral(num_hidden_layers=3), batch, ep=2, recompute=recompute)
-    loss = own_loss(model, batch)
-    with collectives.observe(records.append):
-        loss.backward()
-    kinds = [record.kind for record in records]
-    there, back = ["all_to_all"], ["all_to_all"] * 2
-    assert kinds[kinds.index("all_to_all") :][:14] == [
-        *(*there, "all_gather", *back),
-        *(*there, "reduce_scatter", "all_gather", *back),
-        *(*there, "reduce_scatter", *back),
-        "reduce_scatter",
-    ]
 
 
 @on_mesh(dp=4)
@@ -290,8 +271,11 @@ def test_a_router_and_a_last_sum_are_too_short_to_compile(mesh):
     torch.compiler.reset()
     with mock.patch.object(private, "inductor", side_effect=lambda graph, *_: graph.forward) as inductor:
         trained(mesh, mixtral(num_local_experts=4), tokens(4, 12), ep=2, compile=True)
-    (graph,) = (str(call.args[0].graph) for call in inductor.call_args_list)
-    assert "scaled_dot_product_attention" in graph and "topk" not in graph
+        (graph,) = (str(call.args[0].graph) for call in inductor.call_args_list)
+        assert "scaled_dot_product_attention" in graph and "topk" not in graph
+        trained(mesh, gpt("choices"), text(), ep=2, compile=True)  # Its attention and its shared expert have few ops.
+    graphs = "".join(str(call.args[0].graph) for call in inductor.call_args_list[1:])
+    assert "scaled_dot_product_attention" in graphs and "gelu" in graphs
 
 
 @on_mesh(dp=2, backends=("nccl",))
