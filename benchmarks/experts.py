@@ -8,11 +8,12 @@ Without a GPU the model is tiny and nothing is compiled.
 """
 
 import argparse
-import gc
 import json
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -140,7 +141,6 @@ def flops_per_token(config: Any, length: int) -> int:
 
 
 def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    gc.collect()
     with training(name, args) as (model, step):
         for _ in range(2):
             step()
@@ -174,7 +174,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args, rows = parse(argv), {}
     for name in (name for name in VARIANTS if name in args.variants):
-        row = rows[name] = measure(name, args)
+        # In a process of its own, since the profiler leaves each later launch slower.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            row = rows[name] = process.submit(measure, name, args).result()
         row["times_peer"] = rows[PEER]["ms"] / row["ms"] if PEER in rows else None
         load = f"\n  this rank has {row['load_over_mean']:.2f} times the mean load" if "load_over_mean" in row else ""
         print(llama.line(row) + load, flush=True)
