@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -144,6 +145,7 @@ class _CapturedStep:
         given = pytree.tree_unflatten([self.inputs.get(index, leaf) for index, leaf in enumerate(leaves)], self.tree)
         self.captured, graph = CapturedState(self._optimizers()), torch.cuda.CUDAGraph()
         self.groups: dict[Group, None] = {}
+        gc.collect()  # A dropped graph that was collected during the recording would spoil it.
         # Other threads, such as a data loader's, may go on using CUDA.
         with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"), _no_host_reads(self.name):
             try:
