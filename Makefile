@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-PACKAGES := collectives dtensor parallel checkpoint launch
+PACKAGES := collectives dtensor parallel checkpoint integrations launch
 
 .PHONY: conformance reference setup run bench sweep test test-ranks test-parallel test-others test-jobs test-long lint
 

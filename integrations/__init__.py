@@ -1,0 +1,1 @@
+"""Other libraries' trainers on a mesh. Each module needs its own extra, and nothing else imports it."""

@@ -1,0 +1,5 @@
+"""transformers' `Trainer` on any mesh."""
+
+from shardmesh.integrations.transformers.trainer import Trainer
+
+__all__ = ["Trainer"]

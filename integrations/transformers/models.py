@@ -1,0 +1,113 @@
+"""From what a trainer is given as its model, to a sharded one that has its weights, and back to a folder."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from torch import nn
+
+from shardmesh import checkpoint
+from shardmesh.checkpoint.ranks import CheckpointRanks
+from shardmesh.checkpoint.state.adapters import is_adapted
+from shardmesh.checkpoint.state.materializing import materialize
+from shardmesh.dtensor import DeviceMesh
+from shardmesh.parallel import PlanError, parallelize
+
+Name = str | os.PathLike[str]
+
+
+def on_meta(name: Name, **options: Any) -> nn.Module:
+    """The model of a folder or of the hub, with no weights, in the class that saved it. `options` change its config."""
+    dtype = options.pop("dtype", torch.float32)
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if kind is None:
+        raise PlanError(f"transformers has no class for {name}; build the model on meta, and give pretrained={name!r}")
+    with torch.device("meta"):
+        return kind._from_config(config, dtype=config.dtype if dtype == "auto" else dtype)
+
+
+def is_blank(model: nn.Module) -> bool:
+    return any(x.is_meta for x in model.parameters())
+
+
+def plan_in(model: Any) -> Any:
+    """None if it is not parallelized. peft's wrapper hands on the attributes of a base that is."""
+    return getattr(model, "_parallel_plan", None)
+
+
+def source_of(model: nn.Module, pretrained: Name | bool | None) -> Name | None:
+    """Where a model's weights are to be read. A config from a folder may as well be meant to train from scratch."""
+    own = getattr(getattr(model, "config", None), "name_or_path", None) or None
+    if not is_blank(model):
+        if pretrained:
+            raise PlanError("pretrained= is for a model on meta, and this one has its weights")
+        return None
+    if pretrained is None and own:
+        raise PlanError(f"the model is on meta; give pretrained=True for the weights of {own}, or False for new ones")
+    if pretrained is True and not own:
+        raise PlanError("the model's config comes from no folder; give pretrained= the name of one")
+    return own if pretrained is True else pretrained or None
+
+
+def shard(model: nn.Module, mesh: DeviceMesh, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
+    """The example leaves out what the forward does not name, which a `compute_loss` of the user's may take."""
+    inner = model.get_base_model() if is_adapted(model) else model  # type: ignore[operator]
+    names = inspect.signature(type(inner).forward).parameters
+    example = {} if "args" in options else {"kwargs": {name: x for name, x in batch.items() if name in names}}
+    parallelize(model, mesh, **example | options)
+
+
+@contextmanager
+def optimizer_following(optimizer: torch.optim.Optimizer | None, model: nn.Module) -> Iterator[None]:
+    """One that the user made of the whole model gets the parameters that replace those."""
+    if optimizer is not None and optimizer.state:
+        raise PlanError("the optimizer has state of the whole model; give optimizer_cls_and_kwargs in its place")
+    names = {x: name for name, x in model.named_parameters()}
+    groups = [(group, group["params"]) for group in (optimizer.param_groups if optimizer else ())]
+    for group, _ in groups:
+        group["params"] = []
+    try:
+        yield
+    finally:
+        for group, before in groups:
+            group["params"] = [model.get_parameter(names[x]) if x in names else x for x in before]
+
+
+def fill(model: nn.Module, source: Name | None, device: torch.device) -> None:
+    """For a sharded model on meta."""
+    if is_adapted(model):
+        from shardmesh.integrations.peft import load_base
+
+        load_base(model, source and _folder_of(source))
+    elif source is None:
+        materialize(model, device, set(model.state_dict()))
+    else:
+        found = checkpoint.load_pretrained(model, _folder_of(source), strict=False)
+        if found.missing_keys:
+            transformers.logging.get_logger("transformers").warning(f"{source} has no weights for {found.missing_keys}")
+
+
+def _folder_of(name: Name) -> Name:
+    if os.path.exists(name) or "://" in str(name):
+        return name
+    wanted = ["model*.safetensors", "*config.json", "model.safetensors.index.json"]
+    folders: list[str] = []
+    CheckpointRanks.of(None, False).stage(lambda: folders.append(snapshot_download(str(name), allow_patterns=wanted)))
+    return folders[0]
+
+
+def export(model: nn.Module, folder: str) -> None:
+    if is_adapted(model):
+        from shardmesh.integrations.peft import export_adapter
+
+        export_adapter(model, folder)
+    else:
+        checkpoint.export_pretrained(model, folder)
