@@ -25,6 +25,7 @@ from shardmesh.checkpoint.huggingface.tracing import Traced
 from shardmesh.checkpoint.io.storage import Location, Write, open_folder
 from shardmesh.checkpoint.ranks import AnyGroup, CheckpointRanks
 from shardmesh.checkpoint.saving.stages import discard
+from shardmesh.checkpoint.state.adapters import is_adapted
 from shardmesh.checkpoint.state.generation_config import GENERATION_NAME, generation_config_of
 from shardmesh.checkpoint.state.names import unwrapped
 from shardmesh.checkpoint.state.shards import Local, check_tensor, is_held, settled
@@ -91,6 +92,11 @@ class _Export:
 
     def plan(self, limit: int, original: bool | None) -> str:
         self._ranks.require_real_ranks()
+        if is_adapted(self._model):
+            raise CheckpointError(
+                "this model has peft's adapters; call shardmesh.integrations.peft.export_adapter for those, or export "
+                "what merge_and_unload() returns"
+            )
         if self._dtype is not None and not (self._dtype in CODES and self._dtype.is_floating_point):
             raise CheckpointError(f"dtype must be a floating-point dtype such as torch.bfloat16, not {self._dtype!r}")
         if not isinstance(limit, int) or limit < 1:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmesh.dtensor.autograd.plain_operands import keep_gradient_plain
+from shardmesh.dtensor.autograd.plain_operands import check_replicated, keep_gradient_plain
 from shardmesh.dtensor.dispatch.call import Call, changed_at
 from shardmesh.dtensor.dispatch.execution import LocalPlan, Output, Plan, admit_plain
 from shardmesh.dtensor.dispatch.foreach import plan_foreach
 from shardmesh.dtensor.dispatch.owned import plan_owned
 from shardmesh.dtensor.layout import Layout
+from shardmesh.dtensor.mesh import DeviceMesh
 from shardmesh.dtensor.movement.route import route
 from shardmesh.dtensor.placements import LayoutError, Replicate, Shard
 from shardmesh.dtensor.propagation.notation import Mismatch, Rule, stem
@@ -24,7 +25,7 @@ from shardmesh.dtensor.propagation.registry import Answer, rule_of, rules
 from shardmesh.dtensor.propagation.schema import leaves
 from shardmesh.dtensor.propagation.solver import Cut, Problem, Solution
 from shardmesh.dtensor.rules.pointwise import pointwise
-from shardmesh.dtensor.tensor import DTensor, wrap_view
+from shardmesh.dtensor.tensor import DTensor, moved, wrap, wrap_view
 from shardmesh.dtensor.torch_private import decompose, with_lazy_signs
 
 
@@ -208,10 +209,34 @@ def _view_in_place(call: Call) -> Plan:
     return run
 
 
+def _are_nested(a: DeviceMesh, b: DeviceMesh) -> bool:
+    """Whether one is the other's slice along some of its axes."""
+    small, large = sorted((a, b), key=DeviceMesh.size)
+    shared = [axis for axis in large._axes if axis in small._axes]
+    return small._root_ranks == large._root_ranks and shared == [*small._axes] and small.size() < large.size()
+
+
+def _moved_over(op: Any, mesh: DeviceMesh, x: DTensor) -> DTensor:
+    """The same values on a mesh with more axes, or with fewer."""
+    own = dict(zip(x._layout.mesh._axes, x.placements, strict=True))
+    local = moved(x, x._layout.with_placements([p if axis in mesh._axes else Replicate() for axis, p in own.items()]))
+    if gained := [axis for axis in mesh._axes if axis not in own]:
+        check_replicated(op, [local._current()], mesh._derive(gained, None))
+    placements = tuple(own.get(axis, Replicate()) for axis in mesh._axes)
+    return wrap(local._current(), Layout.of(mesh, placements, x.shape, x.dtype, x.stride()))
+
+
 def _across_meshes(call: Call) -> Plan:
-    """A tensor on another mesh, such as one parameter's norm among others', joins the op as a plain whole one."""
+    """A tensor on another mesh, such as one parameter's norm among others', joins the op as a plain whole one.
+
+    One that is split, on a slice of the op's mesh, counts as replicated along the other axes, after the same check.
+    """
     form = call.form
     foreign = [slot for slot, tensor in call.sharded.items() if tensor._layout.mesh != call.mesh]
+    split = {slot: layout.mesh for slot in foreign if (layout := call.sharded[slot]._layout).is_split}
+    if nested := [slot for slot, mesh in split.items() if not slot.is_written and _are_nested(mesh, call.mesh)]:
+        move = partial(_moved_over, form.schema.op, call.mesh)
+        return lambda given, local: form.call(form.schema.op, changed_at(given, nested, move))
     for slot in foreign:
         layout = call.sharded[slot]._layout
         if layout.is_split or (slot.is_written and layout.is_pending):

@@ -155,8 +155,7 @@ class Trainer(transformers.Trainer):
             with self.compute_loss_context_manager():
                 return self.compute_loss(model, dict(batch), num_items_in_batch=num_items_in_batch) * factor, 1.0
 
-        sharded = models.plan_in(model)._program.model
-        loss = forward_backward(sharded, *batches, loss_fn=loss_of, scaler=self.accelerator.scaler)
+        loss = forward_backward(model, *batches, loss_fn=loss_of, scaler=self.accelerator.scaler)
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             torch.cuda.empty_cache()
         return loss

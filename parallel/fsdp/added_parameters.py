@@ -23,6 +23,7 @@ class AddedParameters:
     def __init__(self, modules: Sequence[nn.Module], ignored: Sequence[Place], mesh: DeviceMesh) -> None:
         self.modules, self.ignored, self.mesh = modules, ignored, mesh
         self.places: list[Place] = []
+        self.split: list[Place] = []  # Those that are DTensors over its ranks, and so need no average.
         self.hook_tables: list[Any] = []  # The members' forward hooks.
         self._aligned: list[Place] = []
         self._tables: list[Any] = []
@@ -43,9 +44,17 @@ class AddedParameters:
                 self.mesh.group().broadcast(sent := local.to(self.mesh.device).contiguous())
                 local.copy_(sent)
 
-    def is_among(self, ids: set[int]) -> bool:
+    def current(self) -> list[Place]:
+        """Also brings `split` up to date."""
         self._look()
-        return any(id(module._parameters[name]) in ids for module, name in self.places)
+        return self.places
+
+    def forget(self) -> None:
+        """For parameters that change their kind in place."""
+        self._contents = None
+
+    def is_among(self, ids: set[int]) -> bool:
+        return any(id(module._parameters[name]) in ids for module, name in self.current())
 
     def _look(self) -> None:
         """Search again if any member's children or parameters have changed."""
@@ -58,17 +67,19 @@ class AddedParameters:
         self._tables = [table.values() for module in members for table in (module._modules, module._parameters)]
         self._contents = list(itertools.chain.from_iterable(self._tables))
         self._ids = list(map(id, self._contents))
-        self.places = [
-            (module, name)
+        added = {
+            (module, name): parameter
             for module in members
             for name, parameter in module._parameters.items()
-            if name not in slots_of(module) and (module, name) not in self.ignored and self._is_own(parameter)
-        ]
+            if parameter is not None and name not in slots_of(module) and (module, name) not in self.ignored
+        }
+        self.places = [place for place, parameter in added.items() if self._is_own(parameter)]
+        self.split = [place for place, parameter in added.items() if not self._is_own(parameter)]
 
-    def _is_own(self, parameter: Tensor | None) -> bool:
+    def _is_own(self, parameter: Tensor) -> bool:
         """Whether each rank of the mesh holds it for itself, and not as a part of one DTensor."""
         if not isinstance(parameter, DTensor):
-            return parameter is not None
+            return True
         shared = set(parameter.device_mesh.group().ranks).intersection(self.mesh.group().ranks)
         return len(shared) == 1 and parameter._data_parallel is None
 

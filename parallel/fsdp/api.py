@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -96,6 +96,8 @@ def make_unit(
     schedule.watch_backward()
     for member in members.values():
         vars(member)["_fsdp_inside"] = True
+        if hasattr(type(member), "save_pretrained"):
+            vars(member).setdefault("save_pretrained", partial(state_dict.save_unless_sharded, member))
     for each in modules:
         for path, inner in each.named_modules():
             if isinstance(inner, FSDPModule):

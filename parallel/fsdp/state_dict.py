@@ -45,3 +45,12 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, metadata
                 if tied.sharded() is old:
                     tied.module._parameters[tied.name] = value
         state[prefix + name] = value
+
+
+def save_unless_sharded(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in `save_pretrained`, which would fail on a shard's memory, and on the first rank only."""
+    if kwargs.get("state_dict") is None and any(isinstance(x, DTensor) for x in module.state_dict().values()):
+        is_adapted = type(module).__module__.startswith("peft.")
+        call = "integrations.peft.export_adapter" if is_adapted else "checkpoint.export_pretrained"
+        raise RuntimeError(f"save_pretrained cannot write shards; call shardmesh.{call}(model, folder) on every rank")
+    return type(module).save_pretrained(module, *args, **kwargs)

@@ -51,6 +51,8 @@ def refuse_early_steps(pipeline: Pipeline) -> None:
 def complete_gradients(pipeline: Pipeline) -> None:
     """One exchange on the host, and for each weight that is tied between ranks an all-reduce of its `grad`."""
     match_gradients(shards := _shards(pipeline))
+    program = pipeline.program
+    pipeline.aliases.deliver(program.additions.parameters, program.axes.everyone, pipeline.line.group.size)
     for shard in shards:
         if shard.grad is not None and _is_tied(shard):
             layout = shard._layout

@@ -137,6 +137,8 @@ class RowsForward:
             kwargs = kwargs | {"use_cache": False}
         is_own = batches.is_own_batch(program, (args, kwargs))
         if not in_backward():
+            if not program.is_gathered:
+                program.additions.follow(model, program.axes)
             batches.require_same_batch(program, dict(enumerate(args)) | kwargs, "the argument ")
             if self.module is model:
                 batches.count_call(program, (args, kwargs), is_own)

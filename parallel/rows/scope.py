@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from shardmesh.parallel.context.catching import Handler, catching, is_catching
+from shardmesh.parallel.rows.additions import Additions
 from shardmesh.parallel.rows.axes import Axes
 
 
@@ -39,6 +40,10 @@ class Program:
     is_gathered: bool = False
     is_generating: bool = False
     rows_seen: dict[tuple[int, bool], int] = field(default_factory=dict)
+    additions: Additions = field(default_factory=Additions)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"additions": Additions()} | state)
 
 
 class Level(NamedTuple):

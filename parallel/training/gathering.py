@@ -31,6 +31,7 @@ def gathered(model: M) -> Iterator[M]:
     if program.is_gathered:
         yield model
         return
+    program.additions.follow(program.model, program.axes)
     units, mesh = units_of(program.model), program.axes.everyone
     settings = [unit.settings.reshard_after_forward for unit in units]
     were_alike = len(set(map(tuple, _generator_states(mesh)))) == 1

@@ -200,7 +200,7 @@ def _numbers_hidden(text: str) -> str:
 
 def plan_of(model: nn.Module) -> ModelPlan:
     """The plan that `parallelize` made for a model. One rank alone may ask for it and print it."""
-    plan = vars(getattr(model, "_orig_mod", model)).get("_parallel_plan") if isinstance(model, nn.Module) else None
+    plan = getattr(model, "_parallel_plan", None) if isinstance(model, nn.Module) else None
     if plan is None:
         raise PlanError(f"this {type(model).__name__} has not been given to parallelize")
     return plan

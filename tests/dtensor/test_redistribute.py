@@ -150,6 +150,20 @@ def test_distribute_tensor_takes_one_ranks_values_into_its_own_memory(mesh):
         distribute_tensor(sharded, mesh)
     with pytest.raises(LayoutError, match="different meshes"):
         place(mine, mesh["a"], Shard(0)) + place(mine, mesh["b"], Shard(0))
+    with pytest.raises(LayoutError, match="counts as replicated"):
+        DTensor.from_local(mine, mesh["a"], [Shard(0)]) + place(seeded(6, 4), mesh, Shard(0), Shard(1))
+
+
+@on_mesh(a=2, b=2)
+def test_a_tensor_on_a_slice_of_the_mesh_joins_an_op(mesh):
+    x, y = seeded(5, 3).requires_grad_(), seeded(3, 7, seed=1).requires_grad_()
+    small = place(x.detach(), mesh["a"], Shard(0)).requires_grad_()
+    large = place(y.detach(), mesh, Shard(1), Shard(0)).requires_grad_()
+    torch.testing.assert_close((small @ large).full_tensor(), x @ y)
+    (small @ large).square().sum().backward(), (x @ y).square().sum().backward()
+    torch.testing.assert_close([small.grad.full_tensor(), large.grad.full_tensor()], [x.grad, y.grad])
+    written = place(torch.zeros(3, 7), mesh["b"], Shard(1)).copy_(large.detach())
+    assert written.device_mesh == mesh["b"] and torch.equal(written.full_tensor(), y)
 
 
 @on_mesh(tp=2)

@@ -29,6 +29,7 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.slots import slots_of
 from shardmesh.parallel.fsdp.unit import Unit, slot_behind
 from shardmesh.parallel.modes import OuterMode
+from shardmesh.parallel.pipeline.forward.added import Aliases
 from shardmesh.parallel.pipeline.forward.blanks import computed_from
 from shardmesh.parallel.pipeline.forward.buffers import marks_of, require_unwritten
 from shardmesh.parallel.pipeline.forward.line import Line, line_of
@@ -58,6 +59,7 @@ class Pipeline:
     """
 
     number: int  # In the order of their making, which is the same on all ranks.
+    aliases: Aliases
 
     def __init__(
         self, program: Program, stages: Stages, kind: str, options: BlockOptions, dtype: torch.dtype | None
@@ -75,7 +77,7 @@ class Pipeline:
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, number=next(_numbers))
+        vars(self).update(state, number=next(_numbers), aliases=Aliases())
         around_functions(apply_function)
 
     @property
@@ -129,7 +131,7 @@ class Pipeline:
             stage = next_stage(homes, max([trip.stage, *(x.stage for x in contents.tensors if type(x) is Staged)]))
             if any(map(slot_behind, contents.tensors)):
                 contents = Contents(arguments := with_weights_staged(line, arguments, stage))
-            outcome = self._outcome(forward, modules := _all_modules(module), arguments, contents)
+            outcome = self._outcome(forward, modules := list(module.modules()), arguments, contents)
             if forward.is_block:
                 trip.stage = stage
                 self.followed.pop(module, None)
@@ -202,7 +204,8 @@ class Pipeline:
         line.buffers.before_use(line.trip, [*given, *(x for x, _ in marks)], stage)
         if line.holds(stage):
             recomputes = line.trip.recomputes or private.is_checkpointing()
-            with line.on_stage(stage, outcome.draws):
+            added = modules if self.program.additions.parameters else []
+            with line.on_stage(stage, outcome.draws), self.aliases.standing_in(added):
                 real = replaced(lambda x: here[id(x)].value if id(x) in here else x, arguments, in_place=False)
                 inputs = [here[id(x)].value if id(x) in here else x for x in given]
                 values = self._values(self._compute(line, forward, real, recomputes), outcome, inputs, module)
@@ -241,17 +244,6 @@ class Pipeline:
                 f"{type(module).__name__} returned other numbers or arguments than in a run without values. {ADVICE}"
             )
         return new
-
-
-def _all_modules(module: nn.Module) -> list[nn.Module]:
-    modules = list(module.modules())
-    for inner in modules:
-        if any(x is not None and name not in slots_of(inner) for name, x in inner._parameters.items()):
-            raise PlanError(
-                f"a {type(inner).__name__} has a parameter that was added after parallelize, and so is on no "
-                "pipeline stage; add adapters and other parameters before"
-            )
-    return modules
 
 
 def _is_owned(x: Tensor) -> bool:

@@ -5,7 +5,6 @@ import time
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 from shardmesh.collectives import CommunicationError
@@ -15,7 +14,7 @@ from tests.harness import on_mesh
 from tests.harness.forked import run_forked
 from tests.parallel.pipeline.support import SCHEDULES, Layer, Stack, assert_same_step, batches, pipelined
 from tests.parallel.tensor.support import whole
-from tests.parallel.training.support import WIDTH, Work, text
+from tests.parallel.training.support import Work, text
 
 
 class Failing(Work):
@@ -89,9 +88,6 @@ def test_programs_that_cannot_be_pipelined_are_refused(mesh):
     with pytest.raises(PlanError, match="backward hook"), model.blocks[1].register_full_backward_hook(print):
         forward_backward(model, text())
     assert_same_step(model, reference, batches())
-    model.blocks[1].extra = nn.Linear(WIDTH, WIDTH)
-    with pytest.raises(PlanError, match="added after parallelize"):
-        forward_backward(model, text())
     with pytest.raises(PlanError, match="example call to plan the axis pp"):
         parallelize(Stack(), mesh)
 

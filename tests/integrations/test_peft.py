@@ -1,0 +1,152 @@
+"""LoRA and DoRA on a mesh, beside the same adapters on one device."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from shardmesh.checkpoint import CheckpointError, export_pretrained
+from shardmesh.integrations.peft import export_adapter, load_base
+from shardmesh.integrations.transformers.accelerator import whole
+from shardmesh.parallel import forward_backward, parallelize
+from tests.harness import long, on_mesh
+from tests.integrations.support import assert_same_run, assert_same_weights, ours, trained_alone
+from tests.parallel.context.support import causal, tokens
+from tests.parallel.training.support import regrouped
+
+MESHES = [{"dp": 2, "tp": 2}, {"pp": 2, "dp": 2}, {"dp": 4}, {"dp_replicate": 2, "cp": 2}, {"pp": 2, "tp": 2}]
+CLOSE = {"rtol": 1e-4, "atol": 1e-5, "check_device": False}
+
+
+def adapted(base, **options):
+    torch.manual_seed(1)
+    options = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
+    return peft.get_peft_model(base, peft.LoraConfig(**options))
+
+
+def assert_same_logits(model, reference):
+    ids = tokens(4, 8)["input_ids"]
+    with torch.no_grad():
+        assert_close(whole(model(input_ids=ids).logits), reference(input_ids=ids).logits, **CLOSE)
+
+
+def train(model, batch, backward):
+    optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 1.0)
+    for _ in range(2):
+        backward(model, batch)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+        optimizer.step(), optimizer.zero_grad()
+
+
+def cases(quick):
+    every = [(axes, dora, when) for axes in MESHES for dora in (False, True) for when in ("before", "after")]
+    return [case if (MESHES.index(case[0]), *case[1:]) in quick else long(*case) for case in every]
+
+
+@pytest.mark.parametrize(
+    ("axes", "dora", "when"), cases({(0, True, "before"), (0, False, "after"), (1, False, "before")}), ids=str
+)
+@on_mesh(dp=4)
+def test_an_adapter_trains_is_exported_switched_off_and_merged(mesh, axes, dora, when, tmp_path):
+    mesh, base, batch = regrouped(mesh, **axes), causal("llama", tie_word_embeddings=True), tokens(4, 8)
+    reference = adapted(copy.deepcopy(base), use_dora=dora)
+    if when == "before":
+        model = parallelize(copy.deepcopy(reference), mesh, kwargs=batch)
+    else:
+        model = adapted(parallelize(copy.deepcopy(base), mesh, kwargs=batch), use_dora=dora)
+    train(model, batch, forward_backward)
+    train(reference, batch, lambda each, batch: each(**batch).loss.backward())
+    assert_same_weights(model, reference)
+
+    export_adapter(model, tmp_path / "adapter")
+    assert_same_logits(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter"), reference)
+    with model.disable_adapter():
+        assert_same_logits(model, base)
+    assert_same_logits(model, reference)
+    merged = model.merge_and_unload()
+    assert_same_logits(merged, reference)
+    export_pretrained(merged, tmp_path / "merged")
+    assert_same_logits(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(mesh.device), reference
+    )
+
+
+@pytest.mark.parametrize("axes", [{"pp": 2, "dp": 2}, long({"pp": 2, "tp": 2}), long({"dp": 2, "tp": 2})], ids=str)
+@on_mesh(dp=4)
+def test_late_adapters_from_other_seeds_with_a_penalty_and_a_hook(mesh, axes):
+    """The penalty and the hooked block reach them on all stages, and the other block on its own."""
+    mesh, batch = regrouped(mesh, **axes), tokens(4, 8)
+    reference = adapted(causal("llama"), init_lora_weights=False, target_modules=["v_proj", "down_proj", "lm_head"])
+    sharded = parallelize(causal("llama"), mesh, kwargs=batch)
+    torch.manual_seed(1 + mesh.get_rank())
+    model = peft.get_peft_model(sharded, copy.deepcopy(reference.peft_config["default"]))
+    torch.manual_seed(0)
+
+    def loss_of(each, batch):
+        return each(**batch).loss + 0.01 * sum(x.square().sum() for x in each.parameters() if x.requires_grad)
+
+    for each in (model, reference):
+        each.get_base_model().model.layers[1].mlp.register_forward_hook(lambda *_: None)
+        loss_of(each, batch).backward()
+    forward_backward(model, batch, loss_fn=lambda each, part: (loss_of(each, part), 1), microbatches=2)
+    loss_of(reference, batch).backward()
+    got, want = ({name: x.grad for name, x in each.named_parameters()} for each in (model, reference))
+    assert_close(got, want, **CLOSE)
+
+
+@pytest.mark.parametrize("axes", [MESHES[0], *map(long, MESHES[1:])], ids=str)
+@on_mesh(dp=4)
+def test_a_saved_adapter_loads(mesh, axes, tmp_path):
+    mesh, base, batch = regrouped(mesh, **axes), causal("llama"), tokens(4, 8)
+    export_adapter(reference := adapted(copy.deepcopy(base), init_lora_weights=False), tmp_path)
+    model = parallelize(adapted(copy.deepcopy(base)), mesh, kwargs=batch)
+    model.load_adapter(tmp_path, "default")
+    assert_same_logits(model, reference)
+    sharded = parallelize(copy.deepcopy(base), mesh, kwargs=batch)
+    assert_same_logits(peft.PeftModel.from_pretrained(sharded, tmp_path), reference)
+
+
+@pytest.mark.parametrize("axes", [MESHES[0], *map(long, MESHES[1:])], ids=str)
+@on_mesh(dp=4)
+def test_a_base_on_meta(mesh, axes, tmp_path):
+    mesh, base, batch = regrouped(mesh, **axes), causal("llama"), tokens(4, 8)
+    export_pretrained(base, tmp_path)
+    options = {"use_dora": True, "modules_to_save": ["lm_head"]}
+    model = parallelize(adapted(copy.deepcopy(base).to("meta"), **options), mesh, kwargs=batch)
+    load_base(model, tmp_path)
+    assert_same_logits(model, base)
+    state, reference = whole(model.state_dict()), adapted(base, **options)
+    for name, x in reference.state_dict().items():
+        if "lora_A" in name:
+            assert_close(state[name].std(), x.std(), rtol=0.3, atol=0)
+        else:
+            assert_close(state[name], x, **CLOSE)
+    assert [x.requires_grad for x in model.parameters()] == [x.requires_grad for x in reference.parameters()]
+
+
+@on_mesh(dp=2)
+def test_the_trainer_saves_only_the_adapter(mesh, tmp_path):
+    model = adapted(causal("llama"), modules_to_save=["lm_head"])
+    reference = trained_alone(mesh, model, tmp_path)
+    (trainer := ours(mesh, model, tmp_path, {"save_strategy": "steps", "save_steps": 4})).train()
+    assert_same_run(trainer, reference)
+    (resumed := ours(mesh, model, tmp_path / "other")).train(tmp_path / "checkpoint-4")
+    assert_same_weights(resumed.model, reference.model)
+    assert_same_logits(peft.PeftModel.from_pretrained(causal("llama"), tmp_path / "checkpoint-6"), reference.model)
+    assert b"base_layer" not in b"".join(x.read_bytes() for x in (tmp_path / "checkpoint-6").rglob("*") if x.is_file())
+
+
+@on_mesh(dp=2)
+def test_saving_otherwise_says_what_to_call(mesh, tmp_path):
+    batch = tokens(2, 8)
+    before = parallelize(adapted(causal("llama")), mesh, kwargs=batch)
+    plain = parallelize(causal("llama"), mesh, kwargs=batch)
+    with pytest.raises(CheckpointError, match="export_adapter"):
+        export_pretrained(before, tmp_path)
+    with pytest.raises(RuntimeError, match="export_adapter"):
+        before.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="export_pretrained"):
+        plain.save_pretrained(tmp_path)
