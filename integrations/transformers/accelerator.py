@@ -28,10 +28,10 @@ class WholeBatches(Accelerator):
 
     num_processes, process_index = 1, 0
 
-    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        """The trainer shards its models itself, once it has a batch to show to `parallelize`."""
+    def prepare_model(self, model: nn.Module, device_placement: bool | None = None, **_: Any) -> nn.Module:
+        """The trainer shards its own models, once it has an example. Others, as for rewards, stay whole."""
         self._models.append(model)
-        return model
+        return model.to(self.device) if device_placement else model
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
         if isinstance(seeding := data_loader.worker_init_fn, partial) and "rank" in seeding.keywords:

@@ -19,6 +19,7 @@ from shardmesh.checkpoint.state.adapters import is_adapted
 from shardmesh.checkpoint.state.materializing import materialize
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.parallel import PlanError, parallelize
+from shardmesh.parallel.rows.axes import Axes
 
 Name = str | os.PathLike[str]
 
@@ -41,6 +42,10 @@ def is_blank(model: nn.Module) -> bool:
 def plan_in(model: Any) -> Any:
     """None if it is not parallelized. peft's wrapper hands on the attributes of a base that is."""
     return getattr(model, "_parallel_plan", None)
+
+
+def shares_of(mesh: DeviceMesh) -> int:
+    return Axes.of(mesh).shares
 
 
 def source_of(model: nn.Module, pretrained: Name | bool | None) -> Name | None:

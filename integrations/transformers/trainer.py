@@ -23,7 +23,6 @@ from shardmesh.integrations.transformers.accelerator import WholeBatches, whole
 from shardmesh.integrations.transformers.resuming import Generators, Position
 from shardmesh.parallel import PlanError, forward_backward
 from shardmesh.parallel.analysis.host_generators import host_generators_kept
-from shardmesh.parallel.rows.axes import Axes
 
 
 class Trainer(transformers.Trainer):
@@ -41,6 +40,10 @@ class Trainer(transformers.Trainer):
         PlanError: For an argument that cannot be honoured.
     """
 
+    # For a subclass whose own constructor calls this one without them: the mesh, its options and `pretrained`.
+    _sharding: tuple[Any, Any, Any] | None = None
+    _has_whole_sizes = False  # Whether such a one has multiplied the batch sizes already.
+
     def __init__(
         self,
         model: nn.Module | models.Name | None = None,
@@ -52,12 +55,14 @@ class Trainer(transformers.Trainer):
         **others: Any,
     ) -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")
+        mesh, parallel_options, pretrained = self._sharding or (mesh, parallel_options, pretrained)
         if isinstance(model, str | os.PathLike):
             model, pretrained = models.on_meta(model), True if pretrained is None else pretrained
         self._take_mesh(mesh, parallel_options, pretrained, model, args)
         self._stashed: list[Any] = []  # The running step's batches.
         self._position: Position | None = None  # Of the checkpoint that is being resumed.
-        super().__init__(model, arguments.as_one_process(args, self._shares), *rest, **others)
+        view = arguments.as_one_process(args, 1 if self._has_whole_sizes else self._shares)
+        super().__init__(model, view, *rest, **others)
         arguments.require_honoured(args, bool(self.optimizer or self.optimizer_cls_and_kwargs))
         models.source_of(self.model, self._pretrained)
 
@@ -79,7 +84,7 @@ class Trainer(transformers.Trainer):
             raise PlanError(f"the mesh is on {mesh.device_type}, but use_cpu={args.use_cpu} picks {args.device.type}")
         if (options or {}).get("local_batches") or (plan and plan._program.local_batches):
             raise PlanError("this Trainer cannot honour local_batches: it gives the model whole batches")
-        self.mesh, self._shares, self._pretrained = mesh, Axes.of(mesh).shares, pretrained
+        self.mesh, self._shares, self._pretrained = mesh, models.shares_of(mesh), pretrained
         self._options = arguments.options_of(args) | dict(options or {})
 
     def create_accelerator_and_postprocess(self) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardmesh.dtensor import DTensor
 from shardmesh.parallel.lazy_tensors import functions_named
+from shardmesh.parallel.logits.moments import moments
 from shardmesh.parallel.logits.recipe import Recipe
 from shardmesh.parallel.logits.slices import Step
 
@@ -176,6 +177,17 @@ def _argmax(function: Any, recipe: Recipe, dim: int, keepdim: bool = False) -> A
         own = recipe.own()
         result = own.leave(own.best_classes())
     return result.unsqueeze(dim) if keepdim else result
+
+
+def _moments(function: Any, recipe: Recipe) -> Any:
+    if recipe.class_dim != -1 or recipe.is_normalized:
+        return None
+    with torch.no_grad():
+        own = recipe.own()
+        return [own.leave(x) for x in own.moments()]
+
+
+OPERATIONS[moments] = _moments
 
 
 @_follows("nll_loss")

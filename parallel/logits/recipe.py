@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Shard
 from shardmesh.parallel.analysis.rows import Rows
+from shardmesh.parallel.logits.moments import moments_in_slices
 from shardmesh.parallel.logits.slices import Statistics, Step, Vocabulary, best_classes
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.border import Border
@@ -125,6 +126,9 @@ class OwnRows:
 
     def best_classes(self) -> Tensor:
         return self._on_matrix(best_classes).view(self.hidden.shape[:-1])
+
+    def moments(self) -> list[Tensor]:
+        return [x.view(self.hidden.shape[:-1]) for x in self._on_matrix(moments_in_slices)]
 
     def _on_matrix(self, function: Callable[..., Any], *more: Any) -> Any:
         matrix = self.hidden.reshape(-1, self.hidden.shape[-1])
