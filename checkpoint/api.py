@@ -16,8 +16,16 @@ from shardmesh.checkpoint.state.generation_config import settings_to_save
 from shardmesh.checkpoint.state.shards import needs_settling, settled
 from shardmesh.checkpoint.state.stateful import StatefulCalls
 from shardmesh.checkpoint.state.tree import Leaves, Stateful, checked_root, flatten
+from shardmesh.checkpoint.storages import (
+    DefaultLoadPlanner,
+    FileSystemReader,
+    FileSystemWriter,
+    HuggingFaceStorageReader,
+    HuggingFaceStorageWriter,
+)
 
 State = Mapping[str, Any] | Stateful
+AnyWriter = FileSystemWriter | HuggingFaceStorageWriter
 Writer = Callable[[Items, Folder, CheckpointRanks], None]
 
 
@@ -25,7 +33,7 @@ def save(
     state_dict: State,
     *,
     checkpoint_id: Location | None = None,
-    storage_writer: None = None,
+    storage_writer: AnyWriter | None = None,
     planner: None = None,
     process_group: AnyGroup | None = None,
     no_dist: bool = False,
@@ -37,21 +45,26 @@ def save(
         state_dict: Nested dicts, lists and dataclasses of tensors, DTensors, generators, plain values and
             `Stateful` objects.
         checkpoint_id: A folder that all ranks can reach, or an fsspec URL such as `s3://bucket/run/step-100`.
+        storage_writer: Another way to name the folder, or with `HuggingFaceStorageWriter` another format.
         process_group: The ranks that save together; by default the whole job.
         no_dist: Save from this process alone.
 
     Raises:
         CheckpointError: On every rank. The folder then holds the checkpoint that it held before, or the new one.
     """
-    _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
-    write_now(state_dict, checkpoint_id, CheckpointRanks.of(process_group, no_dist), write_checkpoint)
+    _refuse(planner=planner, use_collectives=None if use_collectives else False)
+    if isinstance(storage_writer, HuggingFaceStorageWriter):
+        path = checkpoint_id or storage_writer.path
+        return storage_writer._write(state_dict, path, process_group=process_group, no_dist=no_dist)
+    ranks = CheckpointRanks.of(process_group, no_dist)
+    return write_now(state_dict, _target(checkpoint_id, storage_writer, ranks), ranks, write_checkpoint)
 
 
 def async_save(
     state_dict: State,
     *,
     checkpoint_id: Location | None = None,
-    storage_writer: None = None,
+    storage_writer: AnyWriter | None = None,
     planner: None = None,
     process_group: AnyGroup | None = None,
     async_checkpointer_type: Any = "thread",
@@ -65,17 +78,18 @@ def async_save(
     future's `result()` raises this save's error; if nobody asks, the next save or load does, or the process's exit.
     """
     threaded = getattr(async_checkpointer_type, "value", async_checkpointer_type) == "thread"
-    _refuse(storage_writer=storage_writer, planner=planner, use_collectives=None if use_collectives else False)
+    _refuse(planner=planner, use_collectives=None if use_collectives else False)
     _refuse(async_stager=async_stager, async_checkpointer_type=None if threaded else async_checkpointer_type)
-    return start_save(state_dict, checkpoint_id, CheckpointRanks.of(process_group, no_dist), write_checkpoint)
+    ranks = CheckpointRanks.of(process_group, no_dist)
+    return start_save(state_dict, _target(checkpoint_id, storage_writer, ranks), ranks, write_checkpoint)
 
 
 def load(
     state_dict: State,
     *,
     checkpoint_id: Location | None = None,
-    storage_reader: None = None,
-    planner: None = None,
+    storage_reader: FileSystemReader | HuggingFaceStorageReader | None = None,
+    planner: DefaultLoadPlanner | None = None,
     process_group: AnyGroup | None = None,
     no_dist: bool = False,
     strict: bool = True,
@@ -89,6 +103,8 @@ def load(
     Args:
         state_dict: As given to `save`, with the layouts wanted now. Whole top-level parts may be left out.
         checkpoint_id: The folder or fsspec URL.
+        storage_reader: Another way to name the folder, or with `HuggingFaceStorageReader` another format.
+        planner: Another way to give `strict`.
         process_group: The ranks that load together; by default the whole job.
         no_dist: Load in this process alone.
         strict: If false, keys that are only in the state or only in the checkpoint are passed over.
@@ -99,10 +115,29 @@ def load(
         CheckpointError: On every rank. If keys, shapes or whole files are at fault, nothing has changed; after a
             damaged block, tensors hold a mixture and must be loaded again.
     """
-    _refuse(storage_reader=storage_reader, planner=planner)
+    _refuse(planner=None if isinstance(planner, DefaultLoadPlanner) else planner)
+    _refuse(
+        storage_reader=None
+        if isinstance(storage_reader, FileSystemReader | HuggingFaceStorageReader)
+        else storage_reader
+    )
+    strict = strict and not (planner and planner.allow_partial_load)
+    location = checkpoint_id or (storage_reader.path if storage_reader else checkpoint_id)
+    if isinstance(storage_reader, HuggingFaceStorageReader) and location is not None:
+        return storage_reader._read(state_dict, location, strict, process_group=process_group, no_dist=no_dist)
     ranks = CheckpointRanks.of(process_group, no_dist)
-    ranks.stage(lambda: _begin(checkpoint_id))
-    read_checkpoint(state_dict, _folder(checkpoint_id), ranks, strict, from_rank)
+    ranks.stage(lambda: _begin(location))
+    return read_checkpoint(state_dict, _folder(location), ranks, strict, from_rank)
+
+
+def _target(location: Location | None, writer: object, ranks: CheckpointRanks) -> Location | None:
+    if not isinstance(writer, FileSystemWriter):
+        _refuse(storage_writer=writer)
+        return location
+    path = location or writer.path
+    ranks.stage(lambda: _begin(path))
+    ranks.on_first(lambda: writer._require_room(path))
+    return path
 
 
 def write_now(state: State, location: Location | None, ranks: CheckpointRanks, write: Writer) -> None:

@@ -39,13 +39,14 @@ def init(
     Args:
         backend: What moves CPU tensors: "gloo" or "mpi". By default MPI if the ranks form an MPI world, else gloo.
             CUDA tensors always go through NCCL, so "nccl" means the default. "dry" makes this process one rank of
-            a job of any size, with the wire removed.
+            a job of any size, with the wire removed; "fake" is PyTorch's name for it.
         rank: This process's rank. By default the launcher's word; with no launcher, 0.
         world_size: The number of ranks. By default the launcher's word; with no launcher, 1.
         timeout: How long a rank may wait for another, in seconds. By default `SHARDMESH_TIMEOUT`, or else 600.
         network: For "dry": each collective and send then takes the time that it would on these links.
     """
     global _world
+    backend = "dry" if backend == "fake" else backend
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
     if network is not None and not (backend == "dry" and isinstance(network, Network)):

@@ -17,6 +17,7 @@ from shardmesh.dtensor.placements import LayoutError, Owner, Partial, Placement,
 from shardmesh.dtensor.propagation.notation import Meta, factors
 from shardmesh.dtensor.propagation.registry import rule
 from shardmesh.dtensor.random.generators import manual_seed
+from shardmesh.dtensor.strategies import implicit_replication, register_sharding
 from shardmesh.dtensor.tensor import DTensor
 
 __all__ = [
@@ -36,12 +37,14 @@ __all__ = [
     "empty",
     "factors",
     "full",
+    "implicit_replication",
     "init_device_mesh",
     "local_map",
     "manual_seed",
     "ones",
     "rand",
     "randn",
+    "register_sharding",
     "rule",
     "strict",
     "zeros",

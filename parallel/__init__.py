@@ -15,6 +15,7 @@ from shardmesh.parallel.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
+from shardmesh.parallel.fsdp.mesh_dims import DataParallelMeshDims
 from shardmesh.parallel.graphs import capture
 from shardmesh.parallel.loading.loader import DataLoader
 from shardmesh.parallel.optim.muon import Muon
@@ -37,6 +38,7 @@ __all__ = [
     "CPUOffloadPolicy",
     "ColwiseParallel",
     "DataLoader",
+    "DataParallelMeshDims",
     "ExpertParallel",
     "FSDPModule",
     "Meter",

@@ -193,3 +193,27 @@ def from_flat(flat: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
         found[kind].setdefault(rest if rest in known else name, {}).update(value if rest in known else {field: value})
     groups = [{**settings, "params": [name]} for name, settings in found["param_groups"].items()]
     return {"state": found["state"], "param_groups": groups}
+
+
+def init_optimizer_state(optim: Optimizer) -> None:
+    """Make the state that an optimizer would make in its first step, for code that fills it by hand.
+
+    It takes a step with no gradient, rate or decay, and sets the counts of steps back. One with a state is left alone.
+    """
+    if optim.state:
+        return
+    gradients = {x: x.grad for group in optim.param_groups for x in group["params"] if x.requires_grad}
+    settings = [{key: group[key] for key in ("lr", "weight_decay") if key in group} for group in optim.param_groups]
+    try:
+        for x in gradients:
+            x.grad = torch.zeros_like(x)
+        for group, before in zip(optim.param_groups, settings, strict=True):
+            group.update({key: value * 0 for key, value in before.items()})
+        optim.step()
+    finally:
+        for x, gradient in gradients.items():
+            x.grad = gradient
+        for group, before in zip(optim.param_groups, settings, strict=True):
+            group.update(before)
+    for state in (state for state in optim.state.values() if "step" in state):
+        state["step"] *= 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from shardmesh.dtensor.propagation.schema import leaves
 from shardmesh.dtensor.propagation.solver import Cut, Problem, Solution
 from shardmesh.dtensor.rules.pointwise import pointwise
 from shardmesh.dtensor.tensor import DTensor, moved, wrap, wrap_view
-from shardmesh.dtensor.torch_private import decompose, with_lazy_signs
+from shardmesh.dtensor.torch_private import decompose, hook_first, with_lazy_signs
 
 
 def make_plan(call: Call) -> Plan:
@@ -218,12 +218,26 @@ def _are_nested(a: DeviceMesh, b: DeviceMesh) -> bool:
 
 def _moved_over(op: Any, mesh: DeviceMesh, x: DTensor) -> DTensor:
     """The same values on a mesh with more axes, or with fewer."""
+    if x.requires_grad:
+        hook_first(x, _GradientHome(op, x._layout.mesh))
     own = dict(zip(x._layout.mesh._axes, x.placements, strict=True))
     local = moved(x, x._layout.with_placements([p if axis in mesh._axes else Replicate() for axis, p in own.items()]))
     if gained := [axis for axis in mesh._axes if axis not in own]:
         check_replicated(op, [local._current()], mesh._derive(gained, None))
     placements = tuple(own.get(axis, Replicate()) for axis in mesh._axes)
     return wrap(local._current(), Layout.of(mesh, placements, x.shape, x.dtype, x.stride()))
+
+
+class _GradientHome(NamedTuple):
+    """A hook that brings a gradient back to the mesh of its tensor."""
+
+    op: Any
+    mesh: DeviceMesh
+    is_internal = __torch_unserializable__ = True
+
+    def __call__(self, grad: Any) -> Any:
+        is_away = isinstance(grad, DTensor) and _are_nested(grad._layout.mesh, self.mesh)
+        return _moved_over(self.op, self.mesh, grad.detach()) if is_away else grad
 
 
 def _across_meshes(call: Call) -> Plan:

@@ -13,14 +13,8 @@ from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import mapped
-from shardmesh.parallel.rows.forward import computed
-
-
-def whole(value: Any) -> Any:
-    """With plain tensors, the same on all ranks, in place of sharded and lazy ones."""
-    return mapped(DTensor.full_tensor, computed(value), DTensor)
+from shardmesh.integrations.sharding import whole
 
 
 class WholeBatches(Accelerator):

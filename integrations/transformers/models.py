@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state.adapters import is_adapted
 from shardmesh.checkpoint.state.materializing import materialize
 from shardmesh.dtensor import DeviceMesh
+from shardmesh.integrations.sharding import is_blank
 from shardmesh.parallel import PlanError, parallelize
 from shardmesh.parallel.rows.axes import Axes
 
@@ -33,15 +33,6 @@ def on_meta(name: Name, **options: Any) -> nn.Module:
         raise PlanError(f"transformers has no class for {name}; build the model on meta, and give pretrained={name!r}")
     with torch.device("meta"):
         return kind._from_config(config, dtype=config.dtype if dtype == "auto" else dtype)
-
-
-def is_blank(model: nn.Module) -> bool:
-    return any(x.is_meta for x in model.parameters())
-
-
-def plan_in(model: Any) -> Any:
-    """None if it is not parallelized. peft's wrapper hands on the attributes of a base that is."""
-    return getattr(model, "_parallel_plan", None)
 
 
 def shares_of(mesh: DeviceMesh) -> int:
@@ -68,22 +59,6 @@ def shard(model: nn.Module, mesh: DeviceMesh, batch: Mapping[str, Any], options:
     names = inspect.signature(type(inner).forward).parameters
     example = {} if "args" in options else {"kwargs": {name: x for name, x in batch.items() if name in names}}
     parallelize(model, mesh, **example | options)
-
-
-@contextmanager
-def optimizer_following(optimizer: torch.optim.Optimizer | None, model: nn.Module) -> Iterator[None]:
-    """One that the user made of the whole model gets the parameters that replace those."""
-    if optimizer is not None and optimizer.state:
-        raise PlanError("the optimizer has state of the whole model; give optimizer_cls_and_kwargs in its place")
-    names = {x: name for name, x in model.named_parameters()}
-    groups = [(group, group["params"]) for group in (optimizer.param_groups if optimizer else ())]
-    for group, _ in groups:
-        group["params"] = []
-    try:
-        yield
-    finally:
-        for group, before in groups:
-            group["params"] = [model.get_parameter(names[x]) if x in names else x for x in before]
 
 
 def fill(model: nn.Module, source: Name | None, device: torch.device) -> None:

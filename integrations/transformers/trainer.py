@@ -18,8 +18,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from shardmesh import checkpoint, collectives
 from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
+from shardmesh.integrations.sharding import is_blank, optimizers_following, plan_in, whole
 from shardmesh.integrations.transformers import arguments, models, resuming
-from shardmesh.integrations.transformers.accelerator import WholeBatches, whole
+from shardmesh.integrations.transformers.accelerator import WholeBatches
 from shardmesh.integrations.transformers.resuming import Generators, Position
 from shardmesh.parallel import PlanError, forward_backward
 from shardmesh.parallel.analysis.host_generators import host_generators_kept
@@ -68,7 +69,7 @@ class Trainer(transformers.Trainer):
 
     def _take_mesh(self, mesh: Any, options: Any, pretrained: Any, model: Any, args: Any) -> None:
         arguments.require_honoured(args, has_own_optimizer=True)
-        if plan := models.plan_in(model):
+        if plan := plan_in(model):
             if options or mesh is not None:
                 raise PlanError("the model is parallelized already, so leave out mesh and parallel_options")
             mesh = plan._program.axes.everyone
@@ -97,13 +98,13 @@ class Trainer(transformers.Trainer):
 
     def _shard(self, loader: Any) -> None:
         """At the first use, after subclasses have had their way with the model."""
-        is_blank = models.is_blank(self.model)
-        if models.plan_in(self.model) and not is_blank:
+        was_blank = is_blank(self.model)
+        if plan_in(self.model) and not was_blank:
             return
-        with models.optimizer_following(self.optimizer, self.model):
-            if not models.plan_in(self.model):
+        with optimizers_following(filter(None, [self.optimizer]), self.model):
+            if not plan_in(self.model):
                 models.shard(self.model, self.mesh, self._example(loader), self._options)
-            if is_blank:
+            if was_blank:
                 models.fill(self.model, models.source_of(self.model, self._pretrained), self.mesh.device)
 
     def _example(self, loader: Any) -> Mapping[str, Any]:
@@ -186,7 +187,7 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = os.fspath(output_dir or self.args.output_dir)
-        if models.is_blank(self.model):
+        if is_blank(self.model):
             raise PlanError("the model has no weights before train, evaluate or predict")
         models.export(self.model, folder)
         CheckpointRanks.of(None, False).on_first(partial(self._save_beside_model, folder))

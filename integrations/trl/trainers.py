@@ -17,8 +17,8 @@ from accelerate import DistributedType, PartialState
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh
+from shardmesh.integrations.sharding import is_blank, plan_in, whole
 from shardmesh.integrations.transformers import Trainer, models
-from shardmesh.integrations.transformers.accelerator import whole
 from shardmesh.integrations.trl.rollouts import rolled_out
 from shardmesh.integrations.trl.scores import give_scores
 from shardmesh.parallel import PlanError
@@ -41,7 +41,7 @@ class _OnMesh:
         **kwargs: Any,
     ) -> None:
         given = inspect.signature(self._host).bind(*args, **kwargs).arguments
-        if models.plan_in(given["model"]):
+        if plan_in(given["model"]):
             raise PlanError(f"{type(self).__name__} shards the model itself, after TRL has changed it")
         for name, why in self._refused.items():
             if getattr(given.get("args"), name, None):
@@ -62,8 +62,8 @@ class _OnMesh:
 
     def _shard(self: Any, loader: Any) -> None:
         super()._shard(loader)  # type: ignore[misc]
-        for reference in (model for model in self._models()[1:] if not models.plan_in(model)):
-            source = models.source_of(reference, models.is_blank(reference))
+        for reference in (model for model in self._models()[1:] if not plan_in(model)):
+            source = models.source_of(reference, is_blank(reference))
             models.shard(reference.requires_grad_(False).eval(), self.mesh, self._example(loader), self._options)
             if source is not None:
                 models.fill(reference, source, self.mesh.device)

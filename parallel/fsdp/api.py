@@ -16,6 +16,7 @@ from shardmesh.dtensor.parameters.inheritance import keep_through_conversions
 from shardmesh.dtensor.placements import LayoutError
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.fsdp import state_dict
+from shardmesh.parallel.fsdp.mesh_dims import DataParallelMeshDims, data_mesh, leave_data_axes
 from shardmesh.parallel.fsdp.module import FSDPModule, sharded_class
 from shardmesh.parallel.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, Settings
 from shardmesh.parallel.fsdp.schedule import schedule
@@ -34,7 +35,7 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
     offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
     ignored_params: set[nn.Parameter] | None = None,
-    dp_mesh_dims: None = None,
+    dp_mesh_dims: DataParallelMeshDims | None = None,
 ) -> Any:
     """Split a module's parameters over data-parallel ranks, in place, and return the module.
 
@@ -52,15 +53,20 @@ def fully_shard(
         mp_policy: The dtypes to compute and reduce in.
         offload_policy: Whether the shards live in host memory.
         ignored_params: Parameters to leave as they are: not moved, not split, and with gradients not reduced.
-        dp_mesh_dims: Not supported; pass a slice of the mesh, such as `mesh["dp"]`.
+        dp_mesh_dims: The axes to take, if `mesh` has others too and the parameters are DTensors on all of it. While
+            the module runs they are DTensors on those others only, or plain.
     """
-    if dp_mesh_dims is not None:
-        raise NotImplementedError('dp_mesh_dims is not supported: pass the data-parallel axes, as in mesh=mesh["dp"]')
-    modules, mesh = _checked_modules(module), _checked_mesh(mesh)
+    if dp_mesh_dims is not None and not (isinstance(dp_mesh_dims, DataParallelMeshDims) and mesh is not None):
+        raise TypeError(f"dp_mesh_dims is a DataParallelMeshDims, and needs mesh=; got {dp_mesh_dims!r}")
+    whole: Any = mesh
+    modules, mesh = _checked_modules(module), _checked_mesh(data_mesh(whole, dp_mesh_dims) if dp_mesh_dims else mesh)
     for name, policy, kind in (("mp", mp_policy, MixedPrecisionPolicy), ("offload", offload_policy, OffloadPolicy)):
         if not isinstance(policy, kind):
             raise TypeError(f"{name}_policy is a {kind.__name__} of shardmesh.parallel; got {policy!r}")
     settings = Settings(mp_policy, offload_policy, _checked_reshard(reshard_after_forward, mesh))
+    if dp_mesh_dims is not None:
+        members = (member for _, member in members_of(modules))
+        leave_data_axes(members, whole, dp_mesh_dims, set(map(id, ignored_params or ())))
     make_unit(modules, mesh, settings, shard_placement_fn, ignored_params or ())
     return module
 

@@ -440,15 +440,18 @@ class Schedule:
         return [unit for unit in self.waiting_for_step.values() if any(id(e.sharded) in stepped for e in unit.entries)]
 
     @dynamo.disable
-    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if copies := owners_of(parameter for group in optimizer.param_groups for parameter in group["params"]):
             raise RuntimeError(
                 f"this optimizer holds the gathered copies of {copies[0].name}'s parameters, which get no gradients: "
                 "call reshard() before making it"
             )
+        # A closure's backward pass reduces it all at once. If it does not, reading a gradient does.
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         for unit in self._stepped_by(optimizer) if self.waiting_for_step and not self.backwards else ():
             unit.hide()
-            unit.settle()
+            if not has_closure:
+                unit.settle()
 
     @dynamo.disable
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

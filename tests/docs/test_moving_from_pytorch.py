@@ -45,6 +45,8 @@ OF_THE_FIRST_FSDP = (
     r"BackwardPrefetch|CPUOffload|MixedPrecision|ShardingStrategy|OptimStateKeyType|\w*StateDict(?!Opt)\w+"
 )
 OF_THE_FORMAT = r"\w*(Planner|Plan|Reader|Writer|Item|Metadata)"
+# Of these, only what a user's program passes to `save` and `load`, or catches, is the same.
+IN_PART = re.compile(rf"{OF_THE_FORMAT}|CheckpointException")
 TYPES = r"\w+(_T|Type)|StatefulT"
 
 
@@ -61,7 +63,7 @@ def counterparts():
     """Each name that both stacks have, with PyTorch's value and ours."""
     for name, module in MODULES.items():
         for shared in sorted(public_names(module)):
-            if shared in (ours := ours_for(name, shared)).__all__:
+            if shared in (ours := ours_for(name, shared)).__all__ and not IN_PART.fullmatch(shared):
                 yield shared, getattr(module, shared), getattr(ours, shared)
 
 

@@ -162,6 +162,7 @@ def test_a_tensor_on_a_slice_of_the_mesh_joins_an_op(mesh):
     torch.testing.assert_close((small @ large).full_tensor(), x @ y)
     (small @ large).square().sum().backward(), (x @ y).square().sum().backward()
     torch.testing.assert_close([small.grad.full_tensor(), large.grad.full_tensor()], [x.grad, y.grad])
+    assert small.grad.device_mesh == mesh["a"]
     written = place(torch.zeros(3, 7), mesh["b"], Shard(1)).copy_(large.detach())
     assert written.device_mesh == mesh["b"] and torch.equal(written.full_tensor(), y)
 

@@ -10,8 +10,8 @@ import transformers
 from accelerate.state import AcceleratorState
 from torch.testing import assert_close
 
+from shardmesh.integrations.sharding import whole
 from shardmesh.integrations.transformers import Trainer
-from shardmesh.integrations.transformers.accelerator import whole
 from tests.parallel.context.support import WORDS
 
 SETTINGS = {

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from shardmesh.checkpoint import CheckpointError, export_pretrained
 from shardmesh.integrations.peft import export_adapter, load_base
-from shardmesh.integrations.transformers.accelerator import whole
+from shardmesh.integrations.sharding import whole
 from shardmesh.parallel import forward_backward, parallelize
 from tests.harness import long, on_mesh
 from tests.integrations.support import assert_same_run, assert_same_weights, ours, trained_alone

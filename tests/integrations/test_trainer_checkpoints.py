@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from shardmesh import collectives
 from shardmesh.checkpoint import CheckpointError
-from shardmesh.integrations.transformers.accelerator import whole
+from shardmesh.integrations.sharding import whole
 from tests.harness import long, on_mesh
 from tests.integrations.support import assert_same_weights, collate, logs, ours, samples, trained_alone
 from tests.parallel.context.support import causal

@@ -248,7 +248,7 @@ def test_bad_arguments_raise_and_change_nothing(mesh):
         (ValueError, r"'0.bias', which has 1 dims", {"shard_placement_fn": lambda p: Shard(1)}),
         (ValueError, r"Shard\(dim\) or None", {"shard_placement_fn": lambda p: Replicate()}),
         (TypeError, "mp_policy", {"mp_policy": torch.bfloat16}),
-        (NotImplementedError, "dp_mesh_dims", {"dp_mesh_dims": "dp"}),
+        (TypeError, "dp_mesh_dims", {"dp_mesh_dims": "dp"}),
         (TypeError, "expected a mesh", {"mesh": 4}),
         (ValueError, "one axis, or two", {"mesh": mesh._unflatten(0, (2, 2, 1), ("a", "b", "c"))}),
     ):

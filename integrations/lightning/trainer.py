@@ -1,0 +1,95 @@
+"""The strategy for Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import nn
+
+from shardmesh import checkpoint
+from shardmesh.checkpoint import CheckpointError
+from shardmesh.integrations.lightning.on_mesh import OnMesh, without_reductions
+from shardmesh.parallel import PlanError
+
+
+class TrainerStrategy(OnMesh, ParallelStrategy):  # type: ignore[misc]
+    """`Trainer(strategy=TrainerStrategy(mesh))`: the model is parallelized, and checkpoints are sharded folders.
+
+    That model is the `LightningModule`, or if it has no `forward`, its only child with parameters.
+
+    Args:
+        mesh: As for `parallelize`. By default `dp` over all ranks.
+        local_batches: Whether each data-parallel rank has its own batch, as is usual in Lightning.
+        options: Other arguments of `parallelize`. With `tp` or `pp`, give an example as `args` or `kwargs`, or as the
+            module's `example_input_array`.
+    """
+
+    restore_checkpoint_after_setup, lightning_restore_optimizer = True, False
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._options["local_batches"]
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._layer_sync is not None:
+            raise PlanError("this strategy cannot honour sync_batchnorm; local_batches=False gives the same numbers")
+
+    def model_to_device(self) -> None:
+        """Only its shards go there."""
+
+    def _setup_model(self, model: Any) -> nn.Module:
+        given, children = model.example_input_array, [x for x in model.children() if list(x.parameters())]
+        example = {"kwargs": given} if isinstance(given, Mapping) else {"args": given}
+        example = {"args": (given,)} if isinstance(given, torch.Tensor) else example
+        is_shell = type(model).forward is LightningModule.forward and not list(model.parameters(recurse=False))
+        sharded = children[0] if is_shell and len(children) == 1 else model
+        self._shard(sharded, self.precision_plugin.precision, **{} if given is None else example)
+        model.to(self.root_device)  # Its metrics and other buffers.
+        return model
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return without_reductions(self.lightning_module)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._reduced(tensor, group, reduce_op)
+
+    def teardown(self) -> None:
+        """The shards stay on their device."""
+        for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+            part.teardown()  # type: ignore[union-attr]
+
+    def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:  # type: ignore[override]
+        """Lightning's own state may hold any object, so it goes as the first rank's bytes of `torch.save`."""
+        if storage_options is not None:
+            raise CheckpointError("a sharded checkpoint takes no storage_options; give an fsspec URL")
+        rest, written = dict(state), io.BytesIO()
+        parts = {"model": rest.pop("state_dict")}
+        if rest.pop("optimizer_states", None) is not None:
+            parts["optimizers"] = self.optimizers
+        torch.save(rest, written)
+        mine = written.getvalue() if self.is_global_zero else b""
+        checkpoint.save(parts | {"lightning": {"state": mine}}, checkpoint_id=filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        module: Any = self.lightning_module
+        state = {"model": module, "lightning": {"state": b""}}
+        if module.trainer.state.fn == "fit":
+            state["optimizers"] = self.optimizers
+        checkpoint.load(state, checkpoint_id=checkpoint_path, strict=module.strict_loading, from_rank=0)
+        return torch.load(io.BytesIO(state["lightning"]["state"]), "cpu", weights_only=weights_only)  # type: ignore[arg-type]
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """`load_checkpoint` has done that."""
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        storage, path = fsspec.url_to_fs(str(filepath))
+        if self.is_global_zero and storage.exists(path):
+            storage.rm(path, recursive=True)
