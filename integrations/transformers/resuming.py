@@ -48,8 +48,8 @@ def weights_of(model: nn.Module) -> Any:
     """Under an adapter the frozen ones are left out."""
     if not is_adapted(model):
         return model
-    frozen = {name for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
-    return {name: x for name, x in model.state_dict().items() if name not in frozen}
+    kept = {name for name, x in model.named_parameters() if x.requires_grad} | dict(model.named_buffers()).keys()
+    return {name: x for name, x in model.state_dict().items() if name in kept}
 
 
 class Generators:

@@ -37,6 +37,7 @@ from shardmesh.parallel.training.matmuls import choose_matmuls, waiting_layers
 from shardmesh.parallel.training.memory import free_bytes, usable_bytes
 from shardmesh.parallel.training.plan import ModelPlan
 from shardmesh.parallel.training.planning import Findings, StageRequest, study
+from shardmesh.parallel.training.quantised import as_plain_linears, checked_quantised, keep_whole
 
 M = TypeVar("M", bound=nn.Module)
 LARGE_HEAD = 1 << 24
@@ -116,13 +117,15 @@ def parallelize(
     )
     checks.require_valid(options, memory_limit, slice_positions)
     checks.require_splittable(model, axes, attention)
+    quantised = checked_quantised(model, axes, ranks is not None)
     chosen = None if blocks is None else checks.checked_blocks(model, blocks)
     _take_first_weights(model, axes)
     room = usable_bytes(axes.data.device, memory_limit) * _FOR_WEIGHTS * axes.everyone.size() / count
     room = (
         math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.weights.size(-1) / axes.weights.size()
     )
-    found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room), experts)
+    with as_plain_linears(quantised):
+        found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room), experts)
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}
     if recompute == "auto":
@@ -136,7 +139,7 @@ def parallelize(
         parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
     if ranks is not None:
         split_experts(model, axes, ranks, found.experts, options, slice_positions)
-    _shard_weights(model, axes, ranks, found, owners, *policies)
+    _shard_weights(model, axes, ranks, found, {"owners": owners, "ignored": keep_whole(quantised, axes)}, *policies)
     if found.stages is not None:
         program.pipeline = Pipeline(program, found.stages, kind, options, policies[0].param_dtype)
         run_backward_inside(around_backward)
@@ -168,14 +171,13 @@ def _shard_weights(
     axes: Axes,
     ranks: ExpertRanks | None,
     found: Findings,
-    owners: dict[Place, Owners],
+    options: dict[str, Any],
     precision: MixedPrecisionPolicy,
     offload: OffloadPolicy,
 ) -> None:
     """A large output layer is a unit too, so that it is gathered and reduced under the last block's work."""
     sizes = {name: sum(x.numel() for x in model.get_submodule(name).parameters()) for name in found.lone_heads}
     heads = [name for name, size in sizes.items() if size >= LARGE_HEAD and found.blocks and axes.weights.size() > 1]
-    options: dict[str, Any] = {"owners": owners}
     if ranks is not None:
         options |= {"others": {ranks.experts: ranks.weights}, "placement_fn": ranks.placement}
     for name in [*found.blocks, *heads]:

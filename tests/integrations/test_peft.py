@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from shardmesh.checkpoint import CheckpointError, export_pretrained
 from shardmesh.integrations.peft import export_adapter, load_base
 from shardmesh.integrations.sharding import whole
-from shardmesh.parallel import forward_backward, parallelize
+from shardmesh.parallel import PlanError, forward_backward, parallelize, plan_of
 from tests.harness import long, on_mesh
 from tests.integrations.support import assert_same_run, assert_same_weights, ours, trained_alone
 from tests.parallel.context.support import causal, tokens
@@ -150,3 +150,30 @@ def test_saving_otherwise_says_what_to_call(mesh, tmp_path):
         before.save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="export_pretrained"):
         plain.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("axes", "bits"), [({"dp": 2}, 4), long({"cp": 2}, 4), long({"dp": 2}, 8)], ids=str)
+@on_mesh(dp=2)
+def test_a_quantised_base_stays_whole(mesh, axes, bits, tmp_path):
+    def quantised():
+        config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
+        options = {"quantization_config": config, "device_map": mesh.device}
+        return adapted(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options)).train()
+
+    export_pretrained(causal("llama", hidden_size=64), tmp_path / "base")
+    batch, reference = tokens(4, 8), quantised()
+    for axis in ("tp", "pp"):
+        with pytest.raises(PlanError, match=f"q_proj.base_layer is quantised.* the axis {axis}"):
+            parallelize(quantised(), regrouped(mesh, **{axis: 2}), kwargs=batch)
+    model = parallelize(quantised(), regrouped(mesh, **axes), kwargs=batch)
+    train(model, batch, forward_backward)
+    train(reference, batch, lambda each, batch: each(**batch).loss.backward())
+    got, want = (
+        {name: x.detach() for name, x in each.named_parameters() if x.requires_grad} for each in (model, reference)
+    )
+    assert_close(whole(got), want, rtol=1e-3, atol=1e-5)
+    assert not plan_of(model).slow
+    export_adapter(model, tmp_path / "adapter")
+    assert_close(
+        peft.load_peft_weights(tmp_path / "adapter"), peft.get_peft_model_state_dict(reference), rtol=1e-3, atol=1e-5
+    )
