@@ -70,7 +70,8 @@ reference: setup
 	$(BIN)/python docs/reference.py
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read the packages through links.
-build/namespace:
+build/namespace: Makefile
+	rm -rf $@
 	mkdir -p $@/shardmesh
 	for package in $(PACKAGES); do ln -s ../../../$$package $@/shardmesh/$$package; done
 

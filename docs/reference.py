@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGES = ("dtensor", "dtensor.debug", "parallel", "checkpoint", "collectives", "collectives.functional")
+PACKAGES += ("checkpoint.format_utils", *(f"integrations.{x}" for x in ("transformers", "peft", "trl", "lightning")))
 PAGE = Path(__file__).with_suffix(".md")
 HEAD = (
     "# Reference\n\nEvery public name. Later releases keep these, and may change anything that is not here.\n"
@@ -18,6 +19,7 @@ HEAD = (
 # Members that the packages share among themselves.
 INTERNAL = {
     "Shard": {"blocks", "is_contiguous", "local_size", "ranges", "simplest", "span", "unit"},
+    "TrainerStrategy": {"is_distributed"},
     "Work": {"all_of"},
 }
 
