@@ -127,7 +127,7 @@ def load(
         return storage_reader._read(state_dict, location, strict, process_group=process_group, no_dist=no_dist)
     ranks = CheckpointRanks.of(process_group, no_dist)
     ranks.stage(lambda: _begin(location))
-    return read_checkpoint(state_dict, _folder(location), ranks, strict, from_rank)
+    read_checkpoint(state_dict, _folder(location), ranks, strict, from_rank)
 
 
 def _target(location: Location | None, writer: object, ranks: CheckpointRanks) -> Location | None:

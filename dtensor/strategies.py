@@ -36,7 +36,7 @@ def register_sharding(op: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         for each in op if isinstance(op, list) else [op]:
-            overload = getattr(each, "_opoverload", each)
+            overload: Any = getattr(each, "_opoverload", each)
             if overload._schema.is_mutable:
                 raise LayoutError(f"register_sharding cannot take {overload}, which writes to an input; use rule()")
             rule(overload)(_rule_of(overload, function))

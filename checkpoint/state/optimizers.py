@@ -203,7 +203,7 @@ def init_optimizer_state(optim: Optimizer) -> None:
     if optim.state:
         return
     gradients = {x: x.grad for group in optim.param_groups for x in group["params"] if x.requires_grad}
-    settings = [{key: group[key] for key in ("lr", "weight_decay") if key in group} for group in optim.param_groups]
+    settings = [{key: group[key] for key in group.keys() & {"lr", "weight_decay"}} for group in optim.param_groups]
     try:
         for x in gradients:
             x.grad = torch.zeros_like(x)

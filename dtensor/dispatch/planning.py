@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -228,7 +229,8 @@ def _moved_over(op: Any, mesh: DeviceMesh, x: DTensor) -> DTensor:
     return wrap(local._current(), Layout.of(mesh, placements, x.shape, x.dtype, x.stride()))
 
 
-class _GradientHome(NamedTuple):
+@dataclass(frozen=True)
+class _GradientHome:
     """A hook that brings a gradient back to the mesh of its tensor."""
 
     op: Any

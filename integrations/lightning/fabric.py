@@ -24,7 +24,7 @@ class _Accumulation(_BackwardSyncControl):
         return without_reductions(module, enabled)
 
 
-class FabricStrategy(OnMesh, ParallelStrategy):  # type: ignore[misc]
+class FabricStrategy(OnMesh, ParallelStrategy):
     """`Fabric(strategy=FabricStrategy(mesh))`: `setup` parallelizes, and `save` and `load` are sharded.
 
     Args:
@@ -84,7 +84,8 @@ class FabricStrategy(OnMesh, ParallelStrategy):  # type: ignore[misc]
             return {}
         if not isinstance(state, dict) or not state:
             raise CheckpointError("a sharded checkpoint is loaded in place: give fabric.load(path, {'model': model})")
-        checkpoint.load(found := {_VALUES: {}}, checkpoint_id=path, from_rank=0)
+        found: dict[str, Any] = {_VALUES: {}}
+        checkpoint.load(found, checkpoint_id=path, from_rank=0)
         parts, values = {key: x for key, x in state.items() if isinstance(x, Stateful)}, found[_VALUES]
         if strict and (missing := [key for key in state if key not in parts and key not in values]):
             raise CheckpointError(f"{path} has no {missing}; pass strict=False if that is meant")

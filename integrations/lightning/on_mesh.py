@@ -115,7 +115,8 @@ class OnMesh:
         """One on `meta` then gets its first values from its own initializers."""
         if not plan_in(module):
             policy = MixedPrecisionPolicy(_MIXED[precision], torch.float32) if precision in _MIXED else None
-            parallelize(module, self.mesh, **{"mp_policy": policy} | example | self._options)
+            options: dict[str, Any] = {"mp_policy": policy, **example, **self._options}
+            parallelize(module, self.mesh, **options)
         if plan_in(module)._program.local_batches != self._options["local_batches"]:
             raise PlanError("the model was parallelized with another local_batches than the strategy has")
         if is_blank(module):

@@ -19,7 +19,7 @@ from shardmesh.integrations.lightning.on_mesh import OnMesh, without_reductions
 from shardmesh.parallel import PlanError
 
 
-class TrainerStrategy(OnMesh, ParallelStrategy):  # type: ignore[misc]
+class TrainerStrategy(OnMesh, ParallelStrategy):
     """`Trainer(strategy=TrainerStrategy(mesh))`: the model is parallelized, and checkpoints are sharded folders.
 
     That model is the `LightningModule`, or if it has no `forward`, its only child with parameters.
@@ -64,9 +64,9 @@ class TrainerStrategy(OnMesh, ParallelStrategy):  # type: ignore[misc]
     def teardown(self) -> None:
         """The shards stay on their device."""
         for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
-            part.teardown()  # type: ignore[union-attr]
+            part.teardown()
 
-    def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:  # type: ignore[override]
+    def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Lightning's own state may hold any object, so it goes as the first rank's bytes of `torch.save`."""
         if storage_options is not None:
             raise CheckpointError("a sharded checkpoint takes no storage_options; give an fsspec URL")
@@ -84,7 +84,7 @@ class TrainerStrategy(OnMesh, ParallelStrategy):  # type: ignore[misc]
         if module.trainer.state.fn == "fit":
             state["optimizers"] = self.optimizers
         checkpoint.load(state, checkpoint_id=checkpoint_path, strict=module.strict_loading, from_rank=0)
-        return torch.load(io.BytesIO(state["lightning"]["state"]), "cpu", weights_only=weights_only)  # type: ignore[arg-type]
+        return torch.load(io.BytesIO(state["lightning"]["state"]), "cpu", weights_only=weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """`load_checkpoint` has done that."""

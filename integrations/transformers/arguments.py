@@ -63,7 +63,8 @@ def options_of(args: TrainingArguments) -> dict[str, Any]:
 
 def as_one_process(args: TrainingArguments, shares: int) -> TrainingArguments:
     """The same object, as a loop must see it that runs on whole batches. Who logs and who saves stays as it is."""
-    view = object.__new__(_view_class(type(original(args)), shares))
+    plain: type = type(original(args))
+    view = object.__new__(_view_class(plain, shares))
     view.__dict__ = args.__dict__
     return view
 

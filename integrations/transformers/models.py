@@ -57,8 +57,9 @@ def shard(model: nn.Module, mesh: DeviceMesh, batch: Mapping[str, Any], options:
     """The example leaves out what the forward does not name, which a `compute_loss` of the user's may take."""
     inner = model.get_base_model() if is_adapted(model) else model  # type: ignore[operator]
     names = inspect.signature(type(inner).forward).parameters
-    example = {} if "args" in options else {"kwargs": {name: x for name, x in batch.items() if name in names}}
-    parallelize(model, mesh, **example | options)
+    if "args" not in options:
+        options = {"kwargs": {name: x for name, x in batch.items() if name in names}, **options}
+    parallelize(model, mesh, **options)
 
 
 def fill(model: nn.Module, source: Name | None, device: torch.device) -> None:

@@ -122,7 +122,8 @@ class Trainer(transformers.Trainer):
         if folder is True:
             folder = CheckpointRanks.of(None, False).on_first(partial(resuming.newest_checkpoint, self.args.output_dir))
         if folder is not None:
-            checkpoint.load(saved := {"position": {}}, checkpoint_id=resuming.shards_in(folder))
+            saved: dict[str, Any] = {"position": {}}
+            checkpoint.load(saved, checkpoint_id=resuming.shards_in(folder))
             self._position = Position(**saved["position"])
             self._position = self._position._replace(rows=0) if self.args.ignore_data_skip else self._position
         return super().train(folder and os.fspath(folder), *args, **kwargs)
@@ -226,7 +227,7 @@ class Trainer(transformers.Trainer):
         checkpoint.load(state, checkpoint_id=resuming.shards_in(folder), from_rank=0)  # type: ignore[arg-type]
 
     def _load_best_model(self) -> None:
-        shards = resuming.shards_in(self.state.best_model_checkpoint)  # type: ignore[arg-type]
+        shards = resuming.shards_in(self.state.best_model_checkpoint)
         checkpoint.load({"model": resuming.weights_of(self.model)}, checkpoint_id=shards)
 
     def _is_in_the_shards(self, *args: Any) -> None:

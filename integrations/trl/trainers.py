@@ -29,7 +29,7 @@ class _OnMesh:
 
     _host: ClassVar[type]
     _refused: ClassVar[dict[str, str]] = {"activation_offloading": "give parallel_options offload_inputs"}
-    _trains_entropy = False
+    _sharding: tuple[Any, Any, Any] | None
     model: nn.Module
 
     def __init__(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -49,7 +50,7 @@ def leave_data_axes(modules: Iterable[nn.Module], mesh: DeviceMesh, dims: DataPa
     """Each parameter on the whole mesh becomes one on its other axes, or a plain one. Nothing is sent."""
     taken, names = {*dims.shard_names, *dims.replicate_names}, mesh.mesh_dim_names or ()
     places = [(module, name, x) for module in modules for name, x in module._parameters.items() if id(x) not in kept]
-    spanning = {
+    spanning: dict[Any, str] = {
         x: name for _, name, x in places if isinstance(x, DTensor) and x.device_mesh == mesh and not x._data_parallel
     }
     for x, name in spanning.items():

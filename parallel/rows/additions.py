@@ -56,7 +56,8 @@ class Additions:
 
 def _around(model: nn.Module, places: list[Any]) -> list[nn.Module]:
     """The modules that are in the innermost of the plan's own around each of these parameters."""
-    holders, found = {module for module, _ in places}, []
+    holders = {module for module, _ in places}
+    found: list[nn.Module] = []
 
     def is_gaining(module: nn.Module) -> bool:
         gains = [is_gaining(child) for child in module.children()]
@@ -71,7 +72,7 @@ def _around(model: nn.Module, places: list[Any]) -> list[nn.Module]:
 
 def _make_whole(parameter: DTensor) -> None:
     """One that was computed from a stage's weights, as DoRA's magnitude is. An optimizer may hold it already."""
-    whole = nn.Parameter(parameter.detach().full_tensor().clone(), parameter.requires_grad)
+    whole = nn.Parameter(parameter.full_tensor().detach().clone(), parameter.requires_grad)
     torch.utils.swap_tensors(parameter, whole)
 
 
