@@ -3,10 +3,11 @@
     python -m benchmarks.trainer --layers 8
 
 Both train one model, in bfloat16 with compiled blocks, clip, step a fused AdamW, and pay for a modelled network.
-Without a GPU the model is tiny and nothing is compiled.
+The bare loop runs before and after, and its faster time counts. Without a GPU the model is tiny, and eager.
 """
 
 import argparse
+import gc
 import itertools
 import os
 import statistics
@@ -37,6 +38,18 @@ class Clock(TrainerCallback):
         return statistics.median(b - a for a, b in itertools.pairwise(self.ends[WARMUP:])) * 1e3
 
 
+def bare_ms(model: torch.nn.Module, tokens: torch.Tensor, steps: int) -> float:
+    clock, optimizer = Clock(), torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    for _ in range(steps):
+        loss = forward_backward(model, {"input_ids": tokens, "labels": tokens})
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        clock.on_step_end()
+    return clock.median_ms()
+
+
 def main() -> None:
     is_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -55,24 +68,17 @@ def main() -> None:
     llama.fill(model, mesh.device)
     tokens = torch.randint(model.config.vocab_size // RANKS, (RANKS, args.tokens))
 
-    bare, optimizer = Clock(), torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    for _ in range(steps):
-        loss = forward_backward(model, {"input_ids": tokens, "labels": tokens})
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
-        bare.on_step_end()
-    del optimizer
-
     rows, ours = [{"input_ids": row, "labels": row} for row in tokens] * steps, Clock()
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"per_device_train_batch_size": 1, "max_steps": steps, "learning_rate": 0.0}
         quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+        # First, since on the CPU it sets the number of threads.
         arguments = TrainingArguments(folder, use_cpu=not is_gpu, bf16=True, **sizes, **quiet)
+        before = bare_ms(model, tokens, steps)
         Trainer(model, arguments, default_data_collator, rows, callbacks=[ours]).train()
-    ratio = ours.median_ms() / bare.median_ms()
-    print(f"Trainer {ours.median_ms():.1f} ms, bare loop {bare.median_ms():.1f} ms: {ratio:.3f}x")
+    gc.collect()  # The trainer's optimizer.
+    bare = min(before, bare_ms(model, tokens, steps))
+    print(f"Trainer {ours.median_ms():.1f} ms, bare loop {bare:.1f} ms: {ours.median_ms() / bare:.3f}x")
 
 
 if __name__ == "__main__":

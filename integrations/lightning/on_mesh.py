@@ -19,7 +19,9 @@ from shardmesh.collectives.job.environment import find_rank_info
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.integrations.sharding import is_blank, plan_in, whole
 from shardmesh.parallel import MixedPrecisionPolicy, PlanError, parallelize
+from shardmesh.parallel.analysis.host_generators import take_first_python_states
 from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.generators import generators_of
 from shardmesh.parallel.training.memory import units_of
 
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -113,6 +115,10 @@ class OnMesh:
 
     def _shard(self, module: nn.Module, precision: str, **example: Any) -> None:
         """One on `meta` then gets its first values from its own initializers."""
+        # Lightning seeds nothing by itself, and the ranks that work on one batch must draw alike.
+        if (team := Axes.of(self.mesh).one_share if self._options["local_batches"] else self.mesh) is not None:
+            take_first_python_states(team.group())
+            _take_first_generators(team)
         if not plan_in(module):
             policy = MixedPrecisionPolicy(_MIXED[precision], torch.float32) if precision in _MIXED else None
             options: dict[str, Any] = {"mp_policy": policy, **example, **self._options}
@@ -120,7 +126,15 @@ class OnMesh:
         if plan_in(module)._program.local_batches != self._options["local_batches"]:
             raise PlanError("the model was parallelized with another local_batches than the strategy has")
         if is_blank(module):
-            materialize(module, self.root_device, set(module.state_dict()))
+            with torch.random.fork_rng([self.root_device] * (self.root_device.type == "cuda")):
+                _take_first_generators(self.mesh)
+                materialize(module, self.root_device, set(module.state_dict()))
+
+
+def _take_first_generators(mesh: DeviceMesh) -> None:
+    for generator in generators_of(mesh.device):
+        mesh.group().broadcast(state := generator.get_state().to(mesh.device))
+        generator.set_state(state.cpu())
 
 
 @contextmanager

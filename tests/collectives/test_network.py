@@ -55,6 +55,11 @@ def test_a_collective_takes_a_rings_time_on_its_slowest_link(clock, call, nbytes
         assert clock.now - start == pytest.approx(1 + nbytes / bandwidth)
 
 
+def test_pytorchs_name_for_the_back_end_is_taken(clock):
+    collectives.init("fake", rank=2, world_size=4, network=SLOW).broadcast(buffer(400))
+    assert (collectives.world().rank, clock.now) == (2, pytest.approx(5))
+
+
 def test_calls_queue_on_one_link_and_overlap_with_compute_and_other_links(clock):
     world = collectives.init("dry", rank=0, world_size=8, network=SLOW)
     first = world.subgroup([0, 1]).broadcast(buffer(400), async_op=True)

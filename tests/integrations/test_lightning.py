@@ -1,6 +1,7 @@
 """Lightning's `Trainer` and `Fabric` on a mesh, beside one device on the same global batches."""
 
 import os
+import random
 
 import lightning
 import pytest
@@ -8,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from shardmesh import checkpoint, collectives
 from shardmesh.integrations.lightning import FabricStrategy, TrainerStrategy
@@ -84,6 +86,22 @@ def test_a_trainer_fits_and_resumes_on_another_mesh(mesh, first, second, is_loca
     assert resumed.trainer.global_step == 3 and len(resumed.losses) == 1
     checkpoint.load({"model": (alone := Tuned())}, checkpoint_id=tmp_path / "epoch=2.ckpt", no_dist=True)
     assert_same_weights(alone, reference)
+
+
+@pytest.mark.parametrize("is_blank", [False, True])
+@on_mesh(dp=2, tp=2)
+def test_a_job_with_no_seed_draws_alike_for_one_batch(mesh, is_blank):
+    strategy = FabricStrategy(mesh, kwargs=(batch := collate(samples(2))))
+    fabric = lightning.Fabric(accelerator=mesh.device_type, devices=1, strategy=strategy)
+    lightning.seed_everything(mesh.get_rank())
+    with torch.device("meta" if is_blank else "cpu"):
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=200, n_embd=16, n_head=2, n_layer=1))
+    fabric.launch()
+    fabric.backward(fabric.setup(model)(**batch).loss)
+    draws = collectives.world().exchange([random.random(), torch.rand(()).item()])
+    assert draws[0] == draws[1] and draws[2] == draws[3] and draws[0][1] != draws[2][1]
+    weights = collectives.world().exchange([x.full_tensor().sum().item() for x in model.parameters()])
+    assert all(each == weights[0] for each in weights)
 
 
 @on_mesh(dp=2)

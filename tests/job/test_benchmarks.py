@@ -1,6 +1,7 @@
 """The benchmarks still run. Nothing here judges a time."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -47,6 +48,14 @@ def test_a_stage_runs_beside_its_blocks(tmp_path):
     rows = json.loads((tmp_path / "pipeline_stage.json").read_text())
     assert [row["variant"] for row in rows] == ["1f1b", "interleaved", "zero_bubble"]
     assert all(row["ratios"] == [row["stage_ms"] / row["alone_ms"]] for row in rows)
+
+
+@pytest.mark.long
+def test_the_trainer_runs_beside_a_bare_loop():
+    command = [sys.executable, "-m", "benchmarks.trainer", "--layers=1", "--tokens=32", "--repeats=2"]
+    printed = subprocess.run(command, cwd=ROOT, check=True, timeout=600, capture_output=True, text=True).stdout
+    ours, bare, ratio = map(float, re.search(r"Trainer (\S+) ms, bare loop (\S+) ms: (\S+)x", printed).groups())
+    assert ratio == pytest.approx(ours / bare, rel=0.02)
 
 
 @pytest.mark.long
