@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
@@ -15,11 +16,12 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
-from shardmesh.checkpoint import CheckpointError, load_pretrained
+from shardmesh.checkpoint import CheckpointError
 from shardmesh.checkpoint.io.storage import Location
 from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state.materializing import default_device, materialize
 from shardmesh.dtensor import DTensor
+from shardmesh.integrations.sharding import load_what_fits, whole
 
 __all__ = ["export_adapter", "load_base"]
 
@@ -34,9 +36,13 @@ def export_adapter(model: PeftModel, path: str | os.PathLike[str]) -> None:
     picked = {id(x) for name in model.peft_config for x in get_peft_model_state_dict(model, state, name).values()}
     for key, x in state.items():
         if id(x) in picked and isinstance(x, DTensor):
-            whole = x.full_tensor()
-            state[key] = whole.cpu() if ranks.rank == 0 else x
-    ranks.on_first(partial(type(model).save_pretrained, model, os.fspath(path), state_dict=state))
+            gathered = x.full_tensor()
+            state[key] = gathered.cpu() if ranks.rank == 0 else x
+    # peft would compute a learnt prompt on the writing rank alone.
+    prompted = [name for name, config in model.peft_config.items() if config.is_prompt_learning]
+    prompts = {name: whole(model.get_prompt_embedding_to_save(name)) for name in prompted}
+    with mock.patch.object(model, "get_prompt_embedding_to_save", prompts.get):
+        ranks.on_first(partial(type(model).save_pretrained, model, os.fspath(path), state_dict=state))
 
 
 def load_base(model: PeftModel, path: Location | None) -> None:
@@ -52,7 +58,7 @@ def load_base(model: PeftModel, path: Location | None) -> None:
         if path is None:
             materialize(base, device, set(base.state_dict()))
         else:
-            load_pretrained(base, path, strict=False, device=device)
+            load_what_fits(base, path, device)
     blank = {x for x in blank if any(each.is_meta for each in x.parameters())}
     materialize(model, device, ())
     with torch.no_grad():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardmesh.checkpoint import load_pretrained
+from shardmesh.checkpoint.errors import listing
+from shardmesh.checkpoint.io.storage import Location
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import mapped
 from shardmesh.parallel import PlanError
@@ -27,6 +31,12 @@ def plan_in(model: Any) -> Any:
 def whole(value: Any) -> Any:
     """With plain tensors, the same on all ranks, in place of sharded and lazy ones."""
     return mapped(DTensor.full_tensor, computed(value), DTensor)
+
+
+def load_what_fits(model: nn.Module, folder: Location, device: torch.device) -> None:
+    """As `from_pretrained` does, it initializes what the folder lacks, with a warning."""
+    if missing := load_pretrained(model, folder, strict=False, device=device).missing_keys:
+        warnings.warn(f"{folder} has no weights for {listing(missing)}, which start anew", stacklevel=2)
 
 
 @contextmanager

@@ -10,13 +10,20 @@ import torch
 from lightning.fabric.strategies import ParallelStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from shardmesh import checkpoint
 from shardmesh.checkpoint import CheckpointError, Stateful
+from shardmesh.dtensor import DTensor
 from shardmesh.integrations.lightning.on_mesh import OnMesh, without_reductions
 from shardmesh.integrations.sharding import optimizers_following, whole
 
 _VALUES = "fabric_values"
+
+
+def _is_part(value: Any) -> bool:
+    """Whether it is loaded in place, and not given back as a plain value."""
+    return isinstance(value, Stateful) or any(isinstance(x, DTensor) for x in tree_leaves(value))
 
 
 class _Accumulation(_BackwardSyncControl):
@@ -70,10 +77,11 @@ class FabricStrategy(OnMesh, ParallelStrategy):
     ) -> None:
         if storage_options is not None:
             raise CheckpointError("a sharded checkpoint takes no storage_options; give an fsspec URL")
-        values = {key: x for key, x in state.items() if not isinstance(x, Stateful)}
+        values = {key: x for key, x in state.items() if not _is_part(x)}
         parts = {key: x for key, x in state.items() if key not in values}
         for key, keeps in (filter or {}).items():
-            held, entries = (values, values[key]) if key in values else (parts, parts[key].state_dict())
+            held = values if key in values else parts
+            entries = held[key].state_dict() if isinstance(held[key], Stateful) else held[key]
             held[key] = {name: x for name, x in entries.items() if keeps(name, x)}
         checkpoint.save(parts | {_VALUES: values}, checkpoint_id=path)
 
@@ -86,7 +94,7 @@ class FabricStrategy(OnMesh, ParallelStrategy):
             raise CheckpointError("a sharded checkpoint is loaded in place: give fabric.load(path, {'model': model})")
         found: dict[str, Any] = {_VALUES: {}}
         checkpoint.load(found, checkpoint_id=path, from_rank=0)
-        parts, values = {key: x for key, x in state.items() if isinstance(x, Stateful)}, found[_VALUES]
+        parts, values = {key: x for key, x in state.items() if _is_part(x)}, found[_VALUES]
         if strict and (missing := [key for key in state if key not in parts and key not in values]):
             raise CheckpointError(f"{path} has no {missing}; pass strict=False if that is meant")
         if parts:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,6 +14,7 @@ from torch import nn
 
 from shardmesh import checkpoint
 from shardmesh.checkpoint import CheckpointError
+from shardmesh.integrations.lightning import extra_state
 from shardmesh.integrations.lightning.on_mesh import OnMesh, without_reductions
 from shardmesh.parallel import PlanError
 
@@ -51,6 +51,8 @@ class TrainerStrategy(OnMesh, ParallelStrategy):
         example = {"args": (given,)} if isinstance(given, torch.Tensor) else example
         is_shell = type(model).forward is LightningModule.forward and not list(model.parameters(recurse=False))
         sharded = children[0] if is_shell and len(children) == 1 else model
+        if is_shell and sharded is model and (given is not None or {"args", "kwargs"} & self._options.keys()):
+            raise PlanError("the example needs a forward: give the LightningModule one that calls its children")
         self._shard(sharded, self.precision_plugin.precision, **{} if given is None else example)
         model.to(self.root_device)  # Its metrics and other buffers.
         return model
@@ -70,24 +72,25 @@ class TrainerStrategy(OnMesh, ParallelStrategy):
         """Lightning's own state may hold any object, so it goes as the first rank's bytes of `torch.save`."""
         if storage_options is not None:
             raise CheckpointError("a sharded checkpoint takes no storage_options; give an fsspec URL")
-        rest, written = dict(state), io.BytesIO()
+        rest = dict(state)
         parts = {"model": rest.pop("state_dict")}
         if rest.pop("optimizer_states", None) is not None:
             parts["optimizers"] = self.optimizers
-        torch.save(rest, written)
-        mine = written.getvalue() if self.is_global_zero else b""
-        checkpoint.save(parts | {"lightning": {"state": mine}}, checkpoint_id=filepath)
+        data, tensors = extra_state.packed(rest)
+        parts |= {"lightning": {"state": data if self.is_global_zero else b""}, "tensors": tensors}
+        checkpoint.save(parts, checkpoint_id=filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """The weights and the optimizers are loaded in place."""
         module: Any = self.lightning_module
-        state = {"model": module, "lightning": {"state": b""}}
+        own = {"state": b""}
+        checkpoint.load({"lightning": own}, checkpoint_id=checkpoint_path, from_rank=0)
+        rest, tensors = extra_state.unpacked(own["state"], module.state_dict(), weights_only)
+        state = {"model": module, **({"tensors": tensors} if tensors else {})}
         if module.trainer.state.fn == "fit":
             state["optimizers"] = self.optimizers
         checkpoint.load(state, checkpoint_id=checkpoint_path, strict=module.strict_loading, from_rank=0)
-        return torch.load(io.BytesIO(state["lightning"]["state"]), "cpu", weights_only=weights_only)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """`load_checkpoint` has done that."""
+        return {**rest, "state_dict": module.state_dict()}
 
     def remove_checkpoint(self, filepath: Any) -> None:
         storage, path = fsspec.url_to_fs(str(filepath))

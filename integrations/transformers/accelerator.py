@@ -35,7 +35,7 @@ class WholeBatches(Accelerator):
         return prepare_data_loader(data_loader, self.device, num_processes=1, process_index=0, **order, **moves)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
-        """`forward_backward` does that."""
+        """Nothing to do: `forward_backward` holds the reductions back itself."""
         return nullcontext()
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state.adapters import is_adapted
 from shardmesh.checkpoint.state.materializing import materialize
 from shardmesh.dtensor import DeviceMesh
-from shardmesh.integrations.sharding import is_blank
+from shardmesh.integrations.sharding import is_blank, load_what_fits
 from shardmesh.parallel import PlanError, parallelize
+from shardmesh.parallel.analysis.host_generators import host_generators_kept
 from shardmesh.parallel.rows.axes import Axes
 
 Name = str | os.PathLike[str]
@@ -62,6 +64,33 @@ def shard(model: nn.Module, mesh: DeviceMesh, batch: Mapping[str, Any], options:
     parallelize(model, mesh, **options)
 
 
+def keep_names(model: nn.Module) -> None:
+    """transformers looks a model up by the name of its class, as to smooth its labels. `fully_shard` changes that."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel) and hasattr(module, "_fsdp_plain_class"):
+            vars(module)["_get_name"] = partial(str, module._fsdp_plain_class.__name__)
+
+
+def example_of(loader: Any) -> Mapping[str, Any]:
+    """The first batch, which the loader must give again."""
+    loader = getattr(loader, "base_dataloader", loader)
+
+    def first() -> Any:
+        with host_generators_kept():
+            return next(iter(loader), None)
+
+    if (batch := first()) is None:
+        raise PlanError("the data set gives no batch, and the model is sharded by an example")
+    if isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset):
+        again = first() or {}
+        if not all(torch.equal(x, again.get(key, x.new_empty(0))) for key, x in batch.items() if torch.is_tensor(x)):
+            raise PlanError(
+                "the data set does not start again when it is read again, so no batch can be spared as the example; "
+                'give one as parallel_options={"kwargs": batch}'
+            )
+    return batch
+
+
 def fill(model: nn.Module, source: Name | None, device: torch.device) -> None:
     """For a sharded model on meta."""
     if is_adapted(model):
@@ -71,9 +100,7 @@ def fill(model: nn.Module, source: Name | None, device: torch.device) -> None:
     elif source is None:
         materialize(model, device, set(model.state_dict()))
     else:
-        found = checkpoint.load_pretrained(model, _folder_of(source), strict=False)
-        if found.missing_keys:
-            transformers.logging.get_logger("transformers").warning(f"{source} has no weights for {found.missing_keys}")
+        load_what_fits(model, _folder_of(source), device)
 
 
 def _folder_of(name: Name) -> Name:

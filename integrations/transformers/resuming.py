@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -44,11 +43,13 @@ def newest_checkpoint(output_dir: str) -> str:
     return steps[max(steps)]
 
 
-def weights_of(model: nn.Module) -> Any:
-    """Under an adapter the frozen ones are left out."""
+def weights_of(model: Any, optimizer: torch.optim.Optimizer) -> Any:
+    """Under adapters, those of the base that are not trained are left out."""
     if not is_adapted(model):
         return model
-    kept = {name for name, x in model.named_parameters() if x.requires_grad} | dict(model.named_buffers()).keys()
+    trained, adapters = {x for group in optimizer.param_groups for x in group["params"]}, set(model.peft_config)
+    kept = {name for name, x in model.named_parameters() if x in trained or adapters & set(name.split("."))}
+    kept |= dict(model.named_buffers()).keys()
     return {name: x for name, x in model.state_dict().items() if name in kept}
 
 
@@ -93,7 +94,7 @@ class Position(NamedTuple):
 
     def lengths(self, args: Any, rows_a_step: int, steps_an_epoch: int) -> tuple[int, int]:
         """The run's epochs and steps, with those before the checkpoint, whose batches may have had another size."""
-        done = self.epoch * steps_an_epoch + self.steps_into_epoch(rows_a_step)
+        done = self.epoch * steps_an_epoch + self.rows // rows_a_step
         left = args.max_steps - self.step
         if args.max_steps <= 0:
             left = math.ceil(args.num_train_epochs * steps_an_epoch) - done

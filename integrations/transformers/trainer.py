@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -23,7 +24,7 @@ from shardmesh.integrations.transformers import arguments, models, resuming
 from shardmesh.integrations.transformers.accelerator import WholeBatches
 from shardmesh.integrations.transformers.resuming import Generators, Position
 from shardmesh.parallel import PlanError, forward_backward
-from shardmesh.parallel.analysis.host_generators import host_generators_kept
+from shardmesh.parallel.rows.axes import Axes
 
 
 class Trainer(transformers.Trainer):
@@ -70,7 +71,7 @@ class Trainer(transformers.Trainer):
     def _take_mesh(self, mesh: Any, options: Any, pretrained: Any, model: Any, args: Any) -> None:
         arguments.require_honoured(args, has_own_optimizer=True)
         if plan := plan_in(model):
-            if options or mesh is not None:
+            if options or (mesh is not None and Axes.of(mesh).everyone != plan._program.axes.everyone):
                 raise PlanError("the model is parallelized already, so leave out mesh and parallel_options")
             mesh = plan._program.axes.everyone
         elif mesh is None:
@@ -99,20 +100,16 @@ class Trainer(transformers.Trainer):
     def _shard(self, loader: Any) -> None:
         """At the first use, after subclasses have had their way with the model."""
         was_blank = is_blank(self.model)
-        if plan_in(self.model) and not was_blank:
-            return
-        with optimizers_following(filter(None, [self.optimizer]), self.model):
-            if not plan_in(self.model):
-                models.shard(self.model, self.mesh, self._example(loader), self._options)
-            if was_blank:
-                models.fill(self.model, models.source_of(self.model, self._pretrained), self.mesh.device)
+        if was_blank or not plan_in(self.model):
+            with optimizers_following(filter(None, [self.optimizer]), self.model):
+                if not plan_in(self.model):
+                    models.shard(self.model, self.mesh, self._example(loader), self._options)
+                if was_blank:
+                    models.fill(self.model, models.source_of(self.model, self._pretrained), self.mesh.device)
+        models.keep_names(self.model)
 
     def _example(self, loader: Any) -> Mapping[str, Any]:
-        with host_generators_kept():
-            batch = next(iter(getattr(loader, "base_dataloader", loader)), None)
-        if batch is None:
-            raise PlanError("the data set gives no batch, and the model is sharded by an example")
-        return batch
+        return {} if {"args", "kwargs"} & self._options.keys() else models.example_of(loader)
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise PlanError("this Trainer has no hyperparameter_search; launch a job for each trial")
@@ -125,7 +122,6 @@ class Trainer(transformers.Trainer):
             saved: dict[str, Any] = {"position": {}}
             checkpoint.load(saved, checkpoint_id=resuming.shards_in(folder))
             self._position = Position(**saved["position"])
-            self._position = self._position._replace(rows=0) if self.args.ignore_data_skip else self._position
         return super().train(folder and os.fspath(folder), *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -140,6 +136,8 @@ class Trainer(transformers.Trainer):
         start = super()._init_training_state(*args, **kwargs)
         if self._position is None:
             return start
+        if self.args.ignore_data_skip:
+            return self._position.epoch, 0
         steps = self._position.steps_into_epoch(self.get_total_train_batch_size(self.args))
         return self._position.epoch, steps * self.args.gradient_accumulation_steps
 
@@ -184,7 +182,7 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         """Logits stay sharded and lazy for `preprocess_logits_for_metrics`."""
         loss, logits, labels = super().prediction_step(*args, **kwargs)
-        return convert_to_fp32(whole(loss)), logits, labels
+        return *convert_to_fp32((whole(loss), logits)), labels
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = os.fspath(output_dir or self.args.output_dir)
@@ -208,9 +206,10 @@ class Trainer(transformers.Trainer):
         epoch, share = divmod(self.state.epoch or 0, 1)
         rows = round(share * self._batches_an_epoch) * self._train_batch_size
         state = {
-            "model": resuming.weights_of(self.model),
+            "model": resuming.weights_of(self.model, self.optimizer),
             "position": Position(self.state.global_step, int(epoch), rows)._asdict(),
             "generators": Generators(self.mesh.device),
+            "has_optimizer": not self.args.save_only_model,
             **({} if self.args.save_only_model else self._optimizer_state()),
         }
         folder = os.path.join(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
@@ -218,17 +217,21 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
         collectives.world().barrier()  # The first rank ends the folder, and removes old ones.
 
-    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
-        state = {"model": resuming.weights_of(self.model), **self._optimizer_state()}
-        checkpoint.load(state, checkpoint_id=resuming.shards_in(folder))  # type: ignore[arg-type]
+    def _load_optimizer_and_scheduler(self, folder: str) -> None:
+        saved, shards = {"has_optimizer": False}, resuming.shards_in(folder)
+        checkpoint.load(saved, checkpoint_id=shards)
+        if not saved["has_optimizer"]:
+            warnings.warn(f"{folder} was saved with save_only_model, so the optimizer starts anew", stacklevel=2)
+        state = self._optimizer_state() if saved["has_optimizer"] else {}
+        checkpoint.load({"model": resuming.weights_of(self.model, self.optimizer), **state}, checkpoint_id=shards)
 
-    def _load_rng_state(self, folder: str | None) -> None:
+    def _load_rng_state(self, folder: str) -> None:
         state = {"generators": Generators(self.mesh.device)}
-        checkpoint.load(state, checkpoint_id=resuming.shards_in(folder), from_rank=0)  # type: ignore[arg-type]
+        checkpoint.load(state, checkpoint_id=resuming.shards_in(folder), from_rank=0)
 
     def _load_best_model(self) -> None:
         shards = resuming.shards_in(self.state.best_model_checkpoint)
-        checkpoint.load({"model": resuming.weights_of(self.model)}, checkpoint_id=shards)
+        checkpoint.load({"model": resuming.weights_of(self.model, self.optimizer)}, checkpoint_id=shards)
 
     def _is_in_the_shards(self, *args: Any) -> None:
         """In place of the methods that write and read a file of one process."""

@@ -16,7 +16,7 @@ from shardmesh.parallel.rows.axes import Axes
 
 
 class Additions:
-    """Those of one model.
+    """The parameters that one model has gained.
 
     Attributes:
         parameters: As of the last `follow`.

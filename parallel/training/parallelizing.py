@@ -13,6 +13,7 @@ from torch import nn
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.dtensor.parameters.places import Place, own_tensors
+from shardmesh.parallel.analysis.adapters import all_adapters_active
 from shardmesh.parallel.analysis.example import Example, checksum
 from shardmesh.parallel.analysis.host_generators import take_first_python_states
 from shardmesh.parallel.analysis.layers import projection
@@ -124,7 +125,7 @@ def parallelize(
     room = (
         math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.weights.size(-1) / axes.weights.size()
     )
-    with as_plain_linears(quantised):
+    with as_plain_linears(quantised), all_adapters_active(model):
         found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room), experts)
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}

@@ -1,7 +1,9 @@
 """Lightning's `Trainer` and `Fabric` on a mesh, beside one device on the same global batches."""
 
+import copy
 import os
 import random
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -13,6 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from shardmesh import checkpoint, collectives
 from shardmesh.integrations.lightning import FabricStrategy, TrainerStrategy
+from shardmesh.integrations.sharding import whole
 from shardmesh.parallel import plan_of
 from tests.harness import long, on_mesh
 from tests.integrations.support import assert_same_weights, collate, one_process, samples, shares_of
@@ -47,13 +50,13 @@ class Tuned(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def fitted(mesh, strategy, data, rows, resumed=None, **options):
+def fitted(mesh, strategy, data, rows, resumed=None, kind=Tuned, **options):
     torch.set_default_device(None)
     settings = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **QUIET}
     settings |= {"enable_checkpointing": "callbacks" in options} | options
     trainer = lightning.Trainer(accelerator=mesh.device_type, devices=1, strategy=strategy, **settings)
     # A step takes all of the data, since a distributed sampler shuffles it.
-    trainer.fit(module := Tuned(), *[DataLoader(data, rows, collate_fn=collate)] * 2, ckpt_path=resumed)
+    trainer.fit(module := kind(), *[DataLoader(data, rows, collate_fn=collate)] * 2, ckpt_path=resumed)
     return module
 
 
@@ -86,6 +89,30 @@ def test_a_trainer_fits_and_resumes_on_another_mesh(mesh, first, second, is_loca
     assert resumed.trainer.global_step == 3 and len(resumed.losses) == 1
     checkpoint.load({"model": (alone := Tuned())}, checkpoint_id=tmp_path / "epoch=2.ckpt", no_dist=True)
     assert_same_weights(alone, reference)
+
+
+class Averaged(Tuned):
+    def on_save_checkpoint(self, state):
+        weights = self.state_dict()
+        state["halves"] = {name: x / 2 for name, x in weights.items()}
+        state["unnamed"] = [weights["model.lm_head.weight"] * 3]
+
+    def on_load_checkpoint(self, state):
+        self.found = copy.deepcopy(whole({key: state[key] for key in ("halves", "unnamed", "state_dict")}))
+        assert all(x.placements == state["state_dict"][name].placements for name, x in state["halves"].items())
+
+
+@on_mesh(dp=2)
+def test_sharded_tensors_that_a_hook_saves_come_back_on_another_mesh(mesh, tmp_path):
+    first = fitted(mesh, TrainerStrategy(mesh), even_rows(4), 2, kind=Averaged, max_epochs=1)
+    first.trainer.save_checkpoint(tmp_path / "a")
+    strategy, weights = TrainerStrategy(regrouped(mesh, tp=2)), dict(whole(first.state_dict()))
+    found = fitted(mesh, strategy, even_rows(4), 2, tmp_path / "a", Averaged, max_epochs=1).found
+    assert_close(found["halves"], {name: x / 2 for name, x in weights.items()})
+    assert_close(found["unnamed"], [weights["model.lm_head.weight"] * 3], check_device=False)
+    first.on_save_checkpoint = lambda state: state.update(inside=SimpleNamespace(x=first.model.lm_head.weight))
+    with pytest.raises(checkpoint.CheckpointError, match="inside an object"):
+        first.trainer.save_checkpoint(tmp_path / "b")
 
 
 @pytest.mark.parametrize("is_blank", [False, True])
@@ -151,7 +178,7 @@ def test_fabric_accumulates_saves_and_loads(mesh, axes, tmp_path):
         == len(fabric.all_gather(1))
         == shares_of(fabric.strategy.mesh)
     )
-    fabric.save(tmp_path / "a", {"model": model, "optimizer": optimizer, "step": 1, "note": "first"})
+    fabric.save(tmp_path / "a", {"model": model.state_dict(), "optimizer": optimizer, "step": 1, "note": "first"})
     fabric, model, optimizer = set_up({"dp": 4}, empty_init=True)
     state = {"model": model, "optimizer": optimizer, "step": 0}
     assert fabric.load(tmp_path / "a", state) == {"note": "first"}

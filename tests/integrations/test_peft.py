@@ -128,6 +128,49 @@ def test_a_base_on_meta(mesh, axes, tmp_path):
 
 
 @on_mesh(dp=2)
+def test_a_base_that_the_folder_does_not_fill_is_told(mesh, tmp_path):
+    export_pretrained((base := causal("llama")).model, tmp_path)
+    with pytest.warns(UserWarning, match="has no weights for 'lm_head.weight'"):
+        load_base(parallelize(adapted(base.to("meta")), mesh), tmp_path)
+
+
+def with_two_adapters():
+    model = adapted(causal("llama"), init_lora_weights=False)
+    model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
+    return model
+
+
+@pytest.mark.parametrize("axes", [{"tp": 2}, long({"pp": 2})], ids=str)
+@on_mesh(dp=2)
+def test_an_adapter_that_the_example_did_not_use(mesh, axes):
+    reference, batch = with_two_adapters(), tokens(4, 8)
+    model = parallelize(copy.deepcopy(reference), regrouped(mesh, **axes), kwargs=batch)
+    assert_same_logits(model, reference)
+    for each in (model, reference):
+        each.set_adapter("other")
+    train(model, batch, forward_backward), train(reference, batch, lambda net, given: net(**given).loss.backward())
+    assert_same_weights(model, reference)
+
+
+@on_mesh(dp=2)
+def test_a_checkpoint_keeps_the_adapters_that_are_switched_off(mesh, tmp_path):
+    saved, resumed = with_two_adapters(), with_two_adapters()
+    torch.nn.init.ones_(next(x for name, x in saved.named_parameters() if ".other." in name))
+    (first := ours(mesh, saved, tmp_path, {"max_steps": 2, "save_strategy": "steps", "save_steps": 1})).train()
+    (second := ours(mesh, resumed, tmp_path / "b", {"max_steps": 2})).train(tmp_path / "checkpoint-1")
+    assert_close(whole(second.model.state_dict()), whole(first.model.state_dict()))
+
+
+@pytest.mark.long
+@on_mesh(dp=2)
+def test_a_learnt_prompt_is_exported(mesh, tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    reference = peft.get_peft_model(causal("llama"), config)
+    export_adapter(parallelize(copy.deepcopy(reference), mesh), tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(causal("llama"), tmp_path), reference)
+
+
+@on_mesh(dp=2)
 def test_the_trainer_saves_only_the_adapter(mesh, tmp_path):
     model = adapted(causal("llama"), modules_to_save=["lm_head"])
     reference = trained_alone(mesh, model, tmp_path)

@@ -123,6 +123,7 @@ def masked_at_random(rows):
 
 
 CASES = {
+    "smoothing": ({"label_smoothing_factor": 0.1}, {}),
     "checkpointing": ({"gradient_checkpointing": True}, {}),
     "a stream": ({"max_steps": 4}, {"train_dataset": Stream()}),
     "by length": ({"train_sampling_strategy": "group_by_length"}, {}),
@@ -137,7 +138,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", [name if name == "a stream" else long(name) for name in CASES])
+@pytest.mark.parametrize("case", [name if name in ("a stream", "smoothing") else long(name) for name in CASES])
 @on_mesh(dp=2)
 def test_arguments(mesh, case, tmp_path):
     model, (settings, given) = causal("llama"), CASES[case]
@@ -156,6 +157,7 @@ def test_bfloat16_keeps_float32_weights(mesh, settings, tmp_path):
     assert 1e-5 < max(errors) < 0.02 and {x.dtype for x in trainer.model.parameters()} == {torch.float32}
     assert plan_of(trainer.model)._options.compile == ("torch_compile" in settings)
     assert trainer.predict(samples(3)).predictions.shape == (3, 8, WORDS)
+    assert trainer.prediction_step(trainer.model, collate(samples(4)), False)[1].dtype == torch.float32
 
 
 @on_mesh(dp=2)
@@ -172,10 +174,26 @@ def test_no_mesh_a_sharded_model_and_an_optimizers_class(mesh, tmp_path):
     model, given = causal("llama"), {"optimizer_cls_and_kwargs": (Muon, {"lr": 0.01})}
     first = Trainer(copy.deepcopy(model), arguments(mesh, tmp_path), collate, samples(16), **given)
     sharded = parallelize(copy.deepcopy(model), mesh, kwargs=collate(samples(2)))
-    second = Trainer(sharded, arguments(mesh, tmp_path), collate, samples(16), **given)
+    second = Trainer(sharded, arguments(mesh, tmp_path), collate, samples(16), mesh=mesh, **given)
     first.train(), second.train()
     assert logs(first) == logs(second) and logs(first)[-2]["loss"] < logs(first)[0]["loss"]
     assert type(pickle.loads(pickle.dumps(first.args))) is transformers.TrainingArguments
+
+
+class ReadOnce(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows = iter(samples(12))
+
+    def __iter__(self):
+        return self.rows
+
+
+@on_mesh(dp=2)
+def test_a_stream_that_does_not_start_again_needs_an_example(mesh, tmp_path):
+    with pytest.raises(PlanError, match="does not start again"):
+        ours(mesh, causal("llama"), tmp_path).predict(ReadOnce())
+    trainer = ours(mesh, causal("llama"), tmp_path, parallel_options={"kwargs": collate(samples(2))})
+    assert len(trainer.predict(ReadOnce()).label_ids) == 12
 
 
 @on_mesh(dp=2)

@@ -11,7 +11,16 @@ from shardmesh import collectives
 from shardmesh.checkpoint import CheckpointError
 from shardmesh.integrations.sharding import whole
 from tests.harness import long, on_mesh
-from tests.integrations.support import assert_same_weights, collate, logs, ours, samples, trained_alone
+from tests.integrations.support import (
+    assert_same_run,
+    assert_same_weights,
+    collate,
+    logs,
+    ours,
+    samples,
+    stock,
+    trained_alone,
+)
 from tests.parallel.context.support import causal
 from tests.parallel.training.support import regrouped
 
@@ -75,6 +84,20 @@ def test_steps_of_another_size_go_on_at_the_same_row(mesh, tmp_path):
     assert rows_seen("b", tmp_path / "a/checkpoint-2", rows=2, max_steps=5)[0][:12] == everything[16:28]
     with pytest.raises(CheckpointError, match="16 rows into its epoch, and a step now takes 12"):
         rows_seen("b", tmp_path / "a/checkpoint-2", rows=6)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*the optimizer starts anew")
+@pytest.mark.parametrize("setting", ["ignore_data_skip", "save_only_model"])
+@on_mesh(dp=2)
+def test_a_resume_that_leaves_something_out_is_the_stock_one(mesh, setting, tmp_path):
+    model, settings = causal("llama"), SAVING | {setting: True}
+    first = trained_alone(mesh, model, tmp_path, settings)
+    with stock(mesh, model, tmp_path / "b", settings) as reference:
+        reference.train(f"{first.args.output_dir}/checkpoint-2")
+    ours(mesh, model, tmp_path, settings).train()
+    (trainer := ours(mesh, model, tmp_path / "b", settings)).train(tmp_path / "checkpoint-2")
+    assert_same_run(trainer, reference)
 
 
 @on_mesh(dp=2)
