@@ -37,7 +37,8 @@ def members(cls: Any) -> Iterator[tuple[str, Any]]:
         value = getattr(value, "__func__", value)
         is_new = not any(hasattr(base, name) for base in cls.__bases__)
         is_public = name[0] != "_" and name not in INTERNAL.get(cls.__name__, ())
-        if is_public and (isinstance(value, property) or inspect.isfunction(value)) and (is_new or value.__doc__):
+        differs = value.__doc__ and ".integrations." not in cls.__module__  # Theirs are the host's hooks.
+        if is_public and (isinstance(value, property) or inspect.isfunction(value)) and (is_new or differs):
             yield name, value
 
 
