@@ -13,7 +13,7 @@ import pytest
 
 from tests.job.one_device import ROOT, SMALL, assert_losses_of_one_device
 
-PACKAGES = ("collectives", "dtensor", "parallel", "checkpoint", "launch")
+PACKAGES = ("collectives", "dtensor", "parallel", "checkpoint", "integrations", "launch")
 # Torch and the build tools are those already installed, so nothing is downloaded.
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--quiet")
 
