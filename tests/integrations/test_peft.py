@@ -46,9 +46,7 @@ def cases(quick):
     return [case if (MESHES.index(case[0]), *case[1:]) in quick else long(*case) for case in every]
 
 
-@pytest.mark.parametrize(
-    ("axes", "dora", "when"), cases({(0, True, "before"), (0, False, "after"), (1, False, "before")}), ids=str
-)
+@pytest.mark.parametrize(("axes", "dora", "when"), cases({(0, False, "after"), (1, False, "before")}), ids=str)
 @on_mesh(dp=4)
 def test_an_adapter_trains_is_exported_switched_off_and_merged(mesh, axes, dora, when, tmp_path):
     mesh, base, batch = regrouped(mesh, **axes), causal("llama", tie_word_embeddings=True), tokens(4, 8)
