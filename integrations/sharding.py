@@ -13,6 +13,7 @@ from torch import nn
 from shardmesh.checkpoint import load_pretrained
 from shardmesh.checkpoint.errors import listing
 from shardmesh.checkpoint.io.storage import Location
+from shardmesh.checkpoint.state.adapters import is_adapted
 from shardmesh.dtensor import DTensor
 from shardmesh.dtensor.nested import mapped
 from shardmesh.parallel import PlanError
@@ -26,6 +27,11 @@ def is_blank(model: nn.Module) -> bool:
 def plan_in(model: Any) -> Any:
     """None if it is not parallelized. peft's wrapper hands on the attributes of a base that is."""
     return getattr(model, "_parallel_plan", None)
+
+
+def base_of(model: Any) -> nn.Module:
+    """The model inside peft's wrapper, if there is one."""
+    return model.get_base_model() if is_adapted(model) else model
 
 
 def whole(value: Any) -> Any:

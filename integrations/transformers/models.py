@@ -18,7 +18,7 @@ from shardmesh.checkpoint.ranks import CheckpointRanks
 from shardmesh.checkpoint.state.adapters import is_adapted
 from shardmesh.checkpoint.state.materializing import materialize
 from shardmesh.dtensor import DeviceMesh
-from shardmesh.integrations.sharding import is_blank, load_what_fits
+from shardmesh.integrations.sharding import base_of, is_blank, load_what_fits
 from shardmesh.parallel import PlanError, parallelize
 from shardmesh.parallel.analysis.host_generators import host_generators_kept
 from shardmesh.parallel.rows.axes import Axes
@@ -57,8 +57,7 @@ def source_of(model: nn.Module, pretrained: Name | bool | None) -> Name | None:
 
 def shard(model: nn.Module, mesh: DeviceMesh, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
     """The example leaves out what the forward does not name, which a `compute_loss` of the user's may take."""
-    inner = model.get_base_model() if is_adapted(model) else model  # type: ignore[operator]
-    names = inspect.signature(type(inner).forward).parameters
+    names = inspect.signature(type(base_of(model)).forward).parameters
     if "args" not in options:
         options = {"kwargs": {name: x for name, x in batch.items() if name in names}, **options}
     parallelize(model, mesh, **options)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from trl.trainer.utils import FusedCausalLMOutput
 
-from shardmesh.checkpoint.state.adapters import is_adapted
+from shardmesh.integrations.sharding import base_of
 from shardmesh.parallel.logits.moments import moments
 
 _IGNORED = -100
@@ -21,7 +21,7 @@ _IGNORED = -100
 
 def give_scores(model: nn.Module, temperature: float, trains_entropy: bool) -> None:
     """The entropy's gradient needs whole logits."""
-    inner = model.get_base_model() if is_adapted(model) else model  # type: ignore[operator]
+    inner = base_of(model)
     vars(inner).update(forward=MethodType(_forward, inner), _scoring=(temperature, trains_entropy))
 
 

@@ -21,11 +21,11 @@ def moments(logits: Tensor) -> list[Tensor]:
 @torch.no_grad()
 def moments_in_slices(x: Tensor, weight: Tensor, bias: Tensor | None, words: Vocabulary) -> list[Tensor]:
     """For each row of `x`. One all-gather."""
-    summaries = [_of_nothing(x)]
+    summary = _of_nothing(x)
     for part in words.slices(len(x), len(weight)):
         z = words.logits(x, weight[part], None if bias is None else bias[part]).float()
-        summaries = [_merged(torch.stack([*summaries, _of_slice(z, words.first + part.start)]))]
-    normalizer, expected, total, squares, _, best = _merged(words.of_all_ranks(summaries[0])).unbind(1)
+        summary = _merged(torch.stack([summary, _of_slice(z, words.first + part.start)]))
+    normalizer, expected, total, squares, _, best = _merged(words.of_all_ranks(summary)).unbind(1)
     entropy, mean, log_squares = normalizer - expected, total / words.size, squares - 2 * normalizer
     return [entropy.float(), mean.float(), log_squares.float(), best.long()]
 
