@@ -1,5 +1,6 @@
 """A `Trainer`'s checkpoints resume on another mesh, and open in transformers."""
 
+import math
 import os
 
 import pytest
@@ -116,3 +117,26 @@ def test_the_best_model_is_kept_and_loaded(mesh, tmp_path):
     assert type(torch.load(tmp_path / f"ours/checkpoint-{best}/training_args.bin", weights_only=False)).__module__ == (
         "transformers.training_args"
     )
+
+
+def overflowing_at_first(trainer):
+    accelerator = trainer.accelerator
+    assert (accelerator.scaler is None) == (accelerator.device.type == "cpu")  # There accelerate makes none.
+    accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, 2.0**40, backoff_factor=2.0**-32)
+    accelerator.native_amp = True
+    return trainer
+
+
+@pytest.mark.parametrize("axes", [long({"dp": 2}), long({"tp": 2}), long({"pp": 2})], ids=str)
+@on_mesh(dp=2)
+def test_float16_skips_a_step_that_overflows_and_resumes_with_its_scale(mesh, axes, tmp_path):
+    mesh, model, settings = regrouped(mesh, **axes), causal("llama"), {"fp16": True}
+    with stock(mesh, model, tmp_path, settings) as reference:
+        overflowing_at_first(reference).train()
+    first, second = (overflowing_at_first(ours(mesh, model, tmp_path / x, settings | SAVING)) for x in "ab")
+    first.train()
+    assert not math.isfinite(logs(first)[0]["grad_norm"])
+    assert_close(logs(first)[1:], logs(reference)[1:], rtol=1e-2, atol=1e-5)
+    second.train(resume_from_checkpoint=tmp_path / "a/checkpoint-3")
+    assert second.accelerator.scaler.get_scale() == reference.accelerator.scaler.get_scale() == 256
+    assert_close(whole(second.model.state_dict()), whole(first.model.state_dict()))
