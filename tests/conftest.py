@@ -5,6 +5,8 @@ import os
 # Asking whether there is a GPU must not start CUDA, which does not survive a fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# On a GPU, transformers would download kernels for the models that the tests compare with.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 import pytest
 import torch

@@ -34,6 +34,7 @@ from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.training import checks
+from shardmesh.parallel.training.hub_kernels import hub_kernels_switched_off
 from shardmesh.parallel.training.matmuls import choose_matmuls, waiting_layers
 from shardmesh.parallel.training.memory import free_bytes, usable_bytes
 from shardmesh.parallel.training.plan import ModelPlan
@@ -125,7 +126,7 @@ def parallelize(
     room = (
         math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.weights.size(-1) / axes.weights.size()
     )
-    with as_plain_linears(quantised), all_adapters_active(model):
+    with hub_kernels_switched_off(model), as_plain_linears(quantised), all_adapters_active(model):
         found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room), experts)
     heads = found.heads if lazy_logits else {}
     layers = {name: projection(model.get_submodule(name)) for name in heads}

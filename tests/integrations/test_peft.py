@@ -30,7 +30,7 @@ def adapted(base, **options):
 def assert_same_logits(model, reference):
     ids = tokens(4, 8)["input_ids"]
     with torch.no_grad():
-        assert_close(whole(model(input_ids=ids).logits), reference(input_ids=ids).logits, **CLOSE)
+        assert_close(*(whole(x(input_ids=ids.to(x.device)).logits) for x in (model, reference)), **CLOSE)
 
 
 def train(model, batch, backward):

@@ -103,6 +103,7 @@ def test_a_resume_that_leaves_something_out_is_the_stock_one(mesh, setting, tmp_
 
 @on_mesh(dp=2)
 def test_the_best_model_is_kept_and_loaded(mesh, tmp_path):
+    torch.set_default_device(None)  # With the CPU's first weights, the run stops early.
     model, given = causal("llama"), {"eval_dataset": samples(5), "callbacks": [transformers.EarlyStoppingCallback(2)]}
     settings = SAVING | {"eval_strategy": "steps", "load_best_model_at_end": True, "save_total_limit": 1}
     settings |= {"learning_rate": 0.05, "warmup_steps": 0}
