@@ -17,7 +17,7 @@ from shardmesh.collectives.journal import Entry, Journal
 from shardmesh.collectives.streams import SideStream, current_stream
 
 try:
-    from cupy.cuda import nccl
+    from cupy.cuda import Stream, nccl
 
     _BYTE = nccl.NCCL_UINT8
 except (ImportError, AttributeError) as error:
@@ -104,6 +104,7 @@ class Nccl(Pairwise):
         # Each call records the event in `slot`. The watchdog watches the other, and swaps them when it has fired.
         self.events, self.slot = (torch.cuda.Event(), torch.cuda.Event()), 0
         self.marked: list[Entry | None] = [None, None]
+        self.was_captured, self.kept_graph = False, None
 
     def run(self, entry: Entry, method: str, args: tuple[Any, ...], async_op: bool) -> Work:
         if torch.autograd.is_multithreading_enabled():
@@ -129,8 +130,12 @@ class Nccl(Pairwise):
         # The first call of each kind blocks the host while NCCL connects to its peers.
         self.pointer, self.journal.waiting = stream.cuda_stream, entry
         try:
+            if is_capturing := torch.cuda.is_current_stream_capturing():
+                self.was_captured = True
+            elif self.was_captured and self.kept_graph is None:
+                self.kept_graph = self._graph_to_keep()
             getattr(self, method)(*args)
-            if not torch.cuda.is_current_stream_capturing():
+            if not is_capturing:
                 slot = self.slot
                 self.events[slot].record(stream)
                 self.marked[slot] = entry
@@ -138,6 +143,20 @@ class Nccl(Pairwise):
             raise CommunicationError(f"{entry[2][0]} on group {self.journal.name} failed: {error}") from error
         finally:
             self.journal.waiting = None
+
+    def _graph_to_keep(self) -> Any:
+        """One that holds a message to this rank itself, and is never run.
+
+        While a communicator is in any graph, NCCL may start a call's network transfers late, from a callback. Once its
+        last graph is dropped, it starts them at once, ahead of callbacks that are still due, and so out of order.
+        """
+        with torch.cuda.device(self.device):
+            stream, (sent, received) = Stream(non_blocking=True), torch.empty(2, 16, device=self.device)
+            stream.begin_capture(_CAPTURE_MODE_RELAXED)
+            with _ONE_LAUNCH:
+                self.communicator.send(sent.data_ptr(), sent.nbytes, _BYTE, self.rank, stream.ptr)
+                self.communicator.recv(received.data_ptr(), sent.nbytes, _BYTE, self.rank, stream.ptr)
+            return stream.end_capture()
 
     def unfinished(self) -> Entry | None:
         if not hasattr(_polling, "ready"):

@@ -74,3 +74,26 @@ def test_collectives_replay_in_a_graph_while_the_watchdog_polls(group):
         graph.replay()
         group.note_replay("step", x.device)
         assert out.tolist() == [2 * value] * 8
+
+
+@on_ranks(2, backends=NCCL)
+def test_calls_keep_their_order_after_the_last_graph_is_dropped(group):
+    """NCCL notices the drop after its eleventh call. On a busy GPU, it starts late one that first has to connect."""
+    for busy in range(group.size):
+        fresh = group.channel(f"dropped {busy}")
+        for _ in range(9):
+            fresh.all_reduce(x := torch.ones(4))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            fresh.all_reduce(x)
+        graph.replay(), torch.cuda.synchronize()
+        del graph
+        parts = [[torch.full([size + 9 * at], float(at + group.rank)) for size in (80, 80, 5)] for at in range(3)]
+        outs = [[x.repeat(2) for x in each] for each in parts]
+        time.sleep(0.05)
+        if group.rank == busy:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(1_000_000_000)
+        for out, each in zip(outs, parts, strict=True):
+            fresh.all_gather_many(out, each)
+        for at, out in enumerate(outs):
+            assert all(x.view(2, -1).T.eq(torch.tensor([at, at + 1])).all() for x in out)
