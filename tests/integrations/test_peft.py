@@ -170,13 +170,13 @@ def test_a_learnt_prompt_is_exported(mesh, tmp_path):
 
 @on_mesh(dp=2)
 def test_the_trainer_saves_only_the_adapter(mesh, tmp_path):
-    model = adapted(causal("llama"), modules_to_save=["lm_head"])
+    model = adapted(copy.deepcopy(base := causal("llama")), modules_to_save=["lm_head"])
     reference = trained_alone(mesh, model, tmp_path)
     (trainer := ours(mesh, model, tmp_path, {"save_strategy": "steps", "save_steps": 4})).train()
     assert_same_run(trainer, reference)
     (resumed := ours(mesh, model, tmp_path / "other")).train(tmp_path / "checkpoint-4")
     assert_same_weights(resumed.model, reference.model)
-    assert_same_logits(peft.PeftModel.from_pretrained(causal("llama"), tmp_path / "checkpoint-6"), reference.model)
+    assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "checkpoint-6"), reference.model)
     assert b"base_layer" not in b"".join(x.read_bytes() for x in (tmp_path / "checkpoint-6").rglob("*") if x.is_file())
 
 
