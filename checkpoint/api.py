@@ -115,12 +115,10 @@ def load(
         CheckpointError: On every rank. If keys, shapes or whole files are at fault, nothing has changed; after a
             damaged block, tensors hold a mixture and must be loaded again.
     """
-    _refuse(planner=None if isinstance(planner, DefaultLoadPlanner) else planner)
-    _refuse(
-        storage_reader=None
-        if isinstance(storage_reader, FileSystemReader | HuggingFaceStorageReader)
-        else storage_reader
-    )
+    if not isinstance(planner, DefaultLoadPlanner):
+        _refuse(planner=planner)
+    if not isinstance(storage_reader, FileSystemReader | HuggingFaceStorageReader):
+        _refuse(storage_reader=storage_reader)
     strict = strict and not (planner and planner.allow_partial_load)
     location = checkpoint_id or (storage_reader.path if storage_reader else checkpoint_id)
     if isinstance(storage_reader, HuggingFaceStorageReader) and location is not None:
