@@ -21,6 +21,7 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import Request, watch_backward
 from shardmesh.parallel.errors import PlanError, warn
 from shardmesh.parallel.fsdp.added_parameters import averaged
+from shardmesh.parallel.replicas import broadcast_into
 
 _construct = DistributedDataParallel.__init__
 _PLACEHOLDER = "_reducer_placeholder"
@@ -99,8 +100,7 @@ class _Replicas:
     def broadcast(self, tensors: list[DTensor]) -> None:
         for tensor in tensors:
             local = tensor._local_tensor.data
-            self.mesh.group().broadcast(sent := local.contiguous())
-            local.copy_(sent)
+            broadcast_into(local, self.mesh.group(), local.device)
 
     @dynamo.disable
     def before_forward(self, ddp: Any, _: object) -> None:

@@ -20,9 +20,10 @@ from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.integrations.sharding import is_blank, plan_in, whole
 from shardmesh.parallel import MixedPrecisionPolicy, PlanError, parallelize
 from shardmesh.parallel.analysis.host_generators import take_first_python_states
+from shardmesh.parallel.fsdp.module import units_of
+from shardmesh.parallel.replicas import broadcast_into
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.generators import generators_of
-from shardmesh.parallel.training.memory import units_of
 
 _MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -133,8 +134,8 @@ class OnMesh:
 
 def _take_first_generators(mesh: DeviceMesh) -> None:
     for generator in generators_of(mesh.device):
-        mesh.group().broadcast(state := generator.get_state().to(mesh.device))
-        generator.set_state(state.cpu())
+        broadcast_into(state := generator.get_state(), mesh.group(), mesh.device)
+        generator.set_state(state)
 
 
 @contextmanager

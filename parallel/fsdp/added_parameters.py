@@ -13,6 +13,7 @@ from shardmesh.dtensor import DeviceMesh, DTensor
 from shardmesh.dtensor.autograd.plain_operands import has_values
 from shardmesh.dtensor.tensor import local_of, moved, wrap
 from shardmesh.parallel.fsdp.slots import members_of, slots_of
+from shardmesh.parallel.replicas import broadcast_into
 
 Place = tuple[nn.Module, str]
 
@@ -41,8 +42,7 @@ class AddedParameters:
             if (module, name) not in self._aligned and _trains(parameter):
                 self._aligned.append((module, name))
                 local = local_of(parameter.data)  # type: ignore[union-attr]
-                self.mesh.group().broadcast(sent := local.to(self.mesh.device).contiguous())
-                local.copy_(sent)
+                broadcast_into(local, self.mesh.group(), self.mesh.device)
 
     def current(self) -> list[Place]:
         """Also brings `split` up to date."""

@@ -248,3 +248,7 @@ class _ForwardMethod:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module._fsdp_run(self.method, args, kwargs)
+
+
+def units_of(model: nn.Module) -> list[Unit]:
+    return list(dict.fromkeys(inner._fsdp_unit for inner in model.modules() if isinstance(inner, FSDPModule)))

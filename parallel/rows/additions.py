@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor
+from shardmesh.parallel.fsdp.module import units_of
 from shardmesh.parallel.fsdp.unit import Unit
+from shardmesh.parallel.replicas import broadcast_into
 from shardmesh.parallel.rows.axes import Axes
 
 
@@ -33,7 +35,7 @@ class Additions:
             return
         everyone, has_stages = axes.everyone, axes.pipeline is not None
         if self._units is None:
-            self._units = [vars(x)["_fsdp_unit"] for x in model.modules() if "_fsdp_unit" in vars(x)]
+            self._units = units_of(model)
         places = [place for unit in self._units for place in (*unit.additions.current(), *unit.additions.split)]
         parameters: list[Any] = [module._parameters[name] for module, name in places]
         if list(map(id, parameters)) == list(map(id, self.parameters)):
@@ -76,8 +78,6 @@ def _make_whole(parameter: DTensor) -> None:
     torch.utils.swap_tensors(parameter, whole)
 
 
-@torch.no_grad()
 def _take_first(parameter: Tensor, mesh: DeviceMesh) -> None:
     if not (parameter.is_meta or nn.parameter.is_lazy(parameter)):
-        mesh.group().broadcast(sent := parameter.to(mesh.device, memory_format=torch.contiguous_format, copy=True))
-        parameter.data.copy_(sent)
+        broadcast_into(parameter.data, mesh.group(), mesh.device)

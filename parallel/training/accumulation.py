@@ -20,13 +20,14 @@ from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError, is_count
 from shardmesh.parallel.fsdp.accumulating import AccumulationScope
+from shardmesh.parallel.fsdp.module import units_of
 from shardmesh.parallel.fsdp.unit import Unit, sort_leaves
 from shardmesh.parallel.pipeline.executor import Executor, Loss
 from shardmesh.parallel.pipeline.gradients import complete_gradients
 from shardmesh.parallel.rows import batches as batching
 from shardmesh.parallel.rows.scope import Program, known_alike
 from shardmesh.parallel.training.losses import Weighted, as_scalars, own_loss, weighted, without_nans
-from shardmesh.parallel.training.memory import free_bytes, gathered_bytes, units_of
+from shardmesh.parallel.training.memory import free_bytes, gathered_bytes
 from shardmesh.parallel.training.microbatches import cut
 from shardmesh.parallel.training.plan import ModelPlan, plan_of
 from shardmesh.parallel.training.targets import TargetCounter

@@ -12,9 +12,9 @@ from shardmesh.dtensor import DeviceMesh
 from shardmesh.dtensor.random.generators import fingerprint_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.expert.style import layer_of
+from shardmesh.parallel.fsdp.module import units_of
 from shardmesh.parallel.fsdp.schedule import schedule
 from shardmesh.parallel.rows.generators import generators_of, seed_from
-from shardmesh.parallel.training.memory import units_of
 from shardmesh.parallel.training.plan import plan_of
 
 M = TypeVar("M", bound=nn.Module)

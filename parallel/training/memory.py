@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from shardmesh.dtensor.tensor import local_of
-from shardmesh.parallel.fsdp import CPUOffloadPolicy, FSDPModule
+from shardmesh.parallel.fsdp import CPUOffloadPolicy
+from shardmesh.parallel.fsdp.module import units_of
 from shardmesh.parallel.fsdp.unit import Unit
 from shardmesh.parallel.rows.axes import Axes
 
@@ -16,10 +17,6 @@ from shardmesh.parallel.rows.axes import Axes
 _USABLE = 0.85
 # A gradient, and the two moments of an optimizer such as AdamW.
 _COPIES_IN_TRAINING = 3
-
-
-def units_of(model: nn.Module) -> list[Unit]:
-    return list(dict.fromkeys(inner._fsdp_unit for inner in model.modules() if isinstance(inner, FSDPModule)))
 
 
 def gathered_bytes(unit: Unit) -> int:

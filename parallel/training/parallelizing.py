@@ -29,6 +29,7 @@ from shardmesh.parallel.pipeline.gradients import around_backward
 from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.recompute.slices import SLICE, slice_feed_forwards
+from shardmesh.parallel.replicas import broadcast_into
 from shardmesh.parallel.rows.axes import Axes
 from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
@@ -204,5 +205,4 @@ def _take_first_weights(model: nn.Module, axes: Axes) -> None:
     first, *others = group.exchange([checksum(x) for x in tensors])
     for at, tensor in enumerate(tensors):
         if any(other[at] != first[at] for other in others):
-            group.broadcast(values := tensor.to(axes.everyone.device, memory_format=torch.contiguous_format, copy=True))
-            tensor.copy_(values)
+            broadcast_into(tensor, group, axes.everyone.device)

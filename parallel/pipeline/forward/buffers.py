@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from shardmesh.collectives import Group
@@ -15,6 +14,7 @@ from shardmesh.dtensor.torch_private import version_of
 from shardmesh.parallel import torch_private as private
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.pipeline.transport.mail import Mail
+from shardmesh.parallel.replicas import broadcast_into
 
 if TYPE_CHECKING:
     from shardmesh.parallel.pipeline.forward.line import Trip
@@ -66,9 +66,7 @@ class Buffers:
         """After a round: one broadcast for each that is stale."""
         stale, self.stale = self.stale, {}
         for buffer, stage in stale.values():
-            values = local_of(buffer).detach().to(self._mail.device, memory_format=torch.contiguous_format, copy=True)
-            self._group.broadcast(values, stage % self._group.size)
-            local_of(buffer).data.copy_(values)
+            broadcast_into(local_of(buffer).data, self._group, self._mail.device, stage % self._group.size)
 
     @contextmanager
     def taking_turns(self, model: nn.Module) -> Iterator[None]:
