@@ -8,6 +8,8 @@ from collections.abc import Sequence
 # Each is imported only when it is used: `run` starts its ranks before it spends a second on importing torch.
 _COMMANDS = {
     "run": ("shardmesh.launch.run.launcher", "start a job and supervise its ranks; takes torchrun's flags"),
+    "plan": ("shardmesh.launch.plan", "find the best layouts of a model on so many GPUs, with no GPU"),
+    "measure": ("shardmesh.launch.measure", "time this GPU and its network, for plans and estimates"),
     "checkpoint": ("shardmesh.checkpoint.tools.cli", "inspect, verify and convert checkpoints"),
     "doctor": ("shardmesh.launch.doctor", "check torch, CUDA, CuPy, NCCL and MPI on this machine"),
     "merge-traces": ("shardmesh.launch.traces", "join the ranks' profiler traces into one, for Perfetto"),

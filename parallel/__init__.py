@@ -17,6 +17,8 @@ from shardmesh.parallel.fsdp import (
 )
 from shardmesh.parallel.fsdp.mesh_dims import DataParallelMeshDims
 from shardmesh.parallel.graphs import capture
+from shardmesh.parallel.hardware.profile import DeviceProfile
+from shardmesh.parallel.hardware.shipped import device_profile
 from shardmesh.parallel.loading.loader import DataLoader
 from shardmesh.parallel.optim.muon import Muon
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
@@ -39,6 +41,7 @@ __all__ = [
     "ColwiseParallel",
     "DataLoader",
     "DataParallelMeshDims",
+    "DeviceProfile",
     "ExpertParallel",
     "FSDPModule",
     "Meter",
@@ -61,6 +64,7 @@ __all__ = [
     "context_attention",
     "context_parallel",
     "context_parallel_unshard",
+    "device_profile",
     "estimate",
     "expert_load",
     "forward_backward",

@@ -44,6 +44,7 @@ class CompiledForward:
     """
 
     def __init__(self, function: Callable[..., Any], repeats_pointwise: bool, is_in_pieces: bool = False) -> None:
+        self.repeats_pointwise = repeats_pointwise
         self._compiled = torch.compile(function, backend=_backend(repeats_pointwise, is_in_pieces))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

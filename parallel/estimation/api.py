@@ -1,31 +1,35 @@
-"""`estimate`: runs a job's own code as one rank of each candidate mesh, and reads the books."""
+"""`estimate`: runs a job's own code as one rank of each candidate mesh, and times what it did."""
 
 from __future__ import annotations
 
 import math
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
 from shardmesh import collectives
-from shardmesh.dtensor import DeviceMesh, init_device_mesh
-from shardmesh.dtensor.autograd.plain_operands import without_values
-from shardmesh.parallel.estimation.fake import USE_MESH_DEVICE, FakeDevice
-from shardmesh.parallel.estimation.like_cuda import like_cuda
-from shardmesh.parallel.estimation.report import Estimate, Estimates, describe, traffic
-from shardmesh.parallel.estimation.steps import Steps
-from shardmesh.parallel.estimation.timeline import MemoryTimeline
-
-Setup = Callable[[DeviceMesh], tuple[nn.Module, Callable[[], object]]]
+from shardmesh.parallel.estimation.replay import step_seconds
+from shardmesh.parallel.estimation.report import Estimate, Estimates
+from shardmesh.parallel.estimation.running import Run, Setup, run_rank
+from shardmesh.parallel.hardware.profile import DeviceProfile
+from shardmesh.parallel.hardware.shipped import device_profile, on_network
+from shardmesh.parallel.tables import describe
 
 
-def estimate(setup: Setup, *meshes: Mapping[str, int], ranks: Iterable[int] = (0,), steps: int = 2) -> Estimates:
-    """The memory, FLOPs and communication of a training step on GPUs, found in this process with no GPU.
+def estimate(
+    setup: Setup,
+    *meshes: Mapping[str, int],
+    ranks: Iterable[int] = (0,),
+    steps: int = 2,
+    profile: str | os.PathLike[str] | DeviceProfile = "H100",
+    network: collectives.Network | None = None,
+) -> Estimates:
+    """The time, memory, FLOPs and communication of a training step on GPUs, found in this process with no GPU.
 
     For each mesh and rank, this starts a job on the `dry` back end, calls `setup` and runs its step on fake tensors.
 
@@ -35,41 +39,47 @@ def estimate(setup: Setup, *meshes: Mapping[str, int], ranks: Iterable[int] = (0
         meshes: The candidates, each the sizes of its axes from the outermost, such as `{"dp": 64, "tp": 8}`.
         ranks: The ranks to describe; -1 is each mesh's last. Rank 0 has the largest of uneven shards.
         steps: How many to run. The second is the first with optimizer state and with FSDP's prefetching.
+        profile: The GPU: its name, a file of `shardmesh measure`, or a `DeviceProfile`.
+        network: The links between the ranks. By default the profile's.
 
     Returns:
         A tuple that prints as a table, with one estimate for each mesh and rank. Each has `parameters`, `gradients`,
-        `optimizer`, `activations` and `peak` in bytes, `flops`, and in `sent` the bytes for each axis.
+        `optimizer`, `activations` and `peak` in bytes, `flops`, and in `sent` the bytes for each axis. Its `step` and
+        `exposed` communication are in seconds, and a pipeline's `idle` time and the `utilization` are shares.
     """
     if not callable(setup) or isinstance(setup, nn.Module):
-        raise TypeError(
-            f"setup is a function that builds the model for a mesh and returns (model, step); got a {_kind(setup)}"
-        )
+        got = type(setup).__name__
+        raise TypeError(f"setup is a function that builds the model for a mesh and returns (model, step); got a {got}")
     if not meshes:
         raise TypeError('estimate needs at least one mesh, as in estimate(setup, {"dp": 64, "tp": 8})')
     if type(steps) is not int or steps < 1:
         raise ValueError(f"steps must be a positive integer, not {steps!r}")
     chosen = list(ranks) if isinstance(ranks, Iterable) else ranks
-    jobs = [(mesh, rank) for mesh in map(_checked_mesh, meshes) for rank in _checked_ranks(chosen, mesh)]
+    jobs = [(mesh, _checked_ranks(chosen, mesh)) for mesh in map(_checked_mesh, meshes)]
+    profile = on_network(device_profile(profile), network)
     if collectives.is_initialized() or dist.is_initialized():
         raise RuntimeError(
             "estimate starts jobs of its own, but this process is already in one. Call it before making any mesh or "
             "process group; collectives.shutdown() leaves a dry job or a job of one rank"
         )
     results = []
-    for mesh, rank in jobs:
-        try:
-            results.append(_estimate_rank(setup, mesh, rank, steps))
-        except Exception as error:
-            error.add_note(f"while estimating rank {rank} of the mesh {describe(mesh)}")
-            frames = traceback.walk_tb(error.__traceback__)
-            if any(frame.f_globals.get("__package__") == "torch.cuda" for frame, _ in frames):
-                error.add_note(USE_MESH_DEVICE)
-            raise
+    for mesh, wanted in jobs:
+        run = cache(partial(run_rank, setup, mesh, count=steps, profile=profile))
+        results += [_timed(rank, run, mesh, profile) for rank in wanted]
     return Estimates(results)
 
 
-def _kind(value: object) -> str:
-    return type(value).__name__
+def _timed(rank: int, run: Callable[[int], Run], mesh: dict[str, int], profile: DeviceProfile) -> Estimate:
+    """A rank waits for the other stages of its pipeline, so those are run too."""
+    row, events, model_flops = run(rank)
+    stride = math.prod(list(mesh.values())[list(mesh).index("pp") + 1 :]) if "pp" in mesh else 1
+    first = rank - rank // stride % mesh.get("pp", 1) * stride
+    stages = range(first, first + mesh.get("pp", 1) * stride, stride)
+    alone = step_seconds({rank: events}, profile)
+    step = max(step_seconds({each: run(each).events for each in stages}, profile), alone) if stages[1:] else alone
+    exposed = alone - step_seconds({rank: events}, profile, has_network=False)
+    utilization = model_flops / profile.peak_flops / step
+    return replace(row, step=step, exposed=exposed, idle=1 - alone / step, utilization=utilization)
 
 
 def _checked_mesh(mesh: Any) -> dict[str, int]:
@@ -87,62 +97,3 @@ def _checked_ranks(ranks: Any, mesh: dict[str, int]) -> list[int]:
     if not (isinstance(ranks, list) and ranks and all(type(rank) is int and -size <= rank < size for rank in ranks)):
         raise ValueError(f"ranks is a list of some of the {size} ranks of the mesh {describe(mesh)}; got {ranks!r}")
     return list(dict.fromkeys(rank % size for rank in ranks))
-
-
-@contextmanager
-def _dry_job(mesh: dict[str, int], rank: int) -> Iterator[DeviceMesh]:
-    collectives.init("dry", rank=rank, world_size=math.prod(mesh.values()))
-    try:
-        yield init_device_mesh("cpu", tuple(mesh.values()), mesh_dim_names=tuple(mesh))
-    finally:
-        collectives.shutdown()
-
-
-def _estimate_rank(setup: Setup, sizes: dict[str, int], rank: int, count: int) -> Estimate:
-    timeline = MemoryTimeline()
-    device = FakeDevice(timeline)
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.compiler.set_stance("force_eager"),
-        like_cuda(),
-        without_values(),
-        device.running(),
-        _dry_job(sizes, rank) as mesh,
-    ):
-        model, step = _checked_job(setup(mesh))
-        steps = Steps(model, device)
-        for _ in range(count):
-            records: list[collectives.Record] = []
-            with collectives.observe(records.append):
-                steps.run(step)
-        timeline.close()
-
-    def most(kind: str, moments: list[int]) -> int:
-        return max((timeline.held(moment)[kind] for moment in moments), default=0)
-
-    peaks, last = timeline.peaks(), timeline.held(timeline.now)
-    peak = max(peaks.values(), key=lambda each: each.nbytes)
-    sent, counts = traffic(records, sizes)
-    return Estimate(
-        mesh=sizes,
-        rank=rank,
-        parameters=last["parameters"],
-        gradients=most("gradients", steps.after_backward),
-        optimizer=last["optimizer"],
-        activations=most("activations", steps.before_backward),
-        peak=peak.nbytes,
-        at_peak=timeline.held(peak.moment),
-        peaks={phase: each.nbytes for phase, each in peaks.items()},
-        host=max(each.nbytes for each in timeline.peaks(on_host=True).values()),
-        flops=device.flops,
-        sent=sent,
-        collectives=counts,
-    )
-
-
-def _checked_job(job: Any) -> tuple[nn.Module, Callable[[], object]]:
-    model, step = job if isinstance(job, tuple) and len(job) == 2 else (None, None)
-    if not isinstance(model, nn.Module) or not callable(step) or isinstance(step, nn.Module):
-        got = f"({', '.join(map(_kind, job))})" if isinstance(job, tuple) else f"a {_kind(job)}"
-        raise TypeError(f"setup must return (model, step), where step() runs one training step; it returned {got}")
-    return model, step

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmesh.collectives import Record
+from shardmesh.parallel.tables import as_bytes, as_seconds, as_table, describe, scaled
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Estimate:
         flops: Of the matrix products, convolutions and attention in the last step.
         sent: The bytes that the rank sends along each axis in the last step.
         collectives: How many it joins in that step, by axis and kind.
+        step: The seconds that the step takes. In a pipeline, until all stages have ended.
+        exposed: Those of them that this rank would not need if the network took no time.
+        idle: The share of the step for which it waits for other stages.
+        utilization: Its FLOPs without recomputation, as a share of what the device could do in the step.
     """
 
     mesh: dict[str, int]
@@ -43,6 +48,10 @@ class Estimate:
     flops: int
     sent: dict[str, int]
     collectives: dict[str, dict[str, int]]
+    step: float = 0.0
+    exposed: float = 0.0
+    idle: float = 0.0
+    utilization: float = 0.0
 
 
 class Estimates(tuple[Estimate, ...]):
@@ -51,26 +60,16 @@ class Estimates(tuple[Estimate, ...]):
     def __repr__(self) -> str:
         sizes = ["parameters", "gradients", "optimizer", "activations", "peak"] + ["host"] * any(e.host for e in self)
         axes = list(dict.fromkeys(axis for each in self for axis in each.sent))
-        rows = [["mesh", "rank", *sizes, "FLOPs", *(f"sent on {axis}" for axis in axes)]]
+        times = ["step", "exposed", *["idle"] * any(each.idle for each in self), "MFU"]
+        rows = [["mesh", "rank", *sizes, "FLOPs", *(f"sent on {axis}" for axis in axes), *times]]
         for each in self:
-            row = [describe(each.mesh), str(each.rank), *(_bytes(getattr(each, size)) for size in sizes)]
-            row.append(_scaled(each.flops, 1000, ("", "k", "M", "G", "T", "P")))
-            rows.append(row + [_bytes(each.sent[axis]) if axis in each.sent else "-" for axis in axes])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
-
-
-def describe(mesh: dict[str, int]) -> str:
-    return " ".join(f"{axis}={size}" for axis, size in mesh.items())
-
-
-def _bytes(count: int) -> str:
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
-
-
-def _scaled(count: int, base: int, units: tuple[str, ...]) -> str:
-    power = sum(count >= base**power for power in range(1, len(units)))
-    return f"{count / base**power:.{2 if power else 0}f} {units[power]}".rstrip()
+            row = [describe(each.mesh), str(each.rank), *(as_bytes(getattr(each, size)) for size in sizes)]
+            row.append(scaled(each.flops, 1000, ("", "k", "M", "G", "T", "P")))
+            row += [as_bytes(each.sent[axis]) if axis in each.sent else "-" for axis in axes]
+            shown = {"step": as_seconds(each.step), "exposed": as_seconds(each.exposed)}
+            shown |= {"idle": f"{each.idle:.0%}", "MFU": f"{each.utilization:.0%}"}
+            rows.append(row + [shown[name] for name in times])
+        return as_table(rows)
 
 
 def traffic(records: Iterable[Record], mesh: dict[str, int]) -> tuple[dict[str, int], dict[str, dict[str, int]]]:

@@ -14,11 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardmesh.dtensor.nested import found
 from shardmesh.dtensor.tensor import local_of
-from shardmesh.parallel.estimation.fake import FakeDevice
-from shardmesh.parallel.estimation.like_cuda import default_to_foreach
-from shardmesh.parallel.estimation.timeline import Block
 from shardmesh.parallel.fsdp import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.slots import slots_of
+from shardmesh.parallel.simulation.fake import FakeDevice
+from shardmesh.parallel.simulation.like_cuda import default_to_foreach
+from shardmesh.parallel.simulation.timeline import Block
 
 
 class Steps:
@@ -59,7 +59,8 @@ class Steps:
         return blocks
 
     def run(self, step: Callable[[], object]) -> None:
-        self.before_backward, self.after_backward, self.device.flops = [], [], 0
+        self.before_backward, self.after_backward = [], []
+        self.device.flops = self.device.model_flops = 0
         self.timeline.enter("forward")
         with self._watching():
             step()

@@ -227,10 +227,14 @@ class ExpertLayer:
 
 def _slice_length(x: Tensor, chosen: int, group: Group) -> int:
     """For slices of equal lengths."""
-    wanted = _BYTES_IN_A_NODE if ranks_in_a_node(group) == group.size else _BYTES_BETWEEN_NODES
     sent = len(x) * min(chosen, group.size) * x.shape[1] * x.itemsize * (group.size > 1)
-    slices = max(min(sent // wanted, len(x) // _SHORTEST_SLICE), -(-len(x) // _LONGEST_SLICE), 1)
-    return -(-len(x) // slices)
+    return -(-len(x) // slice_count(len(x), sent, ranks_in_a_node(group) == group.size))
+
+
+def slice_count(tokens: int, sent: int, is_in_a_node: bool) -> int:
+    """For a rank's tokens, which may take `sent` bytes."""
+    wanted = _BYTES_IN_A_NODE if is_in_a_node else _BYTES_BETWEEN_NODES
+    return max(min(sent // wanted, tokens // _SHORTEST_SLICE), -(-tokens // _LONGEST_SLICE), 1)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -50,6 +50,10 @@ def capture(step: Callable[P, R], *, warmup: int = 3) -> Callable[P, R]:
         raise TypeError(f"capture takes the function that runs one training step; got {step!r}")
     if not isinstance(warmup, int) or warmup < 2:
         raise ValueError(f"warmup is at least 2: one step to set things up and one to compare with; got {warmup!r}")
+    return _captured(step, warmup)
+
+
+def _captured(step: Callable[..., Any], warmup: int) -> Callable[..., Any]:
     if not torch.cuda.is_available():
         raise CaptureError("CUDA graphs need a GPU, and torch finds none; call the step itself instead")
     return _CapturedStep(step, warmup)

@@ -68,7 +68,8 @@ class _Keeping(_Counting):
             generators = generators_of(found(result)[0].device) if key[0] == "attention" else []
             kept = result[-1] if _name(op) == "gather_matmul" and self.seen["matmul"] > self.matmuls else result
             with untraced():
-                self.kept[key] = mapped(torch.clone, kept), [(each, each.get_state()) for each in generators]
+                states = [(each, each.get_state()) for each in generators]
+            self.kept[key] = mapped(torch.clone, kept), states
         return result
 
 

@@ -53,7 +53,8 @@ def forward_backward(
         batches: Each a dict, a tuple, a dataclass or a tensor.
         loss_fn: `loss_fn(model, batch)` gives a scalar or `(loss, weight)`. By default the model is called with the
             batch's items, and gives the loss or something with a `loss`.
-        microbatches: Into how many runs of rows each batch is cut. By default 1.
+        microbatches: Into how many runs of rows each batch is cut. By default what `parallelize` was given or
+            chose, and else 1.
         scaler: It scales the gradients.
 
     Returns:
@@ -69,7 +70,7 @@ def forward_backward(
     program = plan._program
     is_own = batching.is_own_batch(program, batches) and program.axes.shares > 1
     batching.require_same_batch(program, batches[0] if len(batches) == 1 else batches, "batch")
-    parts, count = _microbatches(program, batches, microbatches or 1, is_own)
+    parts, count = _microbatches(program, batches, microbatches or plan.microbatches, is_own)
     step = _Step(plan, count, is_own, scaler)
 
     def loss_of(at: int) -> Weighted:

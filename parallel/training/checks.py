@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -20,11 +20,49 @@ from shardmesh.parallel.expert.finding import Wanted, require_wanted
 from shardmesh.parallel.expert.ranks import ExpertRanks
 from shardmesh.parallel.expert.style import ExpertParallel
 from shardmesh.parallel.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+from shardmesh.parallel.options import Options
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 from shardmesh.parallel.recompute.block import BlockOptions
 from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.training.quantised import checked_quantised
 
 _RECOMPUTE = ("none", "selective", "full", "auto")
+
+
+class Checked(NamedTuple):
+    """The options, for one mesh. `stages` are their number and the blocks that the user gives each."""
+
+    ranks: ExpertRanks | None
+    experts: Wanted
+    stages: tuple[int, list[int] | None]
+    policies: tuple[MixedPrecisionPolicy, OffloadPolicy]
+    options: BlockOptions
+    quantised: list[nn.Module]
+    blocks: list[str] | None
+
+
+def checked(model: nn.Module, axes: Axes, example: Example, asked: Options) -> Checked:
+    ranks, experts = checked_experts(axes, asked.ep, asked.experts)
+    stages = checked_stages(axes, "1f1b" if asked.schedule is None else asked.schedule, asked.stages)
+    policies = checked_policies(asked.mp_policy, asked.offload_policy)
+    fp8 = checked_fp8(asked.fp8, axes, example)
+    options = BlockOptions(asked.recompute or "none", asked.keep_matmuls, asked.offload_inputs, asked.compile, fp8)
+    require_valid(options, asked.memory_limit, asked.slice_positions)
+    if len(values_of(axes.everyone.group(), repr(asked.microbatches))) > 1:
+        raise PlanError("the ranks gave parallelize different values of microbatches")
+    if not (asked.microbatches is None or is_count(asked.microbatches)):
+        raise PlanError(f"microbatches is a whole number above 0; got {asked.microbatches!r}")
+    require_splittable(model, axes, asked.attention)
+    quantised = checked_quantised(model, axes, ranks is not None)
+    blocks = None if asked.blocks is None else checked_blocks(model, asked.blocks)
+    return Checked(ranks, experts, stages, policies, options, quantised, blocks)
+
+
+def has_example(axes: Axes, example: Example) -> bool:
+    first, *others = values_of(axes.everyone.group(), bool(example.args or example.kwargs))
+    if others:
+        raise PlanError("some ranks gave parallelize an example call and others none; give it on every rank")
+    return bool(first)
 
 
 def require_unparallelized(model: nn.Module, axes: Axes) -> None:

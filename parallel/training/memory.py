@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 from torch import nn
 
@@ -11,10 +9,9 @@ from shardmesh.dtensor.tensor import local_of
 from shardmesh.parallel.fsdp import CPUOffloadPolicy
 from shardmesh.parallel.fsdp.module import units_of
 from shardmesh.parallel.fsdp.unit import Unit
+from shardmesh.parallel.hardware.shipped import USABLE, capacity
 from shardmesh.parallel.rows.axes import Axes
 
-# The rest is left to the allocator's gaps, to NCCL and to the code around the blocks.
-_USABLE = 0.85
 # A gradient, and the two moments of an optimizer such as AdamW.
 _COPIES_IN_TRAINING = 3
 
@@ -44,16 +41,12 @@ def free_bytes(model: nn.Module, axes: Axes, limit: int | None) -> int:
         held = training = 0
     # Lazy logits hold one more copy of the output layer.
     needed = held + training + 2 * root + 2 * max(blocks, default=0)
-    if device.type == "cuda":
-        needed = max(needed, torch.cuda.memory_allocated(device))
-    return usable_bytes(device, limit) - needed
+    return usable_bytes(device, limit) - max(needed, _allocated(device))
+
+
+def _allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
 def usable_bytes(device: torch.device, limit: int | None) -> int:
-    return limit or int(_USABLE * _capacity(device))
-
-
-def _capacity(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return limit or int(USABLE * capacity(device))

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from shardmesh.parallel.hardware.shipped import profile_for
 from shardmesh.parallel.training.plan import plan_of
 
-# Dense bfloat16, from the makers' data sheets. The first name that a device's contains is taken.
-_PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
-
-def peak_teraflops(device_name: str) -> int | None:
-    return next((peak for kind, peak in _PEAK_TERAFLOPS.items() if kind in device_name), None)
+def peak_teraflops(device_name: str) -> float | None:
+    profile = profile_for(device_name)
+    return profile and profile.peak_flops / 1e12
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Meter:
 
     Args:
         model: One that `parallelize` returned.
-        peak_flops: One device's FLOPs a second. The default is known for the A100, H100 and H200, in bfloat16.
+        peak_flops: One device's FLOPs a second. By default that of its profile, if one is shipped, in bfloat16.
         flops_per_token: For forward and backward. By default they are counted in the example that `parallelize` got,
             and scaled to each batch's length. Causal attention counts half, and recomputation does not count.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -24,10 +25,12 @@ from shardmesh.parallel.expert.style import ExpertParallel, split_experts
 from shardmesh.parallel.fsdp.api import make_unit
 from shardmesh.parallel.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, Settings
 from shardmesh.parallel.fsdp.slots import Owners
+from shardmesh.parallel.hardware.profile import DeviceProfile
 from shardmesh.parallel.logits.head import make_lazy
+from shardmesh.parallel.options import Options
 from shardmesh.parallel.pipeline.forward.modules import Pipeline
 from shardmesh.parallel.pipeline.gradients import around_backward
-from shardmesh.parallel.recompute.block import BlockForward, BlockOptions
+from shardmesh.parallel.recompute.block import BlockForward
 from shardmesh.parallel.recompute.fitting import Fitter
 from shardmesh.parallel.recompute.slices import SLICE, slice_feed_forwards
 from shardmesh.parallel.replicas import broadcast_into
@@ -36,12 +39,13 @@ from shardmesh.parallel.rows.model import adopt_model
 from shardmesh.parallel.rows.scope import Program
 from shardmesh.parallel.tensor.plan import parallelize_module
 from shardmesh.parallel.training import checks
+from shardmesh.parallel.training.choice import choose, profile_here
 from shardmesh.parallel.training.hub_kernels import hub_kernels_switched_off
 from shardmesh.parallel.training.matmuls import choose_matmuls, waiting_layers
 from shardmesh.parallel.training.memory import free_bytes, usable_bytes
 from shardmesh.parallel.training.plan import ModelPlan
 from shardmesh.parallel.training.planning import Findings, StageRequest, study
-from shardmesh.parallel.training.quantised import as_plain_linears, checked_quantised, keep_whole
+from shardmesh.parallel.training.quantised import as_plain_linears, keep_whole
 
 M = TypeVar("M", bound=nn.Module)
 LARGE_HEAD = 1 << 24
@@ -73,6 +77,9 @@ def parallelize(
     offload_inputs: bool = False,
     slice_positions: int | None = None,
     memory_limit: int | None = None,
+    microbatches: int | None = None,
+    profile: str | os.PathLike[str] | DeviceProfile | None = None,
+    network: collectives.Network | None = None,
 ) -> M:
     """Make an unedited model train on a mesh with the numbers of one device. It is changed in place, and returned.
 
@@ -80,8 +87,11 @@ def parallelize(
 
     Args:
         model: The model as it is on one device. Where the ranks' weights differ, the first rank's are taken.
-        mesh: Its axes are any of `pp`, `dp_replicate`, `dp`, `cp` and `tp`. None is `dp` over all ranks.
-        args: Positional arguments of an example call. Later calls may have other sizes.
+        mesh: Its axes are any of `pp`, `dp_replicate`, `dp`, `cp` and `tp`. None chooses the fastest that fits, with
+            those of `ep`, `schedule`, `stages`, `recompute` and `microbatches` that are None, and prints why. With no
+            example either, it is `dp` over all ranks.
+        args: Positional arguments of an example call. Later calls may have other sizes. With no mesh it is a whole
+            batch, as large as those of training.
         kwargs: Its keyword arguments.
         ep: How many ranks share each layer's experts. It divides the product of `dp`, `cp` and `tp`. None is 1.
         schedule: "1f1b", "interleaved" or "zero_bubble". It has no effect without the axis `pp`.
@@ -106,61 +116,72 @@ def parallelize(
         slice_positions: The most positions that a block's feed-forward layer takes at once, with `recompute` or
             without gradients. By default 32,768 with the axis `cp`, and otherwise all.
         memory_limit: The bytes that a rank may use, for "auto", stages and accumulation. By default 85% of its own.
+        microbatches: Into how many `forward_backward` cuts each batch, unless it is told. None is 1.
+        profile: With no mesh: how fast the GPUs are, as for `estimate`. By default the one for their name.
+        network: With no mesh: the links between the ranks. By default the profile's.
 
     Raises:
         PlanError: On every rank, and with the model unchanged.
     """
-    axes = Axes.of(_all_ranks() if mesh is None else mesh)
+    asked = Options(**{name: value for name, value in locals().items() if name in vars(Options())})
+    axes, example, reasons = Axes.of(_all_ranks() if mesh is None else mesh), Example.of(args, kwargs), ""
     checks.require_unparallelized(model, axes)
-    example = Example.of(args, kwargs)
-    ranks, experts = checks.checked_experts(axes, ep, experts)
-    count, sizes = checks.checked_stages(axes, kind := "1f1b" if schedule is None else schedule, stages)
-    policies = checks.checked_policies(mp_policy, offload_policy)
-    options = BlockOptions(
-        recompute or "none", keep_matmuls, offload_inputs, compile, checks.checked_fp8(fp8, axes, example)
-    )
-    checks.require_valid(options, memory_limit, slice_positions)
-    checks.require_splittable(model, axes, attention)
-    quantised = checked_quantised(model, axes, ranks is not None)
-    chosen = None if blocks is None else checks.checked_blocks(model, blocks)
+    checked = checks.checked(model, axes, example, asked)
+    if mesh is None and checks.has_example(axes, example):
+        hardware = profile_here(axes.everyone, profile, network)
+        mesh, asked, example, reasons = choose(model, axes.everyone, example, asked, checked, hardware)
+        checked = checks.checked(model, axes := Axes.of(mesh), example, asked)
     _take_first_weights(model, axes)
-    room = usable_bytes(axes.data.device, memory_limit) * _FOR_WEIGHTS * axes.everyone.size() / count
-    room = (
-        math.inf if isinstance(offload_policy, CPUOffloadPolicy) else room * axes.weights.size(-1) / axes.weights.size()
+    found = _studied(model, axes, example, asked, checked)
+    plan = vars(model)["_parallel_plan"] = _apply(model, axes, found, asked, checked)
+    plan.microbatches, plan.reasons = asked.microbatches or 1, reasons
+    return model
+
+
+def _studied(model: nn.Module, axes: Axes, example: Example, asked: Options, checked: checks.Checked) -> Findings:
+    count, sizes = checked.stages
+    room = usable_bytes(axes.data.device, asked.memory_limit) * _FOR_WEIGHTS * axes.everyone.size() / count
+    is_offloaded = isinstance(asked.offload_policy, CPUOffloadPolicy)
+    stages = StageRequest(
+        count, sizes, math.inf if is_offloaded else room * axes.weights.size(-1) / axes.weights.size()
     )
-    with hub_kernels_switched_off(model), as_plain_linears(quantised), all_adapters_active(model):
-        found = study(model, axes, example, chosen, sequence_parallel, StageRequest(count, sizes, room), experts)
-    heads = found.heads if lazy_logits else {}
-    layers = {name: projection(model.get_submodule(name)) for name in heads}
-    if recompute == "auto":
-        free = partial(free_bytes, model, axes, memory_limit)
+    with hub_kernels_switched_off(model), as_plain_linears(checked.quantised), all_adapters_active(model):
+        found = study(model, axes, example, checked.blocks, asked.sequence_parallel, stages, checked.experts)
+    return found if asked.lazy_logits else found._replace(heads={})
+
+
+def _apply(model: nn.Module, axes: Axes, found: Findings, asked: Options, checked: checks.Checked) -> ModelPlan:
+    options, ranks, policies, kind = checked.options, checked.ranks, checked.policies, asked.schedule or "1f1b"
+    layers = {name: projection(model.get_submodule(name)) for name in found.heads}
+    if asked.recompute == "auto":
+        free = partial(free_bytes, model, axes, asked.memory_limit)
         options.fitters = Fitter(free), Fitter(free)
-    program = Program(model, axes, local_batches, is_compiled=compile, attention=attention)
+    program = Program(model, axes, asked.local_batches, is_compiled=asked.compile, attention=asked.attention)
     program.saves_memory = options.recompute != "none"
     owners = _owners(model, axes, found)
 
     if axes.tensor is not None:
         parallelize_module(model, axes.tensor, found.tensor, src_data_rank=None)
     if ranks is not None:
-        split_experts(model, axes, ranks, found.experts, options, slice_positions)
-    _shard_weights(model, axes, ranks, found, {"owners": owners, "ignored": keep_whole(quantised, axes)}, *policies)
+        split_experts(model, axes, ranks, found.experts, options, asked.slice_positions)
+    ignored = keep_whole(checked.quantised, axes)
+    _shard_weights(model, axes, ranks, found, {"owners": owners, "ignored": ignored}, *policies)
     if found.stages is not None:
         program.pipeline = Pipeline(program, found.stages, kind, options, policies[0].param_dtype)
         run_backward_inside(around_backward)
         take_first_python_states(program.pipeline.line.group)
-    waits = {} if compile else waiting_layers(model, found.stages, kind)
+    waits = {} if asked.compile else waiting_layers(model, found.stages, kind)
     choose_matmuls(model, axes, found.layers, options, policies[0], waits)
     for name in found.blocks:
         BlockForward(model.get_submodule(name), program, options)
-        if most := slice_positions or (axes.context and SLICE):
+        if most := asked.slice_positions or (axes.context and SLICE):
             slice_feed_forwards(model.get_submodule(name), program, most, in_training=options.recompute != "none")
-    for name, weights in heads.items():
+    for name, weights in found.heads.items():
         make_lazy(model.get_submodule(name), program, layers[name], weights)
     adopt_model(program)
     if program.pipeline is not None:
         program.pipeline.adopt_replaced_layers()
-    vars(model)["_parallel_plan"] = ModelPlan(program, found._replace(heads=heads), options, policies, memory_limit)
-    return model
+    return ModelPlan(program, found, options, policies, asked.memory_limit)
 
 
 def _owners(model: nn.Module, axes: Axes, found: Findings) -> dict[Place, Owners]:

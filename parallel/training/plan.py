@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from shardmesh.dtensor import DeviceMesh
 from shardmesh.parallel.analysis.twin import first_calls
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.expert.finding import SPLIT_BY_EP
@@ -28,12 +29,17 @@ class ModelPlan:
     """What `parallelize` decided. `print` it.
 
     Attributes:
+        mesh: The mesh, without its axes of one rank other than `dp`.
+        microbatches: Into how many `forward_backward` cuts a batch by default.
+        reasons: If the mesh was chosen, why.
         blocks: The names of the repeated blocks.
         heads: The names of the layers whose logits are lazy.
         tensor: The tensor-parallel plan, as `auto_plan` gives it; empty without the axis `tp`.
         experts: The names of the modules whose experts are split.
         stages: The stage of each block, by its name; empty without the axis `pp`.
     """
+
+    microbatches, reasons = 1, ""
 
     def __init__(
         self,
@@ -48,6 +54,10 @@ class ModelPlan:
         self.stages = {} if found.stages is None else dict(found.stages.of_blocks)
         self._layers, self.experts = found.layers, list(found.experts)
         self._flops, self._example, self._memory_limit = found.flops, found.example, memory_limit
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self._program.axes.everyone
 
     @property
     def slow(self) -> dict[str, str]:
@@ -93,6 +103,7 @@ class ModelPlan:
         weights += [f"computed in {precision.param_dtype}"] * bool(precision.param_dtype)
         weights += ["kept on the host"] * (type(offload) is not OffloadPolicy)
         sections = {
+            "Choice": self.reasons.splitlines(),
             "Blocks": [*_folded((name, "") for name in self.blocks), *self._block_options()] or ["none found"],
             "Pipeline": self._pipeline(),
             "Weights": [", ".join(weights)],

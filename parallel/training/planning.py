@@ -71,7 +71,7 @@ def study(
     analysis, failure = None, None
     if example.args or example.kwargs:
         try:
-            analysis = _analysis(model, example, in_all_modes=axes.tensor is not None)
+            analysis = analysed(model, example, in_all_modes=axes.tensor is not None)
         except ExampleError as error:
             failure = error
     elif axes.tensor is not None or axes.pipeline is not None:
@@ -105,7 +105,7 @@ def study(
     return findings
 
 
-def _analysis(model: nn.Module, example: Example, in_all_modes: bool) -> ModelAnalysis:
+def analysed(model: nn.Module, example: Example, in_all_modes: bool) -> ModelAnalysis:
     """On as little as will run: two rows rather than all, and no weights rather than large ones."""
     examples, arguments = [example], (example.args, example.kwargs)
     if (rows_in(found(arguments)) or 0) > 2:

@@ -263,7 +263,7 @@ class Reduction:
         self.release()
         if (last := self.summed or self.sent) is not None:
             wait_for(last)
-            if self.shards.is_cpu:
+            if self.on_device is not None:
                 last.synchronize()
         self.on_device = None
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from shardmesh.dtensor import DeviceMesh
 from shardmesh.parallel import parallelize
 from shardmesh.parallel.auto.planner import plan_from
-from shardmesh.parallel.estimation.torch_private import run_own_kernel
+from shardmesh.parallel.simulation.torch_private import run_own_kernel
 from shardmesh.parallel.training import planning
 from tests.dtensor.oracle import assert_own_parts_close
 from tests.parallel.tensor.support import CLOSE

@@ -6,10 +6,11 @@ import collections
 import itertools
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 from torch import UntypedStorage
 
-from shardmesh.parallel.estimation import torch_private as private
+from shardmesh.parallel.simulation import torch_private as private
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "fsdp buffers", "temporary", "workspace", "other")
 # CUDA's caching allocator hands out multiples of this.
@@ -24,6 +25,7 @@ class Block:
     on_host: bool = False
     has_values: bool = False
     nbytes: int = 0
+    virtual: Any = None  # See `fusion`.
 
 
 @dataclass(slots=True)
@@ -37,6 +39,7 @@ class MemoryTimeline:
 
     def __init__(self) -> None:
         self.phase = "setup"
+        self.allocated = 0  # Now, on the device and on the host.
         self._blocks: dict[int, tuple[Block, weakref.ref[UntypedStorage]]] = {}
         # The block, its growth, and the phase towards whose peak the new total counts.
         self._changes: list[tuple[Block, int, str | None]] = []
@@ -52,14 +55,19 @@ class MemoryTimeline:
     def follow(self, storage: UntypedStorage, block: Block, nbytes: int, may_peak: bool = True) -> Block:
         """Hold `block` for as long as `storage` lives."""
         key = private.storage_id(storage)
-        self._blocks[key] = block, weakref.ref(storage, lambda _: self.resize(self._blocks.pop(key)[0], 0))
+        self._blocks[key] = block, weakref.ref(storage, lambda _: self._forget(key))
         self.resize(block, nbytes, may_peak)
         return block
+
+    def _forget(self, key: int) -> None:
+        self.resize(block := self._blocks.pop(key)[0], 0)
+        block.virtual = None
 
     def resize(self, block: Block, nbytes: int, may_peak: bool = True) -> None:
         nbytes = -(-nbytes // _GRAIN) * _GRAIN
         growth, block.nbytes = nbytes - block.nbytes, nbytes
         if growth:
+            self.allocated += growth
             self._changes.append((block, growth, self.phase if may_peak and growth > 0 else None))
 
     def borrow(self, nbytes: int) -> None:
@@ -69,7 +77,9 @@ class MemoryTimeline:
 
     def close(self) -> None:
         """Stop following the storages that are still alive."""
-        self._blocks.clear()
+        blocks, self._blocks = [block for block, _ in self._blocks.values()], {}
+        for block in blocks:
+            block.virtual = None
 
     def held(self, moment: int) -> dict[str, int]:
         """The device's bytes at a moment, by kind."""

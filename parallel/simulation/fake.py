@@ -22,9 +22,12 @@ from shardmesh.dtensor.nested import found, mapped
 from shardmesh.dtensor.propagation.schema import Schema, schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, Op, decompose, is_composite
 from shardmesh.parallel.analysis.shapes import Given, Outcome, Spec, infer, meta_result
-from shardmesh.parallel.estimation import costs
-from shardmesh.parallel.estimation import torch_private as private
-from shardmesh.parallel.estimation.timeline import Block, MemoryTimeline
+from shardmesh.parallel.hardware.profile import Kernel
+from shardmesh.parallel.simulation import costs
+from shardmesh.parallel.simulation import torch_private as private
+from shardmesh.parallel.simulation.fusion import Fusion, Virtual, bytes_in
+from shardmesh.parallel.simulation.recording import COMPUTE, Recording
+from shardmesh.parallel.simulation.timeline import Block, MemoryTimeline
 
 aten = torch.ops.aten
 
@@ -38,6 +41,10 @@ _BLANK = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty",
 _READS_NO_VALUES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "random_"}
 _UNMARKED_VIEWS = {"_unsafe_view", "set_"}
+# Our own ops that are one kernel on a GPU. The others are run, to see what they call.
+_ONE_KERNEL = {"scaled_matmul", "turn"}
+# The Python functions that torch puts before a mode's own.
+_CALLS_ON_THE_WAY = 5
 
 
 def _resizes(schema: Schema) -> bool:
@@ -52,23 +59,23 @@ def _is_small(spec: Spec) -> bool:
     return spec.nbytes <= (_MOST_FLOAT_BYTES if spec.dtype.is_floating_point else _MOST_OTHER_BYTES)
 
 
-def _needs_values(what: object) -> RuntimeError:
-    return RuntimeError(
-        f"{what} at {call_site()} needs the values of a tensor, and an estimate has none for what is large or comes "
-        "from the weights. Leave out logging and checks, such as loss.item(), and give a fixed size to whatever has "
-        "a shape that depends on the data, such as an expert's share of the tokens"
-    )
-
-
 class FakeDevice(DispatchMode):
-    """Enters each storage in the timeline, and counts FLOPs."""
+    """Enters each storage in the timeline, and each kernel in the recording.
+
+    Attributes:
+        flops: Of all kernels so far.
+        model_flops: The same without recomputation, as a utilization counts them.
+    """
 
     supports_higher_order_operators = True  # To refuse them in our own words.
 
     def __init__(self, timeline: MemoryTimeline) -> None:
         super().__init__()
-        self.timeline, self.flops = timeline, 0
+        self.timeline, self.recording = timeline, Recording()
+        self.fusion = Fusion(timeline, self.block_of, self.launch)
+        self.flops, self.model_flops = 0, 0.0
         self._workspace = Block("workspace")
+        self._new: list[Tensor] = []  # What the running op has made.
 
     def block_of(self, tensor: Tensor) -> Block:
         storage = tensor.untyped_storage()
@@ -95,7 +102,7 @@ class FakeDevice(DispatchMode):
 
             def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
                 if tensor.is_cpu and tensor.numel() and not self.block_of(tensor).has_values:
-                    raise _needs_values(f"{name}()")
+                    self._lacks_values(f"{name}()", [tensor])
                 return real(tensor, *args, **kwargs)
 
             return mock.patch.object(Tensor, name, read)
@@ -103,23 +110,43 @@ class FakeDevice(DispatchMode):
         with mock.patch.object(UntypedStorage, "resize_", resize), guarded("tolist"), guarded("numpy"), self:
             yield
 
+    def _lacks_values(self, what: object, tensors: list[Tensor]) -> None:
+        """If it returns, it has given these tensors values."""
+        raise RuntimeError(
+            f"{what} at {call_site()} needs the values of a tensor, and an estimate has none for what is large or "
+            "comes from the weights. Leave out logging and checks, such as loss.item(), and give a fixed size to "
+            "whatever has a shape that depends on the data, such as an expert's share of the tokens"
+        ) from None
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, recording = kwargs or {}, self.recording
+        # Our own calls are not the program's, and compiled code makes none.
+        recording.counts_calls = False
+        recording.calls = max(recording.calls - _CALLS_ON_THE_WAY, 0)
+        try:
+            return self._dispatch(op, types, args, kwargs)
+        finally:
+            recording.counts_calls = self.fusion.owner is None
+
+    def _dispatch(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         if not isinstance(op, Op):
             raise NotImplementedError(
-                f"{op} at {call_site()} needs the compiler, and an estimate describes an eager run; for attention, "
+                f"{op} at {call_site()} needs the compiler, which an estimate does not run; for attention, "
                 "estimate with scaled_dot_product_attention"
             )
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor goes first, and its local ops come back here.
-        if op.namespace == "shardmesh":
-            with self:
+        if op.namespace == "shardmesh" and op.overloadpacket.__name__ not in _ONE_KERNEL:
+            self.fusion.need(found(args))
+            with self.fusion.eagerly(), self:
+                self.recording.counts_calls = True
                 return private.run_own_kernel(op, args, kwargs)
         if torch.is_inference_mode_enabled() and is_composite(op):
             with self:
                 return decompose(op)(*args, **kwargs)
         schema = schema_of(op)
         if _is_view(schema):
+            self.recording.views += self.fusion.owner is None
             return op(*args, **kwargs)
         tensors = found((args, kwargs))
         device = kwargs.get("device")
@@ -150,7 +177,8 @@ class FakeDevice(DispatchMode):
 
         only_writes = schema.written and not _resizes(schema) and not private.returns_new(op)
         outcome = None if only_writes else self._infer(op, schema, args, kwargs, known)
-        computes = known and schema.name not in _BLANK and (outcome is None or all(map(_is_small, outcome.new)))
+        known = known or all(block.has_values for block in blocks)
+        computes = known and schema.name not in _BLANK and (outcome is None or self._is_worth_computing(outcome.new))
         for given in () if outcome is None else found(outcome.result, Given):
             self._fit(tensors[given.place], given.spec)
         if computes:
@@ -162,14 +190,61 @@ class FakeDevice(DispatchMode):
         for x in written:
             self.block_of(x).has_values = computes
 
-        # Without a mode, autograd adds a gradient to the one before in place.
-        may_peak = not (op is aten.add.Tensor and self._kind() == "temporary" and self.timeline.phase == "backward")
         for x in found(result):
-            if self.timeline.find(storage := x.untyped_storage()) is None:
-                self.timeline.follow(storage, Block(self._kind(), on_host, computes), storage.nbytes(), may_peak)
-        if not on_host:
-            self._charge(op, schema.name, args, named, result)
+            if self.timeline.find(x.untyped_storage()) is None:
+                self._new.append(x)
+                self.timeline.follow(x.untyped_storage(), Block(self._kind(), on_host, computes), 0)
+        self._account(op, args, named, result, tensors)
         return result
+
+    def _is_worth_computing(self, new: list[Spec]) -> bool:
+        return all(map(_is_small, new))
+
+    def _account(self, op: Op, args: Any, named: dict[str, Any], result: Any, tensors: list[Tensor]) -> None:
+        """For the memory of an op's new tensors, and for its kernel."""
+        schema, new, self._new = schema_of(op), self._new, []
+        written = found([named.get(name) for name in schema.written])
+        if schema.name in _BLANK or not (new or written):
+            self._allocate(new)
+            self._note_no_kernel(schema.name)
+        elif self.fusion.owner is not None and costs.can_fuse(schema.name) and self.recording.stream == COMPUTE:
+            self._fuse(schema.name, tensors, new, written)
+        else:
+            self.fusion.need(tensors)
+            # Without a mode, autograd adds a gradient to the one before in place.
+            is_sum = op is aten.add.Tensor and self._kind() == "temporary" and self.timeline.phase == "backward"
+            self._allocate(new, may_peak=not is_sum)
+            self._charge(op, args, named, result, written, [self.block_of(x) for x in (*tensors, *new) if x.ndim])
+
+    def _allocate(self, tensors: list[Tensor], may_peak: bool = True) -> None:
+        for x in tensors:
+            self.timeline.resize(self.block_of(x), x.untyped_storage().nbytes(), may_peak)
+
+    def _note_no_kernel(self, name: str) -> None:
+        self.recording.views += 1
+        # An optimizer's step counts are on the host.
+        if name == "_local_scalar_dense" and self.timeline.phase != "optimizer":
+            self.recording.sync()
+
+    def _fuse(self, name: str, tensors: list[Tensor], new: list[Tensor], written: list[Tensor]) -> None:
+        """A result that is smaller than an input ends a kernel, and so does a write to a real tensor."""
+        sources = self.fusion.sources([] if name in _READS_NO_VALUES else tensors)
+        most, real = max((x.numel() for x in tensors), default=0), []
+        can_repeat = name != "cat" and all(v.can_repeat for x in tensors if (v := self.block_of(x).virtual))
+        for x in new or written:
+            block, is_whole = self.block_of(x), x.numel() >= most and not costs.only_picks(name)
+            if (is_whole or name in _READS_NO_VALUES) if new else (block.virtual is not None and not block.nbytes):
+                block.virtual = Virtual(self.fusion.owner, x.untyped_storage().nbytes(), sources, can_repeat)
+            else:
+                block.virtual = None
+                real.append(x)
+        self._allocate(real if new else [])
+        if nbytes := sum(map(costs.span, real)):
+            self.launch(Kernel("strided", 0, nbytes + (nbytes if costs.only_picks(name) else bytes_in(sources))))
+
+    def launch(self, kernel: Kernel) -> None:
+        self.recording.ops += 1
+        self.recording.add("kernel", kernel)
 
     def _infer(self, op: Op, schema: Schema, args: Any, kwargs: Any, known: bool) -> Outcome | None:
         """None if only running the op can tell what it returns."""
@@ -181,7 +256,8 @@ class FakeDevice(DispatchMode):
             if known:
                 return None
             if schema.depends_on_data:
-                raise _needs_values(op) from None
+                self._lacks_values(op, found((args, kwargs)))
+                return None
             if isinstance(error, NotImplementedError):
                 raise NotImplementedError(
                     f"{op} at {call_site()} cannot be estimated, since torch cannot tell the shape of its result; "
@@ -212,8 +288,22 @@ class FakeDevice(DispatchMode):
             return "activations"
         return "other" if phase == "setup" else "temporary"
 
-    def _charge(self, op: Op, name: str, args: Any, named: dict[str, Any], result: Any) -> None:
-        self.flops += costs.flops(op, args, named, result)
+    def _charge(
+        self, op: Op, args: Any, named: dict[str, Any], result: Any, written: list[Tensor], blocks: list[Block]
+    ) -> None:
+        name, flops = op.overloadpacket.__name__, costs.flops(op, args, named, result)
+        kernel = costs.kernel(op, named, result, written, flops)
+        if blocks and all(block.on_host for block in blocks):
+            self.recording.add("on_host", Kernel("host_bandwidth", kernel.nbytes, 0))
+            return
+        crosses = any(block.on_host for block in blocks)
+        self.launch(Kernel("host_bandwidth", kernel.nbytes / 2, 0) if crosses else kernel)
+        self.flops += flops
+        if flops and not (
+            self.timeline.phase == "backward" and (torch.is_grad_enabled() or private.has_saving_hooks())
+        ):
+            # Attention's backward computes its scores again.
+            self.model_flops += flops * (0.8 if costs.is_attention(name) and "backward" in name else 1)
         if name in costs.MATMULS:
             self.timeline.resize(self._workspace, costs.CUBLAS_WORKSPACE)
         if nbytes := costs.scratch(name, named):

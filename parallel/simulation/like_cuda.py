@@ -17,7 +17,7 @@ from shardmesh.dtensor.nested import mapped
 from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.random import philox
 from shardmesh.dtensor.torch_private import Op, decompose
-from shardmesh.parallel.estimation import torch_private as private
+from shardmesh.parallel.simulation import torch_private as private
 
 aten = torch.ops.aten
 

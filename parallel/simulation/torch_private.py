@@ -1,4 +1,4 @@
-"""Every private torch name that the estimate needs, and the replacement of torch's kernels while it runs."""
+"""Every private torch name that a simulation needs, and the replacement of torch's kernels while it runs."""
 
 from __future__ import annotations
 
@@ -45,6 +45,21 @@ def replaced_kernels(kernels: Iterable[Kernel]) -> Iterator[None]:
             for name, key, kernel in kernels:
                 library.impl(name, kernel or torch.library.fallthrough_kernel, key)
         yield
+
+
+def next_node() -> int:
+    """The number that autograd will give the next node of this thread."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> int | None:
+    """In a backward pass, the number of the node that is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -1,0 +1,105 @@
+"""Finds what the search for a layout must know of a model: its structure, and what a few rows of a batch cost."""
+
+from __future__ import annotations
+
+import posixpath
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardmesh.dtensor.nested import mapped
+from shardmesh.parallel.analysis.adapters import all_adapters_active
+from shardmesh.parallel.analysis.blocks import find_blocks
+from shardmesh.parallel.analysis.example import Example
+from shardmesh.parallel.analysis.heads import find_heads
+from shardmesh.parallel.analysis.layers import projection
+from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
+from shardmesh.parallel.auto.regions import find_regions
+from shardmesh.parallel.choosing.layout import Task
+from shardmesh.parallel.choosing.probe import Probe, Structure
+from shardmesh.parallel.choosing.survey import Survey
+from shardmesh.parallel.context.transformers_attention import require_readable
+from shardmesh.parallel.errors import PlanError
+from shardmesh.parallel.expert.finding import find_experts, is_expert
+from shardmesh.parallel.expert.holding import Holding
+from shardmesh.parallel.expert.style import ExpertParallel
+from shardmesh.parallel.fsdp import MixedPrecisionPolicy
+from shardmesh.parallel.rows.batches import size_of
+from shardmesh.parallel.training.microbatches import rows_between
+from shardmesh.parallel.training.planning import analysed
+
+# A longer row is cut to this for tracing, which would make its masks in full.
+_TRACED_TOKENS = 2048
+
+
+def shortened(example: Example) -> Example:
+    """In every dim after the first that is as long as a row."""
+    _, length = size_of((example.args, example.kwargs))
+
+    def cut(x: torch.Tensor) -> torch.Tensor:
+        return x[tuple(slice(_TRACED_TOKENS if at and size == length else None) for at, size in enumerate(x.shape))]
+
+    return Example(*mapped(cut, (example.args, example.kwargs))) if length > _TRACED_TOKENS else example
+
+
+def survey_of(model: nn.Module, example: Example, task: Task) -> tuple[Survey, bool]:
+    """Also whether the model runs on the `shortened` example. It does not communicate."""
+    with all_adapters_active(model):
+        try:
+            analysis, is_short = analysed(model, short := shortened(example), in_all_modes=False), True
+        except ExampleError:
+            if short is example:
+                raise
+            analysis, is_short = analysed(model, example, in_all_modes=False), False
+        structure = _structure(model, analysis, task)
+        survey = _probed(
+            example, task, (model, structure, task.mp_policy or MixedPrecisionPolicy(), task.compile, not task.fp8)
+        )
+    try:
+        require_readable(model)
+    except PlanError:
+        survey.can_cut_positions = False
+    return survey, is_short
+
+
+def _probed(example: Example, task: Task, probe: Any) -> Survey:
+    """On as few rows as will run."""
+    for rows in range(1, min(task.rows, 3)):
+        # The model is the user's, and may refuse a batch in any way.
+        with suppress(Exception):
+            few = Example(*rows_between((example.args, example.kwargs), 0, rows, None))
+            return Probe(*probe).run(few, task.profile, can_cut_rows=rows == 1)
+    return Probe(*probe).run(example, task.profile, can_cut_rows=False)
+
+
+def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structure:
+    trace, styles = analysis.traces[0], {}
+    if task.experts is not None or (task.ep or 1) > 1:
+        styles = find_experts(model, task.experts or ExpertParallel(), analysis)
+    elif task.ep is None:
+        with suppress(PlanError):
+            styles = find_experts(model, ExpertParallel(), analysis)
+    blocks = find_blocks(analysis.model, trace) if task.blocks is None else task.blocks
+    order = {name: at for at, name in enumerate(analysis.calls)}
+    blocks = sorted((x for x in blocks if not is_expert(model, styles, x)), key=lambda x: order.get(x, len(order)))
+    regions = find_regions(analysis)[0]
+    units = dict.fromkeys([*analysis.linears, *analysis.whole], 1)
+    units |= {name: len(analysis.weight(name)) for name in analysis.lookups}
+    for region in regions:
+        around = posixpath.commonpath([name.replace(".", "/") for name in region.cuts]).replace("/", ".")
+        units |= dict.fromkeys([*region.cuts, *[around] * (around not in blocks)], region.units)
+    heads = []
+    for name, weights in find_heads(analysis.model, blocks, trace).items() if task.lazy_logits else ():
+        if not is_expert(model, styles, name):
+            heads += weights or [f"{name}.{projection(model.get_submodule(name)).weight}".lstrip(".")]  # type: ignore[union-attr]
+    # Where ranks would take turns at each expert, FSDP is the faster.
+    is_asked = task.experts is not None or task.ep is not None
+    wanted = {name: style for name, style in styles.items() if is_asked or not _takes_turns(style)}
+    counts = {name: Holding.of(model.get_submodule(name), style.num_experts).count for name, style in wanted.items()}
+    return Structure(blocks, units, [next(iter(region.cuts)) for region in regions], counts, heads)
+
+
+def _takes_turns(style: ExpertParallel) -> bool:
+    return style._form is not None and style._form.kind == "turns"
