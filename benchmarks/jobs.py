@@ -17,15 +17,22 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks import kernels
 from benchmarks.llama import fill
 from benchmarks.workload import LLAMA_8B
 from shardmesh import collectives
 from shardmesh.collectives.backends.base import DONE
 from shardmesh.collectives.backends.dry import Dry
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
-from shardmesh.parallel import MixedPrecisionPolicy, capture, forward_backward, parallelize
+from shardmesh.parallel import (
+    DeviceProfile,
+    MixedPrecisionPolicy,
+    capture,
+    device_profile,
+    forward_backward,
+    parallelize,
+)
 from shardmesh.parallel.expert.travel.routes import Routes
+from shardmesh.parallel.hardware.shipped import profile_for
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -141,13 +148,13 @@ def _take_turns(lock: Any) -> None:
     _turn = lock
 
 
-def measure(job: Job, repeats: int, look: Callable[..., dict[str, Any]]) -> dict[str, Any]:
-    """The median step's seconds and the peak bytes, and what `look(step)` finds. None if the job does not fit."""
+def measure(job: Job, repeats: int) -> dict[str, Any]:
+    """The median step's seconds and the peak bytes, or None if the job does not fit."""
     collectives.init("dry", rank=job.rank, world_size=math.prod(job.mesh.values()), network=collectives.Network())
     mesh = init_device_mesh("cuda", tuple(job.mesh.values()), mesh_dim_names=tuple(job.mesh))
     with ExitStack() as stack:
         try:
-            return _measure(job.setup(mesh, lambda: stack.enter_context(_turn))[1], job, repeats, look)
+            return _measure(job.setup(mesh, lambda: stack.enter_context(_turn))[1], job, repeats)
         except torch.OutOfMemoryError:
             return {"step": None, "peak": None}
         finally:
@@ -155,7 +162,7 @@ def measure(job: Job, repeats: int, look: Callable[..., dict[str, Any]]) -> dict
             torch.cuda.empty_cache()
 
 
-def _measure(step: Callable[[], Tensor], job: Job, repeats: int, look: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+def _measure(step: Callable[[], Tensor], job: Job, repeats: int) -> dict[str, Any]:
     def timed() -> float:
         start = time.perf_counter()
         step()
@@ -166,23 +173,19 @@ def _measure(step: Callable[[], Tensor], job: Job, repeats: int, look: Callable[
         for _ in range(2 if job.is_captured else 1):
             timed()
         torch.cuda.reset_peak_memory_stats()
-        times = [timed() for _ in range(repeats + (job.is_captured or repeats > 1))][-repeats:]
+        times = [timed() for _ in range(repeats + (job.is_captured or repeats > 2))][-repeats:]
         row = {"step": statistics.median(times), "steps": times, "peak": torch.cuda.max_memory_allocated()}
         row |= {"reserved": torch.cuda.max_memory_reserved(), "machine": torch.cuda.get_device_name()}
-        return row | look(step)
+        return row
 
 
-def exposed(step: Callable[[], object]) -> dict[str, Any]:
-    return {"exposed": kernels.exposed_ms(kernels.kernels_of(step)) / 1e3}
+def profile_of_this_gpu() -> DeviceProfile:
+    return (torch.cuda.is_available() and profile_for(torch.cuda.get_device_name())) or device_profile("H100")
 
 
-def nothing(step: Callable[[], object]) -> dict[str, Any]:
-    return {}
-
-
-def measure_all(jobs: Iterable[Job], repeats: int, look: Any = nothing) -> Iterator[dict[str, Any]]:
+def measure_all(jobs: Iterable[Job], repeats: int) -> Iterator[dict[str, Any]]:
     """Each in a process of its own. One has the GPU, while the next few build their models."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(3, context, _take_turns, (context.Lock(),), max_tasks_per_child=1) as pool:
-        for run in [pool.submit(measure, job, repeats, look) for job in jobs]:
+    with ProcessPoolExecutor(4, context, _take_turns, (context.Lock(),), max_tasks_per_child=1) as pool:
+        for run in [pool.submit(measure, job, repeats) for job in jobs]:
             yield run.result()

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     hardware.add_argument("--gpus-per-node", type=_count(MOST_RANKS), help="default: the profile's")
     hardware.add_argument("--within-node", type=float, metavar="GB/S", help="for each GPU; default: the profile's")
     hardware.add_argument("--between-nodes", type=float, metavar="GB/S", help="for each GPU; default: the profile's")
-    hardware.add_argument("--memory-limit", type=float, metavar="GIB", help="default: 90%% of a GPU's")
+    hardware.add_argument("--memory-limit", type=float, metavar="GIB", help="default: 85%% of a GPU's")
     job = parser.add_argument_group("the job, as for parallelize")
     job.add_argument("--float32", action="store_true", help="compute in the weights' dtype, and not in bfloat16")
     job.add_argument("--compile", action="store_true")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from shardmesh.parallel.expert.style import ExpertParallel
 from shardmesh.parallel.fsdp import CPUOffloadPolicy
 from shardmesh.parallel.hardware.profile import DeviceProfile
+from shardmesh.parallel.hardware.shipped import USABLE
 from shardmesh.parallel.options import Options
 from shardmesh.parallel.rows.axes import NAMES
 from shardmesh.parallel.tables import describe
@@ -77,8 +78,8 @@ class Task(Options):
 
     @property
     def room(self) -> float:
-        """The most that a layout may need. The rest is for CUDA, NCCL and the allocator's gaps."""
-        return self.memory_limit or 0.9 * self.profile.memory
+        """The most that a layout may need."""
+        return self.memory_limit or USABLE * self.profile.memory
 
 
 class Cost(NamedTuple):

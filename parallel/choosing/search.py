@@ -33,12 +33,12 @@ class Search:
 
     def options(self, ranks: int) -> list[Option]:
         """The best for each mesh and `ep`: the fastest that fits, or else the smallest. The best of all is first."""
-        found = []
-        for shape in self._shapes(ranks):
-            if options := [Option(layout, self.model.cost(layout)) for layout in self._layouts(shape)]:
-                found.append(self.best(options))
+        found = [self.best(options) for shape in self._shapes(ranks) if (options := self.on(shape))]
         found.sort(key=lambda each: (not self.fits(each), each.cost.step if self.fits(each) else each.cost.peak))
         return [best := self.best(found), *(each for each in found if each is not best)] if found else []
+
+    def on(self, shape: Shape) -> list[Option]:
+        return [Option(layout, self.model.cost(layout)) for layout in self._layouts(shape)]
 
     def fits(self, option: Option) -> bool:
         return option.cost.peak <= self.task.room

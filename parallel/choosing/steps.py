@@ -12,7 +12,6 @@ from typing import NamedTuple
 from shardmesh.parallel.choosing.layout import Cost, Layout, Shape, Task
 from shardmesh.parallel.choosing.pieces import Load, Rank, Times
 from shardmesh.parallel.choosing.survey import Piece, Survey, Weights
-from shardmesh.parallel.hardware.shipped import USABLE
 from shardmesh.parallel.pipeline.schedules import PipelineSchedule
 
 # The host's work for a micro-batch, in a profile's `op_time`: around the blocks, and for a block of another stage.
@@ -120,7 +119,6 @@ class _Tally(NamedTuple):
 class StepModel:
     def __init__(self, survey: Survey, task: Task) -> None:
         self.survey, self.task = survey, task
-        self.usable = task.memory_limit or USABLE * task.profile.memory
         self._units = lru_cache(maxsize=256)(self._make_units)
         self._passes = lru_cache(maxsize=1024)(self._time_passes)
         self._ranks = lru_cache(maxsize=None)(self._deal)
@@ -244,11 +242,11 @@ class _Memory:
         largest = max((unit for unit, _ in blocks), key=lambda unit: unit.held, default=None)
         root = around[0].held if around else 0
         needed = state + gradients + 2 * root + 2 * (largest.held if largest else 0)  # As `free_bytes` has it.
-        self.recomputed = _recomputed(layout.recompute, blocks, model.usable - needed)
+        self.recomputed = _recomputed(layout.recompute, blocks, model.task.room - needed)
         saved = sum(n * _saved(unit.load, layout.recompute, self.recomputed) for unit, n in blocks) * flights
         outside = sum(unit.load.saved + unit.whole.used for unit in around)
         is_piped, is_repeated = layout.shape.pp > 1, layout.microbatches > 1
-        room = (model.usable - max(needed, (state + saved + outside) * (not is_piped))) / 2
+        room = (model.task.room - max(needed, (state + saved + outside) * (not is_piped))) / 2
         self.kept = _kept(units, room) if is_repeated or is_piped else [0] * len(units)
         held = sum(count * unit.held for count, (unit, _) in zip(self.kept, units, strict=True))
         # The shards of a kept unit's gradients come as its whole gradients go.
