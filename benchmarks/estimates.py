@@ -10,6 +10,7 @@ pipeline the estimate is of the time in which that rank is not idle.
 import argparse
 import json
 import multiprocessing
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -79,7 +80,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     jobs = [(kind, job) for kind, some in KINDS.items() for job in some if any(word in str(job) for word in args.jobs)]
     profile, rows = args.profile or profile_of_this_gpu(), []
-    with ProcessPoolExecutor(4 if torch.cuda.is_available() else 1, multiprocessing.get_context("spawn")) as pool:
+    workers, context = 4 if torch.cuda.is_available() else 1, multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, os.putenv, ("CUDA_VISIBLE_DEVICES", "")) as pool:
         guesses = pool.map(partial(estimated, profile=profile), [job for _, job in jobs])
         reals = measure_all([job for _, job in jobs], args.repeats) if torch.cuda.is_available() else [None] * len(jobs)
         for (kind, job), guess, real in zip(jobs, guesses, reals, strict=True):

@@ -148,13 +148,23 @@ def _take_turns(lock: Any) -> None:
     _turn = lock
 
 
+@contextmanager
+def _alone() -> Iterator[None]:
+    """The process before may take a moment to give its memory back."""
+    with _turn:
+        deadline = time.monotonic() + 5
+        while (memory := torch.cuda.mem_get_info())[0] < 0.9 * memory[1] and time.monotonic() < deadline:
+            time.sleep(0.1)
+        yield
+
+
 def measure(job: Job, repeats: int) -> dict[str, Any]:
     """The median step's seconds and the peak bytes, or None if the job does not fit."""
     collectives.init("dry", rank=job.rank, world_size=math.prod(job.mesh.values()), network=collectives.Network())
     mesh = init_device_mesh("cuda", tuple(job.mesh.values()), mesh_dim_names=tuple(job.mesh))
     with ExitStack() as stack:
         try:
-            return _measure(job.setup(mesh, lambda: stack.enter_context(_turn))[1], job, repeats)
+            return _measure(job.setup(mesh, lambda: stack.enter_context(_alone()))[1], job, repeats)
         except torch.OutOfMemoryError:
             return {"step": None, "peak": None}
         finally:

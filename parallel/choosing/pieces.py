@@ -191,6 +191,7 @@ class Rank:
             )
         # Weights' gradients are put off, and hold those of the layers' outputs meanwhile.
         outputs = sum(sum(part.matmul_outputs) * self.share(split) for split, part in piece.parts.items()) * self.scale
+        load.saved += whole * self.stream_share * (not self.task.compile)
         kept = piece.regions * whole * (1 + self.stream_share)
         load.kept, load.working = load.kept + kept, load.working + 3 * whole + outputs
         load.selective.kernels += self.moving(4 * kept)
@@ -246,7 +247,9 @@ class Rank:
         load.inputs, load.kept = load.inputs + sent + tokens, load.kept + sent + tokens
         load.working += 2 * sent + (pairs + hidden) / slices
         if self.shape.tp > 1:
-            gather = self.ring(layer.tokens * self.scale, self.shape.tp, 1)[1]
+            whole = layer.tokens * self.scale
+            gather = self.ring(whole, self.shape.tp, 1)[1]
+            load.saved, load.kept = load.saved + whole, load.kept + 2 * whole
             for times in (load.forward, load.backward):
                 times.waits, times.host = times.waits + gather, times.host + self.host("collective", 3)
 

@@ -257,8 +257,9 @@ class Probe:
             )
             return piece.stream, *((*facts, round(math.log1p(saved), 1)) for *facts, saved in sizes), *piece.attentions
 
-        # The later of like blocks stands for them: the first may also make what all share.
-        kinds = {likeness(piece): piece for piece in self.blocks.values()}
+        # The one of like blocks that saves the most stands for them all.
+        by_size = sorted(self.blocks.values(), key=lambda piece: sum(part.saved for part in piece.parts.values()))
+        kinds = {likeness(piece): piece for piece in by_size}
         return [kinds[likeness(piece)] for piece in self.blocks.values()]
 
 

@@ -176,6 +176,7 @@ class FakeDevice(DispatchMode):
             kwargs = {**kwargs, "pin_memory": False}
 
         only_writes = schema.written and not _resizes(schema) and not private.returns_new(op)
+        only_writes = only_writes or op is aten.addmm.dtype_out  # Torch 2.11 cannot run it on meta.
         outcome = None if only_writes else self._infer(op, schema, args, kwargs, known)
         known = known or all(block.has_values for block in blocks)
         computes = known and schema.name not in _BLANK and (outcome is None or self._is_worth_computing(outcome.new))
@@ -184,7 +185,7 @@ class FakeDevice(DispatchMode):
         if computes:
             result = op(*args, **kwargs)
         elif outcome is None:
-            result = args[0] if private.returns_any(op) else None
+            result = kwargs.get("out", args[0]) if private.returns_any(op) else None
         else:
             result = mapped(lambda x: x.fake() if type(x) is Spec else tensors[x.place], outcome.result, Spec | Given)
         for x in written:
