@@ -6,7 +6,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -196,6 +196,11 @@ def profile_of_this_gpu() -> DeviceProfile:
 def measure_all(jobs: Iterable[Job], repeats: int) -> Iterator[dict[str, Any]]:
     """Each in a process of its own. One has the GPU, while the next few build their models."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(4, context, _take_turns, (context.Lock(),), max_tasks_per_child=1) as pool:
-        for run in [pool.submit(measure, job, repeats) for job in jobs]:
-            yield run.result()
+    lock = context.Lock()
+
+    def in_a_process(job: Job) -> dict[str, Any]:
+        with ProcessPoolExecutor(1, context, _take_turns, (lock,)) as process:
+            return process.submit(measure, job, repeats).result()
+
+    with ThreadPoolExecutor(4) as threads:
+        yield from threads.map(in_a_process, jobs)

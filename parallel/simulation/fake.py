@@ -208,7 +208,7 @@ class FakeDevice(DispatchMode):
         if schema.name in _BLANK or not (new or written):
             self._allocate(new)
             self._note_no_kernel(schema.name)
-        elif self.fusion.owner is not None and costs.can_fuse(schema.name) and self.recording.stream == COMPUTE:
+        elif self.fusion.is_on(self.recording.stream == COMPUTE) and costs.can_fuse(schema.name):
             self._fuse(schema.name, tensors, new, written)
         else:
             self.fusion.need(tensors)

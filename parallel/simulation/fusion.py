@@ -56,6 +56,10 @@ class Fusion:
             return self._calls[-1] and self._calls[-1].owner
         return self._origins.of_running_node()
 
+    def is_on(self, is_computing: bool) -> bool:
+        """Hooks in a backward pass queue work on side streams, which is no part of the node that they run for."""
+        return self.owner is not None and (is_computing or bool(self._calls))
+
     @contextmanager
     def _inside(self, call: _Call | None) -> Iterator[None]:
         self._calls.append(call)
