@@ -18,6 +18,7 @@ from shardmesh.dtensor import DTensor, Partial, Placement, Replicate, Shard
 from shardmesh.dtensor.dynamo import never_compile
 from shardmesh.dtensor.layout import Layout, dense_strides
 from shardmesh.dtensor.movement.redistribute import arrange
+from shardmesh.dtensor.placements import LayoutError
 from shardmesh.dtensor.tensor import local_of, wrap
 from shardmesh.parallel.analysis.rows import Rows
 from shardmesh.parallel.context.masks.lazy import dense, is_lazy
@@ -86,10 +87,31 @@ class Border:
         return by_row.select(rows.dim + 1, 0).reshape(own.shape) if self.is_idle else own
 
     def _enter(self, x: DTensor, rows: Rows | None, along_rest: tuple[Placement, ...]) -> Tensor:
+        along_rest = self._within_each_share(x, rows, along_rest)
         layout = x._layout.with_placements(self.axes.placements(self._along_data(x.shape, rows), along_rest))
         if layout is not x._layout:
             x = x.redistribute(placements=layout.placements)
         return _Enter.apply(x, self, rows) if x.requires_grad and torch.is_grad_enabled() else self.own(x, rows)
+
+    def _within_each_share(
+        self, x: DTensor, rows: Rows | None, along_rest: tuple[Placement, ...]
+    ) -> tuple[Placement, ...]:
+        """Groups or blocks that cut the whole dim of rows may not divide a share of it. Those are gathered."""
+        if rows is None or self.count is None:
+            return along_rest
+        plain = tuple(
+            Replicate() if isinstance(p, Shard) and p.dim == rows.dim and p.unit != 1 else p for p in along_rest
+        )
+        if plain == along_rest:
+            return along_rest
+        shape = list(x.shape)
+        try:
+            for size in set(self.sizes):
+                shape[rows.dim] = x.shape[rows.dim] // self.count * (size or 1)
+                Layout.of(self.axes.rest, along_rest, shape, x.dtype)  # type: ignore[arg-type]
+        except LayoutError:
+            return plain
+        return along_rest
 
     def _run_of(self, size: int) -> range:
         """This rank's part of a dim of rows. An idle rank takes the first row."""
@@ -100,7 +122,9 @@ class Border:
         """The global tensor of which `x` is this rank's rows. `dim_order` is how its dims lie in memory."""
         x = x if rows is None else dense(x)
         if isinstance(x, DTensor) and self.axes.context is not None:
-            x = self._in_one_layout(self.axes.context.adopt(x), rows)
+            x = self.axes.context.adopt(x)
+        if isinstance(x, DTensor) and x.device_mesh == self.axes.rest:
+            x = self._in_one_layout(x, rows)
         if rows is None and not isinstance(x, DTensor) and not (x.requires_grad and self.count is not None):
             return x
         if x.requires_grad and torch.is_grad_enabled():
@@ -108,10 +132,19 @@ class Border:
         return self.whole(x, rows, dim_order, Replicate())
 
     def _in_one_layout(self, x: DTensor, rows: Rows | None) -> DTensor:
-        """No layout splits each row of a flat list of tokens if the shares differ, so those are gathered along `cp`."""
-        if rows is None or self.sizes[0] == self.fewest_rows or not x.placements[0].is_shard(rows.dim):
+        """No layout splits each row of a flat list of tokens if the shares differ, so those are gathered.
+
+        Along `cp`, so are the rows themselves: whether it splits those depends on how many a share has.
+        """
+        if rows is None or self.sizes[0] == self.fewest_rows:
             return x
-        return x.redistribute(placements=[Replicate(), *x.placements[1:]])
+        is_flat = x.shape[rows.dim] > self.own_rows * rows.order
+        along_cp = 0 if self.axes.context is not None else None
+        placements = tuple(
+            Replicate() if p.is_shard(rows.dim) and (is_flat or axis == along_cp) else p
+            for axis, p in enumerate(x.placements)
+        )
+        return x if placements == x.placements else x.redistribute(placements=placements)
 
     def own(self, x: DTensor, rows: Rows | None) -> Tensor:
         """`enter` with no autograd, for a tensor that is in place."""

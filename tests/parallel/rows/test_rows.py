@@ -10,10 +10,15 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from shardmesh.dtensor import Replicate, Shard
 from shardmesh.parallel import parallelize, plan_of
+from shardmesh.parallel.analysis.rows import Rows
+from shardmesh.parallel.rows.axes import Axes
+from shardmesh.parallel.rows.border import Border
+from tests.dtensor.oracle import place
 from tests.harness import on_mesh, seeded
 from tests.parallel.tensor.support import CLOSE, whole
-from tests.parallel.training.support import WIDTH, Block, Gpt, assert_same_backward, pair, text
+from tests.parallel.training.support import WIDTH, Block, Gpt, assert_same_backward, pair, regrouped, text
 
 
 class Normed(Block):
@@ -227,3 +232,23 @@ def test_planning_leaves_no_mark_on_a_list_outside_the_model_or_pythons_generato
     model, reference = pair(mesh, Gpt(Logging))
     assert "Blocks" in str(plan_of(model)) and random.getstate() == before
     assert_same_backward(model, reference, loss)
+
+
+@pytest.mark.parametrize(
+    ("axes", "rows"), [({"dp": 2, "cp": 2}, 3), ({"dp": 2, "tp": 2}, 3), ({"dp": 2, "tp": 2}, 5)], ids=str
+)
+@on_mesh(dp=4)
+def test_a_flat_list_of_tokens_crosses_the_border_of_unequal_shares(mesh, axes, rows):
+    """Each row's positions are split, so a flat list has a group for each row, and the shares differ in those."""
+    axes, x = Axes.of(regrouped(mesh, **axes)), seeded(rows, 5, 2)
+    border, flat = Border.of(axes, rows), x.flatten(0, 1)
+    mine = axes.rows_of_all(rows)[axes.share]
+
+    by_positions = place(x, axes.joint, Replicate(), Shard(1)).flatten(0, 1)
+    assert_close(whole(border.enter(by_positions, Rows(0))), x[mine].flatten(0, 1))
+
+    own = place(x[mine].requires_grad_(), axes.rest, Shard(1))
+    left = border.leave(own.flatten(0, 1), Rows(0))
+    assert_close(left.full_tensor(), flat)
+    left.backward(by_positions)
+    assert_close(own.grad.full_tensor(), x[mine] * axes.shares)
