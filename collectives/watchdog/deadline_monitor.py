@@ -14,7 +14,7 @@ from shardmesh.collectives.job.job import Job
 from shardmesh.collectives.torch_private import C10D_FILE
 from shardmesh.collectives.watchdog.diagnosis import Fault, is_secondhand
 from shardmesh.collectives.watchdog.report import format_report, make_report
-from shardmesh.collectives.watchdog.state import State, Wait, answer, heartbeat
+from shardmesh.collectives.watchdog.state import State, Wait, answer, heartbeat, holding_frames
 from shardmesh.collectives.watchdog.store import ANSWER_SECONDS, TICK
 
 # How long a store may take to answer, once something is wrong.
@@ -109,6 +109,7 @@ class DeadlineMonitor:
         connecting = self.job.journals[wait.group].connecting
         return max(self.job.timeout, CONNECT_SECONDS if connecting and connecting[0] == wait.number else 0)
 
+    @holding_frames()
     def _look_at_main_thread(self) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         blocked = frame is not None and frame.f_code.co_filename == C10D_FILE

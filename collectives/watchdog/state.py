@@ -5,8 +5,10 @@ import os
 import socket
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -149,6 +151,27 @@ def answer(journals: Iterable[Journal], waits: Iterable[Wait]) -> dict[str, Any]
     return {**own, "history": history, "marks": marks, "traffic": traffic}
 
 
+_frame_holders: set[int] = set()
+os.register_at_fork(after_in_child=_frame_holders.clear)
+
+
+@contextmanager
+def holding_frames() -> Iterator[None]:
+    """Decorates a function that looks at another thread's frames. Their variables live on until it returns."""
+    _frame_holders.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _frame_holders.discard(threading.get_ident())
+
+
+def wait_for_held_frames() -> None:
+    """Afterwards the watchdog keeps no variable of a finished call alive. It takes no lock that the watchdog needs."""
+    while _frame_holders:
+        time.sleep(0.001)
+
+
+@holding_frames()
 def _main_thread() -> dict[str, Any]:
     main = threading.main_thread().ident or 0
     frame = sys._current_frames().get(main)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardmesh.collectives.watchdog.state import wait_for_held_frames
 from shardmesh.dtensor.nested import entries, found, mapped
 from shardmesh.dtensor.propagation.schema import schema_of
 from shardmesh.dtensor.torch_private import DispatchMode, untraced
@@ -240,6 +241,7 @@ def leaving_no_garbage() -> Iterator[None]:
     try:
         with private.own_saving_hooks(alias, lambda x: x):
             yield
+        wait_for_held_frames()
         gc.collect(0)
     finally:
         if was_enabled:

@@ -2,6 +2,10 @@
 
 import copy
 import random
+import threading
+import time
+import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from shardmesh.collectives.watchdog import state
 from shardmesh.dtensor import Replicate, Shard
 from shardmesh.parallel import parallelize, plan_of
 from shardmesh.parallel.analysis.rows import Rows
@@ -252,3 +257,28 @@ def test_a_flat_list_of_tokens_crosses_the_border_of_unequal_shares(mesh, axes, 
     assert_close(left.full_tensor(), flat)
     left.backward(by_positions)
     assert_close(own.grad.full_tensor(), x[mine] * axes.shares)
+
+
+@on_mesh(dp=2)
+def test_a_trace_is_not_misled_while_the_watchdog_reads_the_stack(mesh, monkeypatch):
+    """It does so when another rank has waited for some seconds, and the frames hold the forward's tensors."""
+    is_reading, extract_stack = threading.Event(), traceback.extract_stack
+
+    def slowly(frame):
+        is_reading.set()
+        time.sleep(0.2)
+        return extract_stack(frame)
+
+    class Inquired(Block):
+        def forward(self, x):
+            y = super().forward(x)
+            if y.is_meta and mesh.get_rank() == 1 and not is_reading.is_set():
+                threading.Thread(target=state.answer, args=([], [])).start()
+                is_reading.wait()
+            return y
+
+    model, reference = pair(mesh, Gpt(Inquired))
+    monkeypatch.setattr(state, "traceback", mock.Mock(wraps=traceback, extract_stack=slowly))
+    assert_same_backward(model, reference, lambda model: model(**text()))
+    assert is_reading.is_set() == (mesh.get_rank() == 1)
+    assert not plan_of(model).slow
