@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PACKAGES := collectives dtensor parallel checkpoint integrations launch
 
 .PHONY: conformance reference setup run bench sweep test test-ranks test-parallel test-others test-jobs test-long lint
-.PHONY: test-versions
+.PHONY: pictures test-versions
 
 setup: $(VENV)/.installed
 
@@ -84,6 +84,9 @@ sweep: setup
 
 reference: setup
 	$(BIN)/python docs/reference.py
+
+pictures:
+	$(PYTHON) docs/pictures.py
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read the packages through links.
 build/namespace: Makefile

@@ -7,20 +7,22 @@ A page's `python` blocks are one program, run in an empty folder. Its code says 
 - Without a GPU it stops before the first block that names "cuda" or calls `capture`, and counts as skipped; unless
   that block asks `is_available` for itself.
 
-A `text printed` block is what the block before it prints on rank 0. A `python fragment` block is only parsed.
+A `text printed` block is what the block before it prints on rank 0. A `python separate` block is a program of
+its own, for one plain process. Blocks that are files for a shell command are left to `commands.py`.
 """
 
-import ast
 import contextlib
 import importlib
 import io
 import math
 import re
+import sys
 
 import pytest
 import torch
 
 from shardmesh.dtensor.propagation import registry
+from tests.docs.commands import FILE, commands
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.harness import on_ranks
 
@@ -31,8 +33,12 @@ def needs_gpu(code):
     return bool(CUDA.search(code)) and "is_available" not in code
 
 
+def kinds(page):
+    return {block.kind for block in blocks(page)}
+
+
 def program(page):
-    return "".join(block.text for block in blocks(page) if block.kind == "python")
+    return "".join(block.text for block in blocks(page) if block.kind == "python" and not FILE.match(block.text))
 
 
 def place_of(page):
@@ -52,6 +58,7 @@ def comparable(output):
 
 def run(page, rank, folder, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "breakpointhook", lambda: None)
     names, rules, printed = {"__name__": "__main__"}, dict(registry.rules), io.StringIO()
     try:
         for kind, text, line in blocks(page):
@@ -94,9 +101,17 @@ def test_in_one_process(page, tmp_path, monkeypatch):
     run(page, 0, tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if "python separate" in kinds(page)])
+def test_separate_programs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind, text, line in blocks(page):
+        if kind == "python separate":
+            exec(compile("\n" * (line - 1) + text, ROOT / page, "exec"), {"__name__": "__main__"})
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_no_example_is_passed_over_by_a_slip(page):
-    for kind, text, _ in blocks(page):
-        assert kind in ("python", "python fragment") or not kind.lower().startswith("py")
-        if kind == "python fragment":
-            ast.parse(text)
+    assert {kind for kind in kinds(page) if kind.lower().startswith("py")} <= {"python", "python separate"}
+    files = {block.text for block in blocks(page) if FILE.match(block.text)}
+    assert files == {text for command in commands(page) for text in command.files.values()}
+    assert not (files and program(page)), "a page has either files and commands, or one program"

@@ -1,5 +1,6 @@
 """Installed copies of shardmesh: whole, under their own namespace, and seen by the type checker."""
 
+import importlib.metadata
 import os
 import shutil
 import site
@@ -8,9 +9,12 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+from tests.docs.commands import TUTORIAL, commands, extras_of_the_tutorial
 from tests.job.one_device import ROOT, SMALL, assert_losses_of_one_device
 
 PACKAGES = ("collectives", "dtensor", "parallel", "checkpoint", "integrations", "launch")
@@ -81,6 +85,43 @@ def test_the_job_runs_from_a_wheel_and_resumes_from_a_git_install(checkout, tmp_
         command, "run", "--standalone", "--nproc-per-node=2", *job, "--steps=24", cwd=project
     )
     assert_losses_of_one_device(project / "losses.jsonl", 24, "cpu")
+
+
+def installed_with(name, extras, found):
+    """Adds to `found` the distributions that pip would install for `name[extras]`, each with an extra or with ""."""
+    distribution = importlib.metadata.distribution(name)
+    for extra in ("", *extras):
+        if (distribution.name, extra) not in found:
+            found.add((distribution.name, extra))
+            for needed in map(Requirement, distribution.requires or ()):
+                if needed.marker is None or needed.marker.evaluate({"extra": extra}):
+                    installed_with(needed.name, needed.extras, found)
+    return found
+
+
+def hide_all_but(extras, folder):
+    """Leaves the environment only those of our packages that shardmesh asks for, with these extras."""
+    (links := folder / "dependencies").mkdir()
+    for name in {name for name, _ in installed_with("shardmesh", extras, set())} - {"shardmesh"}:
+        distribution = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (links / top).exists():
+                (links / top).symlink_to(distribution.locate_file(top))
+    Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}), "dependencies.pth").write_text(f"{links}\n")
+
+
+@pytest.mark.long
+def test_the_tutorial_runs_as_written_from_a_wheel(checkout, tmp_path, monkeypatch):
+    command = install(build_wheel(checkout, tmp_path), tmp_path / "from-wheel")
+    hide_all_but(extras_of_the_tutorial(), tmp_path / "from-wheel")
+    shutil.rmtree(checkout)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(command.parent), os.defpath]))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (folder := tmp_path / "empty").mkdir()
+    run("python", "-c", "import importlib.util; assert not importlib.util.find_spec('pytest')", cwd=folder)
+    for step in commands(TUTORIAL):
+        step.run_in_a_shell(folder)
 
 
 def test_the_type_checker_sees_across_packages(checkout):
