@@ -124,8 +124,8 @@ class GRPOTrainer(_OnMesh, trl.GRPOTrainer, Trainer):
         self._has_whole_sizes = True
         return given | {"args": args}
 
-    def _example(self, loader: Any) -> Mapping[str, Any]:
-        ids = torch.arange(1, 17).view(2, 8)
+    def _example(self: Any, loader: Any) -> Mapping[str, Any]:
+        ids = torch.arange(1, 17).view(2, 8) % self.model.config.get_text_config().vocab_size
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:

@@ -138,6 +138,15 @@ def test_grpo_samples_each_completion_once(mesh, axes, tmp_path):
 
 
 @on_mesh(dp=2)
+def test_grpo_takes_a_vocabulary_of_a_few_tokens(mesh, tmp_path):
+    config = transformers.LlamaConfig(vocab_size=6, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+    args = arguments(mesh, tmp_path, kind=trl.GRPOConfig, **SETTINGS | GRPO | {"beta": 0, "max_completion_length": 2})
+    model, data = transformers.LlamaForCausalLM(config), datasets.Dataset.from_dict({"prompt": ["w3", "w4 w5"]})
+    trainer = ours.GRPOTrainer(model, by_sum, args, data, processing_class=tokenizer(), mesh=mesh)
+    assert trainer.train().global_step == 1
+
+
+@on_mesh(dp=2)
 def test_what_cannot_be_honoured_is_named(mesh, tmp_path):
     args = arguments(mesh, tmp_path, kind=trl.DPOConfig, precompute_ref_log_probs=True, bf16=False)
     with pytest.raises(PlanError, match="cannot honour precompute_ref_log_probs"):
