@@ -24,7 +24,7 @@ def distribute_tensor(
     *,
     src_data_rank: int | None = 0,
 ) -> DTensor:
-    """A DTensor with the values of a whole tensor, in its own memory. It is a new leaf of the autograd graph.
+    """Lay a whole tensor out over a mesh. The DTensor has its own memory, and is a new leaf of the autograd graph.
 
     Args:
         tensor: The whole tensor, of one shape and dtype on every rank.
@@ -32,6 +32,11 @@ def distribute_tensor(
         placements: One for each axis of the mesh; by default all `Replicate()`.
         src_data_rank: Whose values are broadcast: the rank at this place along every axis. With None, nothing is
             communicated, and each rank takes its part from its own `tensor`.
+
+    Example:
+        >>> x = distribute_tensor(torch.arange(5), mesh, [Shard(0)])
+        >>> print(x.shape, x.to_local())  # Rank 1 has the other two.
+        torch.Size([5]) tensor([0, 1, 2])
     """
     mesh = resolve_mesh(device_mesh)
     placements = checked_placements(mesh, placements, tensor.ndim)
@@ -84,6 +89,13 @@ def distribute_module(
         partition_fn: Called with each submodule and its name, to shard some parameters. The rest are replicated.
         input_fn: Takes the module's positional inputs before each forward, and returns those to use.
         output_fn: The same for its output.
+
+    Example:
+        >>> def by_rows(name, module, mesh):
+        ...     module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Shard(0)]))
+        >>> layer = distribute_module(nn.Linear(4, 6), mesh, by_rows)
+        >>> print(layer.weight.placements, layer.bias.placements)
+        (Shard(dim=0),) (Replicate(),)
     """
     mesh = resolve_mesh(device_mesh)
     with adopting_replacements(module):

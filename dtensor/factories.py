@@ -60,15 +60,88 @@ def _factory(name: str, fill: str | None, value: Any, doc: str) -> Callable[...,
         return _filled(size, fill, value, dtype, device_mesh, placements, requires_grad)
 
     factory.__name__ = factory.__qualname__ = name
-    factory.__doc__ = f"A DTensor of the global `size`, {doc}. It is replicated unless `placements` are given."
+    factory.__doc__ = doc
     return factory
 
 
-empty = _factory("empty", None, None, "with no values set")
-zeros = _factory("zeros", "zero_", None, "filled with 0")
-ones = _factory("ones", "fill_", 1, "filled with 1")
-rand = _factory("rand", "uniform_", None, "with the values that `torch.rand` would give")
-randn = _factory("randn", "normal_", None, "with the values that `torch.randn` would give")
+empty = _factory(
+    "empty",
+    fill=None,
+    value=None,
+    doc="""A DTensor of the global `size`, with no values set.
+
+    It is replicated unless `placements` are given.
+
+    Example:
+        >>> x = empty(6, 4, device_mesh=mesh, placements=[Shard(0)])
+        >>> print(x.shape, x.to_local().shape)
+        torch.Size([6, 4]) torch.Size([3, 4])
+    """,
+)
+
+zeros = _factory(
+    "zeros",
+    fill="zero_",
+    value=None,
+    doc="""A DTensor of the global `size`, filled with 0.
+
+    It is replicated unless `placements` are given.
+
+    Example:
+        >>> x = zeros(6, device_mesh=mesh, placements=[Shard(0)])
+        >>> print(x.to_local())
+        tensor([0., 0., 0.])
+    """,
+)
+
+ones = _factory(
+    "ones",
+    fill="fill_",
+    value=1,
+    doc="""A DTensor of the global `size`, filled with 1.
+
+    It is replicated unless `placements` are given.
+
+    Example:
+        >>> x = ones(6, device_mesh=mesh, placements=[Shard(0)])
+        >>> print(x.to_local(), x.sum().item())
+        tensor([1., 1., 1.]) 6.0
+    """,
+)
+
+rand = _factory(
+    "rand",
+    fill="uniform_",
+    value=None,
+    doc="""A DTensor of the global `size`, with the values that `torch.rand` would give.
+
+    It is replicated unless `placements` are given.
+
+    Example:
+        >>> torch.manual_seed(0)
+        >>> x = rand(6, device_mesh=mesh, placements=[Shard(0)])
+        >>> torch.manual_seed(0)
+        >>> print(torch.equal(x.full_tensor(), torch.rand(6)))
+        True
+    """,
+)
+
+randn = _factory(
+    "randn",
+    fill="normal_",
+    value=None,
+    doc="""A DTensor of the global `size`, with the values that `torch.randn` would give.
+
+    It is replicated unless `placements` are given.
+
+    Example:
+        >>> torch.manual_seed(0)
+        >>> x = randn(6, device_mesh=mesh, placements=[Shard(0)])
+        >>> torch.manual_seed(0)
+        >>> print(torch.equal(x.full_tensor(), torch.randn(6)))
+        True
+    """,
+)
 
 
 def full(
@@ -81,7 +154,13 @@ def full(
     device_mesh: DeviceMesh | None = None,
     placements: Placements = None,
 ) -> DTensor:
-    """A DTensor of the global `size`, filled with `fill_value`, whose type sets the default dtype."""
+    """A DTensor of the global `size`, filled with `fill_value`, whose type sets the default dtype.
+
+    Example:
+        >>> x = full((6,), 7, device_mesh=mesh, placements=[Shard(0)])
+        >>> print(x.to_local(), x.dtype)
+        tensor([7, 7, 7]) torch.int64
+    """
     _check_strided(layout)
     dtype = dtype or torch.as_tensor(fill_value, device="cpu").dtype
     return _filled((size,), "fill_", fill_value, dtype, device_mesh, placements, requires_grad)

@@ -26,7 +26,7 @@ def local_map(
     *,
     redistribute_inputs: bool = False,
 ) -> Callable[..., Any]:
-    """Make `func` take and return DTensors. Without `func`, this returns a decorator.
+    """Make a function of plain tensors run on each rank's parts of DTensors. Without `func`, this is a decorator.
 
     Args:
         func: Takes and returns plain tensors, in any nesting. It may communicate.
@@ -37,6 +37,14 @@ def local_map(
             on which the outputs are split or pending.
         device_mesh: The outputs' mesh; by default that of the first DTensor input.
         redistribute_inputs: Redistribute an input that does not have its `in_placements`, where it would raise.
+
+    Example:
+        >>> @local_map(out_placements=[Shard(0)], in_placements=([Shard(0)],))
+        ... def through_numpy(rows):  # It gets this rank's rows, as a plain tensor.
+        ...     return torch.from_numpy(rows.numpy().cumsum(1))
+        >>> y = through_numpy(ones(2, 3, device_mesh=mesh, placements=[Shard(0)]))
+        >>> print(y.full_tensor().tolist())
+        [[1.0, 2.0, 3.0], [1.0, 2.0, 3.0]]
     """
     options = (out_placements, in_placements, in_grad_placements, device_mesh)
     if func is None:

@@ -38,6 +38,16 @@ class DeviceMesh(metaclass=ConstantMeta):
         device_type: "cpu" or "cuda".
         mesh: The ranks, as a nested list or an integer tensor. They may be only some of the job's.
         mesh_dim_names: A name for each axis, by which `mesh["tp"]` slices it.
+
+    Example, in one process:
+        >>> collectives.init("dry", rank=5, world_size=8)  # Play rank 5 of 8.
+        >>> mesh = DeviceMesh("cpu", [[0, 1, 2, 3], [4, 5, 6, 7]], mesh_dim_names=("dp", "tp"))
+        >>> print(mesh.get_coordinate(), mesh.size("tp"), mesh.get_local_rank("tp"))
+        (1, 1) 4 1
+        >>> print(mesh["tp"].mesh.tolist())  # The slice through this rank.
+        [4, 5, 6, 7]
+        >>> print(mesh.group("dp").ranks)
+        (1, 5)
     """
 
     def __init__(
@@ -312,7 +322,15 @@ def init_device_mesh(
     mesh_dim_names: Sequence[str] | None = None,
     backend_override: None = None,
 ) -> DeviceMesh:
-    """Arrange all the job's ranks in a mesh, the last axis varying fastest. Joins the job if need be."""
+    """Arrange all the job's ranks in a mesh, the last axis varying fastest. Joins the job if need be.
+
+    Example:
+        >>> grid = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+        >>> print(grid)
+        DeviceMesh((dp=1, tp=2), 'cpu')
+        >>> print(grid["tp"].mesh.tolist())
+        [0, 1]
+    """
     size = collectives.world().size
     if not isinstance(mesh_shape, Sequence) or not all(isinstance(n, int) and n > 0 for n in mesh_shape):
         raise LayoutError(f"mesh_shape is a tuple of positive sizes, such as ({size},); got {mesh_shape!r}")

@@ -10,11 +10,30 @@ from shardmesh.dtensor.torch_private import ConstantMeta
 
 
 class LayoutError(ValueError, RuntimeError):
-    """A mesh, placement or shape that does not fit. PyTorch raises either base class for these."""
+    """A mesh, placement or shape that does not fit.
+
+    It is both a `ValueError` and a `RuntimeError`, since PyTorch raises either for these.
+
+    Example:
+        >>> try:
+        ...     distribute_tensor(torch.ones(4), mesh, [Shard(1)])
+        ... except LayoutError as error:
+        ...     print(error)
+        Shard(dim=1) is out of range for a tensor of 1 dims; use a dim from -1 to 0
+    """
 
 
 class Placement(metaclass=ConstantMeta):
-    """The base of `Shard`, `Replicate`, `Partial` and `Owner`."""
+    """How the ranks along one axis of a mesh hold a tensor: the base of `Shard`, `Replicate`, `Partial` and `Owner`.
+
+    Example:
+        >>> x = ones(4, 4, device_mesh=mesh, placements=[Shard(1)])
+        >>> placement: Placement = x.placements[0]
+        >>> print(placement.is_shard(), placement.is_shard(0), placement.is_replicate())
+        True False False
+        >>> print(x.sum().placements[0].is_partial())
+        True
+    """
 
     def is_shard(self, dim: int | None = None) -> bool:
         """Whether this is a `Shard`, of `dim` if that is given."""
@@ -31,7 +50,13 @@ class Placement(metaclass=ConstantMeta):
 
 @dataclass(frozen=True, repr=False)
 class Replicate(Placement):
-    """Every rank along the axis holds the same values."""
+    """Every rank along the axis holds the same values.
+
+    Example:
+        >>> x = distribute_tensor(torch.arange(4), mesh, [Shard(0)])
+        >>> print(x.redistribute(mesh, [Replicate()]).to_local())  # One all-gather.
+        tensor([0, 1, 2, 3])
+    """
 
     def is_replicate(self) -> bool:
         return True
@@ -45,10 +70,17 @@ class Replicate(Placement):
 
 @dataclass(frozen=True, repr=False)
 class Partial(Placement):
-    """The value is the reduction, not yet made, of what the ranks along the axis hold.
+    """Each rank along the axis holds one term of a sum, or of another reduction, that is made when it is needed.
 
     Args:
         reduce_op: "sum", "avg", "min", "max" or "product".
+
+    Example:
+        >>> x = DTensor.from_local(torch.tensor([1.0 + rank]), mesh, [Partial()])
+        >>> print(x.to_local())  # One term of the sum; rank 1 has 2.
+        tensor([1.])
+        >>> print(x.full_tensor())
+        tensor([3.])
     """
 
     ALL_REDUCE_OPS: ClassVar[tuple[str, ...]] = ("sum", "avg", "min", "max", "product")
@@ -78,6 +110,13 @@ class Owner(Placement):
 
     Args:
         ranks: A place along the axis, or several, which then hold replicas. It is kept as a sorted tuple.
+
+    Example:
+        >>> x = distribute_tensor(torch.arange(3), mesh, [Owner(1)])
+        >>> print(x.to_local().numel())  # Rank 1 has all three.
+        0
+        >>> print((2 * x).full_tensor())
+        tensor([0, 2, 4])
     """
 
     ranks: Any
@@ -97,7 +136,9 @@ class Owner(Placement):
 
 @dataclass(frozen=True, repr=False)
 class Shard(Placement):
-    """`dim` is seen as `groups x units x block`, and the units are split as `torch.chunk` would split them.
+    """Each rank along the axis holds one part of a dim, cut as `torch.chunk` would cut it.
+
+    With `block` or `groups`, the dim is seen as `groups x units x block`, and it is the units that are cut.
 
     Args:
         dim: The tensor dim to split.
@@ -106,6 +147,16 @@ class Shard(Placement):
         groups: How many equal parts the dim has that are each split alike: 3 for a fused QKV weight.
         order: Axes that split the same dim do so in order of `(order, axis)`, each splitting the piece that the
             one before it left.
+
+    Example:
+        >>> def share(placement):
+        ...     return distribute_tensor(torch.arange(12), mesh, [placement]).to_local().tolist()
+        >>> print(share(Shard(0)))
+        [0, 1, 2, 3, 4, 5]
+        >>> print(share(Shard(0, block=4)))  # Two of three heads of size 4.
+        [0, 1, 2, 3, 4, 5, 6, 7]
+        >>> print(share(Shard(0, groups=3)))  # Half of each of Q, K and V.
+        [0, 1, 4, 5, 8, 9]
     """
 
     dim: int

@@ -22,16 +22,35 @@ Strategy = tuple[list[Placement], list[Placement]]
 
 
 def implicit_replication() -> AbstractContextManager[None]:
-    """Does nothing, since a plain tensor beside a DTensor always counts as replicated."""
+    """For scripts from PyTorch. It does nothing: a plain tensor beside a DTensor always counts as replicated.
+
+    Example:
+        >>> x = ones(4, device_mesh=mesh, placements=[Shard(0)])
+        >>> with implicit_replication():  # The sum is the same without it.
+        ...     print((x + torch.arange(4)).full_tensor())
+        tensor([1., 2., 3., 4.])
+    """
     return nullcontext()
 
 
 def register_sharding(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Give an op, or a list of them, the ways in which it may run along one axis of a mesh.
+    """PyTorch's way to write a `rule`: list the placements under which an op, or each of a list, can run on shards.
 
     The decorated function gets the op's arguments, with each tensor's `shape`, `ndim`, `placements` and `mesh` in its
-    place. It returns a list of `(output placements, input placements)`, with None for what is no tensor. Each axis
-    takes the one that moves least. The op needs a kernel for `meta`, and may not write to its inputs.
+    place. It returns a list of `(output placements, input placements)`, with None for what is no tensor. Each axis of
+    the mesh takes the one that moves least. The op needs a kernel for `meta`, and may not write to its inputs.
+
+    Example:
+        >>> @torch.library.custom_op("example::sort_rows", mutates_args=())
+        ... def sort_rows(x: torch.Tensor) -> torch.Tensor:
+        ...     return x.sort(1).values
+        >>> sort_rows.register_fake(lambda x: torch.empty_like(x))
+        >>> @register_sharding(sort_rows)
+        ... def ways(x):
+        ...     return [([Shard(0)], [Shard(0)])]  # Split rows in, split rows out.
+        >>> x = distribute_tensor(torch.tensor([[3, 1, 2], [6, 5, 4]]), mesh, [Shard(0)])
+        >>> print(sort_rows(x).to_local())
+        tensor([[1, 2, 3]])
     """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:

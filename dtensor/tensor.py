@@ -45,6 +45,16 @@ class DTensor(Tensor):
     Every op on it gives the values and gradients that the op gives on the whole tensor. Ops may communicate, so all
     the mesh's ranks must make the same calls in the same order. Make one with `distribute_tensor`,
     `DTensor.from_local` or a factory such as `zeros`.
+
+    Example:
+        >>> x = DTensor.from_local(torch.tensor([[1, 2]]) + 2 * rank, mesh, [Shard(0)])  # A row from each rank.
+        >>> print(x.full_tensor().tolist())
+        [[1, 2], [3, 4]]
+        >>> print(x.sum().item())  # Ops are on the whole tensor.
+        10
+        >>> columns = x.redistribute(mesh, [Shard(1)])
+        >>> print(columns.to_local().tolist())
+        [[1], [3]]
     """
 
     _local_tensor: Tensor

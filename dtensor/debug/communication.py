@@ -72,6 +72,17 @@ class CommDebugMode:
 
     Attributes:
         records: Each collective, in order, with its `kind`, `nbytes`, `ranks`, `module`, `phase` and `cause`.
+
+    Example:
+        >>> layer = fully_shard(nn.Linear(4, 4), mesh=mesh)
+        >>> with CommDebugMode() as sent:
+        ...     layer(torch.ones(2, 4)).sum().backward()
+        >>> print(sent.get_total_counts(), sent.records[0].kind)
+        2 all_gather
+        >>> print(sent)
+        module      pass      collective      count            bytes
+        FSDPLinear  forward   all_gather          1               80
+        FSDPLinear  backward  reduce_scatter      1               96
     """
 
     def __init__(self) -> None:

@@ -91,6 +91,15 @@ def visualize_sharding(dtensor: DTensor, header: str = "", use_rich: bool = Fals
         dtensor: One or two dims are drawn as a grid; more are listed rank by rank.
         header: A line to print above.
         use_rich: Colour the text.
+
+    Example:
+        >>> visualize_sharding(zeros(4, 5, device_mesh=mesh, placements=[Shard(1)]))
+        float32[4, 5]|S(1) on DeviceMesh((2,), 'cpu')
+        +-----+--------+--------+
+        |     |  0:3   |  3:5   |
+        +-----+--------+--------+
+        | 0:4 | rank 0 | rank 1 |
+        +-----+--------+--------+
     """
     if not isinstance(dtensor, DTensor):
         raise TypeError(f"visualize_sharding draws a DTensor, not a {type(dtensor).__name__}")

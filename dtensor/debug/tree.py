@@ -64,6 +64,15 @@ class DebugMode(DispatchMode):
 
     `torch.compile` still compiles under it. A compiled graph shows its fused kernels, and below them the ops and
     collectives that it called.
+
+    Example:
+        >>> a = ones(4, 6, device_mesh=mesh, placements=[Shard(0)])
+        >>> b = ones(6, 2, device_mesh=mesh)
+        >>> with DebugMode() as trace:
+        ...     a @ b
+        >>> print(trace.debug_string())  # The op on DTensors, and under it what this rank ran.
+        aten.mm.default(float32[4, 6]|S(0), float32[6, 2]|R)
+          aten.mm.default(float32[2, 6], float32[6, 2])
     """
 
     supports_higher_order_operators = True

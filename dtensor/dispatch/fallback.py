@@ -15,16 +15,47 @@ _reported: set[tuple[Op, CallSite]] = set()
 
 
 class GatherWarning(UserWarning):
-    """An op had no rule for its inputs, so every rank gathered them whole. The result is right, but costly."""
+    """An op had no rule for its inputs, so every rank gathered them whole. The result is right, but costly.
+
+    Example:
+        >>> import warnings
+        >>> x = distribute_tensor(torch.arange(5.0), mesh, [Shard(0)])
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", GatherWarning)
+        ...     print(x.median().item())
+        2.0
+        >>> print(caught[0].message)
+        aten.median.default has no sharding rule for these inputs, so each rank gathers them whole, ...
+    """
 
 
 class GatherError(RuntimeError):
-    """What a `GatherWarning` becomes in strict mode."""
+    """An op had no rule for its inputs, and `strict` forbids gathering them. Without it, this is a `GatherWarning`.
+
+    Example:
+        >>> x = distribute_tensor(torch.arange(5.0), mesh, [Shard(0)])
+        >>> try:
+        ...     with strict():
+        ...         x.median()
+        ... except GatherError as error:
+        ...     print(error)
+        aten.median.default has no sharding rule for these inputs, so each rank gathers them whole, ...
+    """
 
 
 @contextlib.contextmanager
 def strict(enabled: bool = True) -> Iterator[None]:
-    """Make an op that has no rule raise `GatherError` before it gathers. `SHARDMESH_STRICT=1` does so for a job."""
+    """Make an op that has no rule raise `GatherError` before it gathers. `SHARDMESH_STRICT=1` does so for a job.
+
+    Example:
+        >>> x = distribute_tensor(torch.arange(5.0), mesh, [Shard(0)])
+        >>> with strict():
+        ...     print(x.mean().item())  # It has a rule.
+        ...     with strict(False):  # Allow one gather, which warns.
+        ...         print(x.median().item())
+        2.0
+        2.0
+    """
     global _strict
     before, _strict = _strict, enabled
     try:

@@ -27,7 +27,21 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Meta:
-    """What a rule is told about a tensor: its global `shape`, its `dtype`, and in `parts` each dim's shard count."""
+    """What a rule is told about a tensor: its global `shape`, its `dtype`, and in `parts` each dim's shard count.
+
+    Example:
+        >>> @torch.library.custom_op("example::running_sum", mutates_args=())
+        ... def running_sum(x: torch.Tensor, dim: int) -> torch.Tensor:
+        ...     return x.cumsum(dim)
+        >>> @rule(running_sum)
+        ... def running_sum_rule(x: Meta, dim: int):
+        ...     names = x.names()
+        ...     text = " ".join(names)
+        ...     return factors(f"{text} -> {text}", whole=names[x.dim(dim)])
+        >>> y = running_sum(ones(2, 3, device_mesh=mesh, placements=[Shard(0)]), -1)
+        >>> print(y.to_local())
+        tensor([[1., 2., 3.]])
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -103,7 +117,10 @@ def factors(
     local: Callable[..., Any] | None = None,
     then: Callable[..., Any] | None = None,
 ) -> Rule:
-    """A rule, such as `factors("rows inner, inner cols -> rows cols", summed="inner", linear=[0, 1])`.
+    """Say how an op's dims correspond, so that it can run on shards. A function under `rule` returns this.
+
+    A factor names a size that dims share, as a letter does in einsum. A matmul is
+    `factors("rows inner, inner cols -> rows cols", summed="inner", linear=[0, 1])`.
 
     Args:
         text: A term for each tensor argument, then one for each output. In a term, `name` is a dim, `*name` any
@@ -121,6 +138,18 @@ def factors(
         unread: Inputs of which the op uses only the shape.
         local: Runs in the op's place on each rank, with a `Piece` before the op's arguments.
         then: Takes the outputs, as DTensors, and returns the op's result.
+
+    Example:
+        >>> @torch.library.custom_op("example::row_sums", mutates_args=())
+        ... def row_sums(x: torch.Tensor) -> torch.Tensor:
+        ...     return x.sum(1)
+        >>> @rule(row_sums)
+        ... def row_sums_rule():
+        ...     return factors("rows cols -> rows", summed="cols")
+        >>> for split in (Shard(0), Shard(1)):
+        ...     print(row_sums(ones(4, 6, device_mesh=mesh, placements=[split])).placements)
+        (Shard(dim=0),)
+        (Partial('sum'),)
     """
     return Rule(
         text,

@@ -21,7 +21,7 @@ plans: dict[tuple[Any, ...], Any] = {}
 
 
 def rule(*ops: Any) -> Callable[[RuleFunction], RuleFunction]:
-    """Give ops a sharding rule.
+    """Give ops a sharding rule, so that each rank runs them on its shards and does not gather their inputs.
 
     The decorated function takes as many of the op's leading arguments as it needs, with a `Meta` for each tensor,
     and later ones as keyword-only parameters of the schema's names. It returns `factors(...)`; or a function of the
@@ -29,6 +29,17 @@ def rule(*ops: Any) -> Callable[[RuleFunction], RuleFunction]:
 
     Args:
         ops: `torch.ops.namespace.name`, one overload of that, or a function made by `torch.library.custom_op`.
+
+    Example:
+        >>> @torch.library.custom_op("example::cube", mutates_args=())
+        ... def cube(x: torch.Tensor) -> torch.Tensor:
+        ...     return x**3
+        >>> @rule(cube)
+        ... def cube_rule():
+        ...     return factors("*dims -> *dims")  # Any dim may be split.
+        >>> y = cube(distribute_tensor(torch.arange(6), mesh, [Shard(0)]))
+        >>> print(y.placements, y.to_local())
+        (Shard(dim=0),) tensor([0, 1, 8])
     """
     resolved = [getattr(op, "_opoverload", op) for op in ops]
     if not resolved or not all(isinstance(op, Op | OpPacket) for op in resolved):

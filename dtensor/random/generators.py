@@ -18,7 +18,16 @@ _ADVICE = (
 
 
 def manual_seed(seed: int, device_mesh: DeviceMesh) -> None:
-    """Seed torch's generators, as `torch.manual_seed` does, after checking that the mesh's ranks give one seed."""
+    """Seed torch's generators, as `torch.manual_seed` does, after checking that the mesh's ranks give one seed.
+
+    Example:
+        >>> manual_seed(7, mesh)
+        >>> by_rows = rand(4, 4, device_mesh=mesh, placements=[Shard(0)])
+        >>> manual_seed(7, mesh)
+        >>> by_columns = rand(4, 4, device_mesh=mesh, placements=[Shard(1)])
+        >>> print(torch.equal(by_rows, by_columns))  # The layout does not change what is drawn.
+        True
+    """
     seeds = resolve_mesh(device_mesh).group().exchange(int(seed))
     if len(set(seeds)) > 1:
         raise ValueError(f"manual_seed needs the same seed on all the ranks of {device_mesh}; they gave {seeds}")
