@@ -18,4 +18,13 @@ def is_count(value: Any, least: int = 1) -> bool:
 
 
 class PlanError(ValueError, RuntimeError):
-    """A plan or style that does not fit the module, the mesh or the values. Raised on every rank alike."""
+    """A plan or style that does not fit the module, the mesh or the values. Raised on every rank alike.
+
+    Example:
+        >>> model = nn.ModuleDict({"up": nn.Linear(4, 8), "down": nn.Linear(8, 4)})
+        >>> try:
+        ...     parallelize_module(model, mesh, {"up": ColwiseParallel(), "dwon": RowwiseParallel()})
+        ... except PlanError as error:
+        ...     print(error)
+        plan key 'dwon' matches no submodule of ModuleDict; did you mean 'down'?
+    """

@@ -73,6 +73,13 @@ def auto_plan(
 
     Returns:
         A dict of styles that can be printed and edited. Its `whole` says why each other module was left so.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+        >>> plan = auto_plan(model, mesh, args=(torch.randn(2, 8),))
+        >>> print({name: type(style).__name__ for name, style in plan.items()})
+        {'0': 'ColwiseParallel', '2': 'RowwiseParallel'}
+        >>> parallelize_module(model, mesh, plan)
     """
     check_mesh(mesh)
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):

@@ -27,8 +27,9 @@ def context_parallel(
     buffer_seq_dims: list[int] | None = None,
     no_restore_buffers: set[Tensor] | None = None,
 ) -> Iterator[None]:
-    """Inside, each rank has one run of the positions, and `scaled_dot_product_attention` attends over all ranks'.
+    """Split long rows over ranks, for a model that is wrapped by hand.
 
+    Inside, each rank has one run of the positions, and `scaled_dot_product_attention` attends over all ranks'.
     Run the forward and the backward pass inside. Nothing else that mixes positions is put right, and the weights'
     gradients are each rank's own; `parallelize` with the axis `cp` sees to both. A mask must be for the whole row.
 
@@ -38,6 +39,15 @@ def context_parallel(
             place to this rank's run, and is whole again afterwards.
         buffer_seq_dims: The dim of each one's positions. The number of ranks must divide its size.
         no_restore_buffers: Those that may stay cut, which frees their memory.
+
+    Example:
+        >>> x = torch.randn(1, 2, 16, 4)  # Rows, heads, positions, features.
+        >>> with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]):
+        ...     out = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        ...     print(x.shape[2], out.shape[2])
+        8 8
+        >>> print(x.shape[2])
+        16
     """
     group, buffers, dims = _group_of(mesh), buffers or [], buffer_seq_dims or []
     _require_one_dim_each(buffers, dims)
@@ -67,7 +77,15 @@ def context_parallel(
 
 @torch.no_grad()
 def context_parallel_unshard(mesh: DeviceMesh, buffers: list[Tensor], seq_dims: list[int]) -> list[Tensor]:
-    """The whole tensors, of which each rank has a run as `context_parallel` cuts them. One all-gather each."""
+    """Join the ranks' runs of positions, as `context_parallel` cuts them, into whole tensors. One all-gather each.
+
+    Example:
+        >>> tokens = torch.arange(6)
+        >>> with context_parallel(mesh, buffers=[tokens], buffer_seq_dims=[0]):
+        ...     own = 10 * tokens
+        >>> print(own, context_parallel_unshard(mesh, [own], [0]))
+        tensor([ 0, 10, 20]) [tensor([ 0, 10, 20, 30, 40, 50])]
+    """
     _require_one_dim_each(buffers, seq_dims)
     return [functional.all_gather(x, _group_of(mesh), dim) for x, dim in zip(buffers, seq_dims, strict=True)]
 

@@ -46,6 +46,14 @@ def context_attention(
         softcap: Scores become `softcap * tanh(scores / softcap)`, before the mask.
         sinks: For each head, the score of one more key, whose value is zero.
         method: "all_to_all", "ring", or "auto" to choose from the heads, the mask and the nodes.
+
+    Example:
+        >>> query, key, value = (randn(1, 2, 16, 4, device_mesh=mesh, placements=[Shard(2)]) for _ in range(3))
+        >>> def window(row, head, q, k):
+        ...     return (k <= q) & (q - k < 4)
+        >>> out = context_attention(query, key, value, window)
+        >>> print(out.shape, out.to_local().shape)
+        torch.Size([1, 2, 16, 4]) torch.Size([1, 2, 8, 4])
     """
     if not all(isinstance(x, DTensor) and x.device_mesh == query.device_mesh for x in (query, key, value)):
         raise TypeError("context_attention takes DTensors on one mesh; make them with DTensor.from_local")

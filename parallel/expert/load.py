@@ -28,10 +28,18 @@ def expert_load(model: nn.Module, *, reset: bool = True) -> dict[str, Tensor]:
     """For each module of experts, how many tokens have chosen each since the last reset. Every rank calls it.
 
     It counts the forward passes in training mode, over all ranks, and a recomputed one once. Padding counts, since the
-    experts get it too. The counts are equal on all ranks, and take one all-reduce.
+    experts get it too. The counts are equal on all ranks, and take one all-reduce. A layer's skew is
+    `counts.max() / counts.float().mean()`.
 
     Example:
-        `{name: (x.max() / x.float().mean()).item() for name, x in expert_load(model).items()}` is each layer's skew.
+        >>> from transformers import MixtralConfig, MixtralForCausalLM
+        >>> config = MixtralConfig(vocab_size=50, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> tokens = torch.randint(50, (2, 5))
+        >>> model = parallelize(MixtralForCausalLM(config), mesh, args=(tokens,), ep=2)
+        >>> model(tokens)  # Each of 10 tokens chooses 2 of 8 experts.
+        >>> for name, counts in expert_load(model).items():
+        ...     print(name, len(counts), counts.sum().item())
+        model.layers.0.mlp.experts 8 20
     """
     layers = _layers(model)
     first, sizes = next(iter(layers.values())), [layer.holding.count for layer in layers.values()]
@@ -46,15 +54,33 @@ def expert_load(model: nn.Module, *, reset: bool = True) -> dict[str, Tensor]:
 def balance_experts(
     model: nn.Module, rate: float = 1e-3, *, biases: Mapping[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """Raise each router's bias by `rate` for the experts under the mean load, and lower it for those over it.
+    """Even out the experts' load, by steering each router with its bias.
 
-    Every rank calls it, after the optimizer's step. It returns `expert_load(model)`, and so resets the counts.
+    The bias rises by `rate` for the experts under the mean load, and falls for those over it. Every rank calls
+    this, after the optimizer's step. It returns `expert_load(model)`, and so resets the counts.
 
     Args:
         model: One whose experts are split.
         rate: The size of a step.
         biases: By the names of the modules of experts. By default each is the nearest buffer or frozen parameter that
             has "bias" in its name and an entry for each expert. Layers that have none are left alone.
+
+    Example:
+        >>> class Experts(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.weight = nn.Parameter(torch.randn(4, 8, 8))
+        ...
+        ...     def forward(self, x, choices, weights):
+        ...         return torch.einsum("ti,tkio,tk->to", x, self.weight[choices], weights)
+        >>> model = parallelize_module(nn.ModuleDict({"experts": Experts()}), mesh, {"experts": ExpertParallel()})
+        >>> model.register_buffer("router_bias", torch.zeros(4))
+        >>> choices = torch.tensor([[0], [0], [0], [1]])  # As a router would give them.
+        >>> model.experts(torch.randn(4, 8), choices, torch.ones(4, 1))
+        >>> print(balance_experts(model, rate=0.5))
+        {'experts': tensor([6, 2, 0, 0])}
+        >>> print(model.router_bias)
+        tensor([-0.5000,  0.0000,  0.5000,  0.5000])
     """
     layers = {without_wrappers(name): (name, layer) for name, layer in _layers(model).items()}
     if biases is None:

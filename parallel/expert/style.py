@@ -37,6 +37,21 @@ class ExpertParallel(ParallelStyle):
             256 MiB of messages within a node and 64 MiB between nodes, but from 2,048 to 16,384 tokens.
         keep_tokens: Whether a recomputed block keeps the tokens that came to this rank. If not, it keeps its own,
             which are fewer, and sends them again.
+
+    Example:
+        >>> class Experts(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.weight = nn.Parameter(torch.randn(4, 8, 8))  # Four experts, stacked.
+        ...
+        ...     def forward(self, x, choices, weights):
+        ...         return torch.einsum("ti,tkio,tk->to", x, self.weight[choices], weights)
+        >>> experts = parallelize_module(Experts(), mesh, ExpertParallel())
+        >>> print(experts.weight.to_local().shape)
+        torch.Size([2, 8, 8])
+        >>> choices = torch.tensor([[0], [3], [3]])  # Rank 0 sends two of its three tokens to rank 1.
+        >>> print(experts(torch.randn(3, 8), choices, torch.ones(3, 1)).shape)
+        torch.Size([3, 8])
     """
 
     _replaces_forward = True

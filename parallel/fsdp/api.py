@@ -55,6 +55,16 @@ def fully_shard(
         ignored_params: Parameters to leave as they are: not moved, not split, and with gradients not reduced.
         dp_mesh_dims: The axes to take, if `mesh` has others too and the parameters are DTensors on all of it. While
             the module runs they are DTensors on those others only, or plain.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
+        >>> for module in (*model, model):
+        ...     fully_shard(module, mesh=mesh)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model(torch.full((2, 4), float(rank))).sum().backward()  # Each rank has its own batch.
+        >>> optimizer.step()
+        >>> print(model[0].weight.shape, model[0].weight.to_local().shape)
+        torch.Size([6, 4]) torch.Size([3, 4])
     """
     if dp_mesh_dims is not None and not (isinstance(dp_mesh_dims, DataParallelMeshDims) and mesh is not None):
         raise TypeError(f"dp_mesh_dims is a DataParallelMeshDims, and needs mesh=; got {dp_mesh_dims!r}")

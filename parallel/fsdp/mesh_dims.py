@@ -18,6 +18,13 @@ class DataParallelMeshDims:
     Attributes:
         shard: Those that the parameters are split over.
         replicate: Those along which each rank has the same shards.
+
+    Example:
+        >>> grid = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp"))
+        >>> layer = distribute_module(nn.Linear(4, 6), grid)
+        >>> fully_shard(layer, mesh=grid, dp_mesh_dims=DataParallelMeshDims(shard="dp"))
+        >>> print(layer.weight.placements)  # Split along dp, and as before along tp.
+        (Shard(dim=0), Replicate())
     """
 
     shard: str | tuple[str, ...] | None = None

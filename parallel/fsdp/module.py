@@ -39,6 +39,20 @@ class FSDPModule:
     """A base class of every module given to `fully_shard`. Call its methods alike on all ranks.
 
     Methods that take `recurse` apply to the sharded modules inside this one too, unless it is False.
+
+    Example:
+        >>> layer = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> print(isinstance(layer, FSDPModule))
+        True
+        >>> for is_last in (False, True):  # Two micro-batches, and one reduction.
+        ...     layer.set_requires_gradient_sync(is_last)
+        ...     layer(torch.ones(2, 4)).sum().backward()
+        >>> layer.unshard()
+        >>> print(type(layer.weight).__name__)
+        Parameter
+        >>> layer.reshard()
+        >>> print(type(layer.weight).__name__)
+        DTensor
     """
 
     _fsdp_unit: Unit
@@ -230,7 +244,17 @@ def sharded_class(plain: type[nn.Module]) -> type:
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Make another method of a sharded module gather its parameters as forward does. Other modules are left alone."""
+    """Make another method of a sharded module gather its parameters as forward does. Other modules are left alone.
+
+    Example:
+        >>> class Tied(nn.Embedding):
+        ...     def logits(self, hidden):
+        ...         return hidden @ self.weight.T
+        >>> model = fully_shard(Tied(10, 4), mesh=mesh)
+        >>> register_fsdp_forward_method(model, "logits")
+        >>> print(model.logits(torch.ones(3, 4)).shape)
+        torch.Size([3, 10])
+    """
     if not isinstance(module, FSDPModule):
         return
     method = getattr(module, method_name, None)

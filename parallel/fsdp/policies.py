@@ -18,6 +18,14 @@ class MixedPrecisionPolicy:
         reduce_dtype: Gradients are accumulated and summed over ranks in this dtype. None is the dtype they come in.
         output_dtype: Floating-point outputs are cast to this dtype.
         cast_forward_inputs: Whether floating-point inputs are cast to `param_dtype`.
+
+    Example:
+        >>> policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        >>> layer = fully_shard(nn.Linear(4, 4), mesh=mesh, mp_policy=policy)
+        >>> y = layer(torch.ones(2, 4))
+        >>> y.sum().backward()
+        >>> print(y.dtype, layer.weight.dtype, layer.weight.grad.dtype)
+        torch.bfloat16 torch.float32 torch.float32
     """
 
     param_dtype: torch.dtype | None = None
@@ -34,7 +42,15 @@ class MixedPrecisionPolicy:
 
 @dataclass
 class OffloadPolicy:
-    """Keep shards on the mesh's device."""
+    """The default `offload_policy`, which offloads nothing: shards stay on the mesh's device.
+
+    Example:
+        >>> is_short_of_memory = False
+        >>> policy = CPUOffloadPolicy() if is_short_of_memory else OffloadPolicy()
+        >>> layer = fully_shard(nn.Linear(4, 4), mesh=mesh, offload_policy=policy)
+        >>> print(layer.weight.to_local().device == mesh.device)
+        True
+    """
 
 
 @dataclass
@@ -43,6 +59,13 @@ class CPUOffloadPolicy(OffloadPolicy):
 
     Attributes:
         pin_memory: Whether that memory is page-locked, which lets copies overlap with compute.
+
+    Example:
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> layer = fully_shard(nn.Linear(4, 4), mesh=init_device_mesh(device, (2,)), offload_policy=CPUOffloadPolicy())
+        >>> layer(torch.ones(2, 4, device=device)).sum().backward()
+        >>> print(layer.weight.to_local().device, layer.weight.grad.to_local().device)  # Also on a mesh of GPUs.
+        cpu cpu
     """
 
     pin_memory: bool = True

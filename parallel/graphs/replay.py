@@ -36,7 +36,7 @@ R = TypeVar("R")
 
 
 def capture(step: Callable[P, R], *, warmup: int = 3) -> Callable[P, R]:
-    """Make a function that does what `step` does, by replaying one CUDA graph.
+    """Make a training step replay as one CUDA graph, so that the GPU does not wait for Python. Returns the new step.
 
     `step` is a whole training step: forward, backward and `optimizer.step()`, with any collectives. Every call of
     the result trains once. The first `warmup` calls run `step` as it is; the next records it, and from then on its
@@ -45,6 +45,24 @@ def capture(step: Callable[P, R], *, warmup: int = 3) -> Callable[P, R]:
     A `RuntimeError` gives the reason if a graph cannot do the same: arguments that change in shape or, for
     constants, in value; parameters used only in some steps; a read on the host, such as `.item()`; an optimizer
     that is not `capturable`; or hyperparameters, parameters or a train mode changed since the recording.
+
+    Example, on GPUs:
+        >>> gpus = init_device_mesh("cuda", (2,))
+        >>> model = fully_shard(nn.Linear(8, 8), mesh=gpus)
+        >>> optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+        >>> calls = []
+        >>> def train(x):
+        ...     calls.append("Python ran")
+        ...     loss = model(x).square().mean()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        ...     return loss
+        >>> step = capture(train, warmup=3)
+        >>> for _ in range(10):
+        ...     loss = step(torch.randn(4, 8, device=gpus.device))
+        >>> print(len(calls))  # Three to warm up, and one to record.
+        4
     """
     if not callable(step):
         raise TypeError(f"capture takes the function that runs one training step; got {step!r}")

@@ -24,7 +24,7 @@ _PASSED_ON = {"num_workers", "pin_memory", "prefetch_factor", "worker_init_fn", 
 
 
 class DataLoader:
-    """Yields the same batches on any mesh, and each rank reads only its rows of them. Every rank iterates it.
+    """Loads global batches that are the same on any mesh. Every rank iterates it, and reads only its own rows.
 
     Its state is one position in the epoch, so put it in a checkpoint, and a job resumes on any mesh. It leaves the
     generators alone: what a data set draws depends only on `seed`, the epoch and the sample's position.
@@ -45,6 +45,16 @@ class DataLoader:
     Attributes:
         epoch: How many passes over the data have ended.
         position: How many samples of this epoch it has yielded, over all ranks.
+
+    Example:
+        >>> loader = DataLoader(range(12), mesh, batch_size=4)
+        >>> batch = next(iter(loader))
+        >>> print(batch.full_tensor(), batch.to_local())
+        tensor([0, 1, 2, 3]) tensor([0, 1])
+        >>> resumed = DataLoader(range(12), mesh, batch_size=4)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> print([batch.full_tensor().tolist() for batch in resumed])
+        [[4, 5, 6, 7], [8, 9, 10, 11]]
     """
 
     def __init__(

@@ -46,8 +46,16 @@ class Muon(Optimizer):
         adamw_weight_decay: AdamW's decay, by default `weight_decay`.
 
     Example:
-        >>> groups = [{"params": model.blocks.parameters()}, {"params": model.head.parameters(), "use_muon": False}]
+        >>> model = parallelize(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)), mesh)
+        >>> hidden, head = model
+        >>> groups = [{"params": hidden.parameters()}, {"params": head.parameters(), "use_muon": False}]
         >>> optimizer = Muon(groups, lr=0.02, adamw_lr=3e-4)
+        >>> model(torch.randn(4, 8)).square().mean().backward()
+        >>> optimizer.step()
+        >>> print(sorted(optimizer.state[hidden.weight]))  # Muon's.
+        ['momentum_buffer']
+        >>> print(sorted(optimizer.state[hidden.bias]))  # AdamW's, as for all of the head.
+        ['exp_avg', 'exp_avg_sq', 'step']
     """
 
     def __init__(

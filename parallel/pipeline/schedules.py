@@ -47,6 +47,17 @@ class PipelineSchedule:
         microbatches: Any number.
         stages: A multiple of `ranks`; stage `s` is on rank `s % ranks`. By default one for each rank, and with
             "interleaved" two.
+
+    Example:
+        >>> schedule = PipelineSchedule("1f1b", ranks=2, microbatches=3)
+        >>> print(schedule)
+        rank 0  F0 F1 .  .  B0 -  F2 B1 -  .  B2 -
+        rank 1  .  F0 B0 -  F1 B1 -  F2 B2 -  .  .
+        >>> print(schedule.in_flight(0), f"{schedule.idle_share():.0%}")
+        2 25%
+        >>> tighter = PipelineSchedule("zero_bubble", ranks=2, microbatches=3)
+        >>> print(f"{tighter.idle_share():.0%}")
+        10%
     """
 
     kind: str

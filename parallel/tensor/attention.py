@@ -31,6 +31,15 @@ class MultiheadAttentionParallel(ParallelStyle):
         input_layouts: How a plain query, key and value are placed; `Replicate()` by default. Masks are whole.
         output_layouts: How to place the output; `Replicate()` by default. Attention weights are returned whole.
         use_local_output: Return a plain tensor. Uneven shards are returned as DTensors all the same.
+
+    Example:
+        >>> attention = nn.MultiheadAttention(8, num_heads=4, batch_first=True)
+        >>> parallelize_module(attention, mesh, MultiheadAttentionParallel())
+        >>> print(attention.in_proj_weight.placements)  # Whole heads of each of Q, K and V.
+        (Shard(dim=0, groups=3),)
+        >>> x = torch.randn(1, 5, 8)
+        >>> print(attention(x, x, x)[0].shape)
+        torch.Size([1, 5, 8])
     """
 
     _replaces_forward = True

@@ -54,6 +54,14 @@ def parallelize_module(
 
     Raises:
         PlanError: A name matches no submodule, or a style does not fit. The module is then unchanged.
+
+    Example:
+        >>> mlp = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4))
+        >>> x = torch.randn(2, 4)
+        >>> on_one_device = mlp(x)
+        >>> parallelize_module(mlp, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        >>> print(torch.allclose(mlp(x), on_one_device, atol=1e-6))
+        True
     """
     mesh = resolve_mesh(device_mesh)
     if parallelize_plan is None:

@@ -23,7 +23,7 @@ Layouts = Placement | tuple[Placement | None, ...]
 
 
 class PrepareModuleInput(ParallelStyle):
-    """Place a module's inputs before it runs.
+    """Redistribute a module's inputs before it runs, for instance to gather a split sequence.
 
     A placement applies to every tensor in its argument, which may be a tuple, list, dict or dataclass of them.
     `None` leaves an argument alone. Positional layouts follow `forward`'s signature, so they also apply to an
@@ -35,6 +35,12 @@ class PrepareModuleInput(ParallelStyle):
         input_kwarg_layouts: How keyword arguments are placed, by name.
         desired_input_kwarg_layouts: How to place those.
         use_local_output: Give the module plain tensors. Uneven shards are given as DTensors all the same.
+
+    Example:
+        >>> style = PrepareModuleInput(input_layouts=Shard(0), desired_input_layouts=Replicate(), use_local_output=True)
+        >>> module = parallelize_module(nn.Identity(), mesh, style)
+        >>> print(module(torch.tensor([rank])))  # The module gets both ranks' parts.
+        tensor([0, 1])
     """
 
     def __init__(
@@ -112,7 +118,7 @@ class PrepareModuleInput(ParallelStyle):
 
 
 class PrepareModuleOutput(ParallelStyle):
-    """Place a module's outputs after it has run.
+    """Redistribute a module's outputs after it has run, for instance to sum the ranks' results.
 
     The outputs are the items of a returned tuple, or else the one returned value. A placement applies to every
     tensor in its output, and `None` leaves an output alone.
@@ -121,6 +127,12 @@ class PrepareModuleOutput(ParallelStyle):
         output_layouts: How each output is placed, if it is plain.
         desired_output_layouts: How to place each.
         use_local_output: Return plain tensors. Uneven shards are returned as DTensors all the same.
+
+    Example:
+        >>> style = PrepareModuleOutput(output_layouts=Partial(), desired_output_layouts=Replicate())
+        >>> module = parallelize_module(nn.Identity(), mesh, style)
+        >>> print(module(torch.tensor([1.0 + rank])))  # The ranks' outputs are summed.
+        tensor([3.])
     """
 
     def __init__(self, *, output_layouts: Layouts, desired_output_layouts: Layouts, use_local_output: bool = True):
@@ -150,7 +162,23 @@ class PrepareModuleOutput(ParallelStyle):
 
 
 class PrepareModuleInputOutput(ParallelStyle):
-    """`PrepareModuleInput` and `PrepareModuleOutput` together. `use_local_input` is the former's `use_local_output`."""
+    """Redistribute both a module's inputs and its outputs.
+
+    The arguments are those of `PrepareModuleInput` and `PrepareModuleOutput`. `use_local_input` is the former's
+    `use_local_output`.
+
+    Example:
+        >>> style = PrepareModuleInputOutput(
+        ...     input_layouts=Shard(0),
+        ...     desired_input_layouts=Replicate(),
+        ...     use_local_input=True,
+        ...     output_layouts=Replicate(),
+        ...     desired_output_layouts=Shard(0),
+        ... )
+        >>> softmax = parallelize_module(nn.Softmax(0), mesh, style)
+        >>> print(softmax(torch.zeros(2)))  # This rank's half of a softmax over 4.
+        tensor([0.2500, 0.2500])
+    """
 
     def __init__(
         self,

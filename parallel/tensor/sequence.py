@@ -37,6 +37,12 @@ class SequenceParallel(ParallelStyle):
         use_local_output: Return a plain tensor. Uneven shards are returned as DTensors all the same.
         input_layouts: How a plain input is placed; split along the sequence by default.
         output_layouts: How to place the output; split along the sequence by default.
+
+    Example:
+        >>> norm = parallelize_module(nn.LayerNorm(4), mesh, SequenceParallel())
+        >>> y = norm(torch.randn(1, 3, 4))  # This rank's 3 of the 6 positions.
+        >>> print(y.shape, y.placements)
+        torch.Size([1, 6, 4]) (Shard(dim=1),)
     """
 
     _replaces_forward = True

@@ -31,7 +31,17 @@ _PYTORCHS_METHODS = ("_prepare_input_fn", "_prepare_output_fn", "_partition_line
 
 
 class ParallelStyle(ABC):
-    """How to parallelize one module. A style of your own implements `_apply`."""
+    """How to parallelize one module. A style of your own implements `_apply`.
+
+    Example:
+        >>> class ByChannel(ParallelStyle):
+        ...     def _apply(self, module, device_mesh):
+        ...         module.weight = nn.Parameter(distribute_tensor(module.weight, device_mesh, [Shard(0)]))
+        ...         return module
+        >>> norm = parallelize_module(nn.RMSNorm(8), mesh, ByChannel())
+        >>> print(norm.weight.to_local().shape, norm(torch.ones(2, 8)).shape)
+        torch.Size([4]) torch.Size([2, 8])
+    """
 
     src_data_rank: int | None = 0
     _replaces_forward = False  # A module can have only one style that does.
@@ -236,6 +246,13 @@ class ColwiseParallel(_SplitLayer):
         output_layouts: How to place the output; `Shard(-1)` by default. The `block` and `groups` of a `Shard(-1)`
             cut the weight too: `Shard(-1, block=head_dim, groups=3)` keeps whole heads of a fused QKV weight.
         use_local_output: Return a plain tensor. Uneven shards are returned as DTensors all the same.
+
+    Example:
+        >>> layer = parallelize_module(nn.Linear(4, 6), mesh, ColwiseParallel())
+        >>> print(layer.weight.to_local().shape)
+        torch.Size([3, 4])
+        >>> print(layer(torch.ones(5, 4)).shape)  # This rank's 3 of the 6 features.
+        torch.Size([5, 3])
     """
 
     _splits_output = True
@@ -258,6 +275,13 @@ class RowwiseParallel(_SplitLayer):
             too. An embedding that is given all the indices needs `Replicate()`.
         output_layouts: How to place the output; `Replicate()` by default, `Shard(1)` for sequence parallelism.
         use_local_output: Return a plain tensor. Uneven shards are returned as DTensors all the same.
+
+    Example:
+        >>> layer = parallelize_module(nn.Linear(6, 4), mesh, RowwiseParallel())
+        >>> print(layer.weight.to_local().shape)
+        torch.Size([4, 3])
+        >>> print(layer(torch.ones(5, 3)).shape)  # From this rank's 3 of the 6 features, the whole sum.
+        torch.Size([5, 4])
     """
 
     _splits_output = False

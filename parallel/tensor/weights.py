@@ -22,6 +22,11 @@ class ParameterParallel(ParallelStyle):
 
     Args:
         placements: A `Shard` for each parameter to split, by its name in the module.
+
+    Example:
+        >>> conv = parallelize_module(nn.Conv1d(2, 6, 3), mesh, ParameterParallel(placements={"weight": Shard(0)}))
+        >>> print(conv.weight.to_local().shape, conv(torch.ones(1, 2, 5)).shape)
+        torch.Size([3, 2, 3]) torch.Size([1, 6, 3])
     """
 
     _replaces_forward = True

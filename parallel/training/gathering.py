@@ -22,10 +22,21 @@ M = TypeVar("M", bound=nn.Module)
 
 @contextmanager
 def gathered(model: M) -> Iterator[M]:
-    """Keep a parallelized model's weights whole along the data-parallel axes. Every rank enters and leaves.
+    """Let each data-parallel rank run a parallelized model by itself, as `generate` needs.
+
+    It keeps the weights whole along the data-parallel axes. Every rank enters and leaves.
 
     Inside, a plain batch is each rank's own, and the model returns plain tensors. So ranks may pass different prompts,
     make different numbers of calls and stop at different lengths. Ranks along `tp` still work as one.
+
+    Example:
+        >>> model = parallelize(nn.Linear(4, 4), mesh)
+        >>> x = torch.ones(1, 4)
+        >>> with gathered(model):
+        ...     for _ in range(3 + rank):  # As in generation, the ranks stop at different times.
+        ...         x = model(x)
+        >>> print(type(x).__name__)
+        Tensor
     """
     program = plan_of(model)._program
     if program.is_gathered:

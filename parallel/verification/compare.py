@@ -79,6 +79,15 @@ def verify(
         args: Positional arguments for both. Ranks of a data-parallel axis may pass different batches. The reference
             gets the whole of each DTensor.
         kwargs: Keyword arguments for both.
+
+    Example:
+        >>> import copy
+        >>> reference = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+        >>> forgets_the_sum = {"0": ColwiseParallel(), "2": RowwiseParallel(output_layouts=Partial())}
+        >>> model = parallelize_module(copy.deepcopy(reference), mesh, forgets_the_sum)
+        >>> report = verify(reference, model, args=(torch.randn(2, 4),))
+        >>> print(report.ok, report.differences[0].name)  # The first module that differs.
+        False 2
     """
     if any(isinstance(parameter, DTensor) for parameter in reference.parameters()):
         raise ValueError(
