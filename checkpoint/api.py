@@ -52,6 +52,15 @@ def save(
 
     Raises:
         CheckpointError: On every rank. The folder then holds the checkpoint that it held before, or the new one.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> checkpoint.save({"model": model, "optimizer": optimizer, "step": 100}, checkpoint_id="run")
+        >>> saved = {}
+        >>> checkpoint.load(saved, checkpoint_id="run", no_dist=True)  # All of it, whole, in this process.
+        >>> print(sorted(saved), saved["model"]["weight"].shape)
+        ['model', 'optimizer', 'step'] torch.Size([6, 4])
     """
     _refuse(planner=planner, use_collectives=None if use_collectives else False)
     if isinstance(storage_writer, HuggingFaceStorageWriter):
@@ -77,6 +86,15 @@ def async_save(
 
     The arguments are those of `save`. One save runs at a time: the next save or load waits for this one. The
     future's `result()` raises this save's error; if nobody asks, the next save or load does, or the process's exit.
+
+    Example:
+        >>> weight = ones(4, device_mesh=mesh, placements=[Shard(0)])
+        >>> pending = checkpoint.async_save({"weight": weight}, checkpoint_id="run")
+        >>> weight += 1  # Training goes on.
+        >>> pending.result()
+        >>> checkpoint.load({"weight": weight}, checkpoint_id="run")
+        >>> print(weight.full_tensor())
+        tensor([1., 1., 1., 1.])
     """
     threaded = getattr(async_checkpointer_type, "value", async_checkpointer_type) == "thread"
     _refuse(planner=planner, use_collectives=None if use_collectives else False)
@@ -100,6 +118,7 @@ def load(
 
     Tensors are filled, plain values are replaced in their containers, and `Stateful` objects get `load_state_dict`.
     An empty dict or a plain value takes whatever was saved in its place, so `load({}, ...)` reads everything.
+    A saved DTensor can be read in that way only with `no_dist=True`, and then comes back whole.
 
     Args:
         state_dict: As given to `save`, with the layouts wanted now. Whole top-level parts may be left out.
@@ -115,6 +134,15 @@ def load(
     Raises:
         CheckpointError: On every rank. If keys, shapes or whole files are at fault, nothing has changed; after a
             damaged block, tensors hold a mixture and must be loaded again.
+
+    Example:
+        >>> by_rows = distribute_tensor(torch.tensor([[1, 2], [3, 4]]), mesh, [Shard(0)])
+        >>> checkpoint.save({"weight": by_rows, "step": 100}, checkpoint_id="run")
+        >>> by_columns = zeros(2, 2, dtype=torch.long, device_mesh=mesh, placements=[Shard(1)])
+        >>> state = {"weight": by_columns, "step": 0}
+        >>> checkpoint.load(state, checkpoint_id="run")
+        >>> print(by_columns.to_local().tolist(), state["step"])
+        [[1], [3]] 100
     """
     if not isinstance(planner, DefaultLoadPlanner):
         _refuse(planner=planner)

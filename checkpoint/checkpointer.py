@@ -30,11 +30,6 @@ _GENERATORS = "default_generators"
 class Checkpointer:
     """Keeps a run's checkpoints in `folder/step-00000100` and so on. Every rank makes the same calls.
 
-        with Checkpointer("runs/a", {"model": model, "optimizer": optimizer, "data": loader}, every=100) as saver:
-            for step in range(saver.resume(), steps):
-                train_one_step()
-                saver.step(step + 1)
-
     torch's default generators are saved and restored with the state.
 
     Args:
@@ -47,6 +42,21 @@ class Checkpointer:
 
     Attributes:
         skipped: For each step that `resume` passed over, the reason.
+
+    Example:
+        >>> def train(steps):
+        ...     model = fully_shard(nn.Linear(4, 4), mesh=mesh)
+        ...     optimizer = torch.optim.AdamW(model.parameters())
+        ...     with checkpoint.Checkpointer("run", {"model": model, "optimizer": optimizer}, every=2) as saver:
+        ...         start = saver.resume()
+        ...         for step in range(start, steps):
+        ...             model(torch.randn(2, 4)).sum().backward()
+        ...             optimizer.step()
+        ...             optimizer.zero_grad()
+        ...             saver.step(step + 1)
+        ...     return start
+        >>> print(train(3), train(5))  # The second run starts from the first one's last save.
+        0 2
     """
 
     def __init__(

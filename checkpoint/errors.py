@@ -5,11 +5,35 @@ from collections.abc import Iterator, Sequence
 
 
 class CheckpointError(RuntimeError):
-    """A save or a load failed. Every rank raises it, whichever rank met the cause."""
+    """A save or a load failed. Every rank raises it, whichever rank met the cause.
+
+    `CheckpointException` is PyTorch's name for the same class.
+
+    Example:
+        >>> checkpoint.save({"weight": torch.ones(4)}, checkpoint_id="run")
+        >>> try:
+        ...     checkpoint.load({"weight": torch.ones(5)}, checkpoint_id="run")
+        ... except checkpoint.CheckpointError as error:
+        ...     print(error)
+        the state does not fit ...: 'weight' has shape (5,) here, and (4,) in ...
+        >>> print(checkpoint.CheckpointException is checkpoint.CheckpointError)
+        True
+    """
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A checkpoint's files are missing, cut, changed, or from another save."""
+    """A checkpoint's files are missing, cut, changed, or from another save.
+
+    Example, in one process:
+        >>> from pathlib import Path
+        >>> checkpoint.save({"weight": torch.ones(4)}, checkpoint_id="run")
+        >>> next(Path("run").glob("*.safetensors")).unlink()
+        >>> try:
+        ...     checkpoint.load({"weight": torch.ones(4)}, checkpoint_id="run")
+        ... except checkpoint.DamagedCheckpointError as error:
+        ...     print(error)
+        /.../run/data-....safetensors, which holds 'weight', is missing
+    """
 
 
 def listing(names: Sequence[object], limit: int = 6) -> str:

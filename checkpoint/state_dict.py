@@ -36,6 +36,14 @@ class StateDictOptions:
         flatten_optimizer_state_dict: Get keys such as `state.NAME.exp_avg` and `param_groups.NAME.lr`.
         dsd_fqn_modifiers: A method by which a module says that its state dict skips a level: it returns a dict
             from the name in the state dict to the attribute that holds it.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> on_rank_0 = checkpoint.StateDictOptions(full_state_dict=True, cpu_offload=True)
+        >>> for name, x in checkpoint.get_model_state_dict(model, options=on_rank_0).items():
+        ...     print(name, type(x).__name__, x.shape)
+        weight Tensor torch.Size([6, 4])
+        bias Tensor torch.Size([6])
     """
 
     full_state_dict: bool = False
@@ -83,7 +91,15 @@ def _exported(state: Any, options: StateDictOptions) -> Any:
 def get_model_state_dict(
     model: nn.Module, *, submodules: set[nn.Module] | None = None, options: StateDictOptions | None = None
 ) -> dict[str, Any]:
-    """The model's state dict, under the names of the unwrapped model. It shares the model's memory by default."""
+    """The model's state dict, under the names of the unwrapped model. It shares the model's memory by default.
+
+    Example:
+        >>> model = torch.compile(fully_shard(nn.Linear(4, 6), mesh=mesh), backend="eager")
+        >>> print(list(model.state_dict()))
+        ['_orig_mod.weight', '_orig_mod.bias']
+        >>> print(list(checkpoint.get_model_state_dict(model)))
+        ['weight', 'bias']
+    """
     options = options or StateDictOptions()
     own = model.state_dict()
     state = {name: own[key] for name, key in _own_keys(model, own, options).items()}
@@ -108,6 +124,15 @@ def get_optimizer_state_dict(
 
     A parameter that has not been stepped has an empty dict under `"state"`, which `load` knows how to fill.
     `submodules` selects only from a model's state, as in PyTorch.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(2, 4)).sum().backward()
+        >>> optimizer.step()
+        >>> state = checkpoint.get_optimizer_state_dict(model, optimizer)["state"]
+        >>> print(list(state), state["weight"]["exp_avg"].placements)
+        ['weight', 'bias'] (Shard(dim=0),)
     """
     options = options or StateDictOptions()
     state = optimizer_states.named_state(_listed(optimizers), _parameter_names(model, options))
@@ -123,7 +148,16 @@ def get_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`get_model_state_dict` and `get_optimizer_state_dict` together."""
+    """The model's and the optimizers' state, as `get_model_state_dict` and `get_optimizer_state_dict` give them.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model_state, optim_state = checkpoint.get_state_dict(model, optimizer)
+        >>> print(list(model_state), list(optim_state))
+        ['weight', 'bias'] ['state', 'param_groups']
+        >>> checkpoint.save({"model": model_state, "optim": optim_state}, checkpoint_id="run")
+    """
     return (
         get_model_state_dict(model, submodules=submodules, options=options),
         get_optimizer_state_dict(model, optimizers, submodules=submodules, options=options),
@@ -136,6 +170,12 @@ def set_model_state_dict(
     """Load a state dict of DTensors in any layout, or of whole tensors, into a model however it is sharded.
 
     Keys and shapes are checked before anything changes. Returns the missing and the unexpected keys.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 4), mesh=mesh)
+        >>> checkpoint.set_model_state_dict(model, {"weight": torch.eye(4), "bias": torch.arange(4.0)})
+        >>> print(model.bias.to_local().tolist())
+        [0.0, 1.0]
     """
     options = options or StateDictOptions()
     return _set_model(model, _source(dict(_with_prefixes(model, model_state_dict, options)), options), options)
@@ -204,7 +244,17 @@ def set_optimizer_state_dict(
     *,
     options: StateDictOptions | None = None,
 ) -> None:
-    """Load what `get_optimizer_state_dict` gave, sharded or whole, flattened or not, into fresh or used optimizers."""
+    """Load what `get_optimizer_state_dict` gave, sharded or whole, flattened or not, into fresh or used optimizers.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> used, fresh = torch.optim.AdamW(model.parameters(), lr=0.5), torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(2, 4)).sum().backward()
+        >>> used.step()
+        >>> checkpoint.set_optimizer_state_dict(model, fresh, checkpoint.get_optimizer_state_dict(model, used))
+        >>> print(fresh.param_groups[0]["lr"], fresh.state[model.weight]["step"])
+        0.5 tensor(1.)
+    """
     options = options or StateDictOptions()
     _set_optimizers(model, _listed(optimizers), _source(optim_state_dict, options), options)
 
@@ -248,9 +298,18 @@ def set_state_dict(
     optim_state_dict: Mapping[str, Any],
     options: StateDictOptions | None = None,
 ) -> IncompatibleKeys:
-    """`set_model_state_dict` and `set_optimizer_state_dict` together. Both are checked before either changes.
+    """Load a model's and its optimizers' state, as `get_state_dict` gave them. Both are checked before either changes.
 
     With an empty `model_state_dict` only the optimizers are set, and with no optimizers only the model.
+
+    Example:
+        >>> whole = nn.Linear(4, 6)
+        >>> weights, settings = checkpoint.get_state_dict(whole, torch.optim.AdamW(whole.parameters(), lr=0.5))
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> checkpoint.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=settings)
+        >>> print(torch.equal(model.weight.full_tensor(), whole.weight), optimizer.param_groups[0]["lr"])
+        True 0.5
     """
     options, listed = options or StateDictOptions(), _listed(optimizers)
     weights = _source(dict(_with_prefixes(model, model_state_dict, options)), options)

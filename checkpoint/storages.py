@@ -21,7 +21,19 @@ from shardmesh.checkpoint.state.tree import Stateful
 
 @dataclass
 class FileSystemWriter:
-    """For `save(storage_writer=)`: the same as `checkpoint_id=path`. With `overwrite=False`, a save there raises."""
+    """PyTorch's way to name the folder to save in. As `save`'s `storage_writer`, it is `checkpoint_id=path`.
+
+    With `overwrite=False`, a save raises if the folder has a checkpoint.
+
+    Example:
+        >>> writer = checkpoint.FileSystemWriter("run", overwrite=False)
+        >>> checkpoint.save({"step": 100}, storage_writer=writer)
+        >>> try:
+        ...     checkpoint.save({"step": 200}, storage_writer=writer)
+        ... except checkpoint.CheckpointError as error:
+        ...     print(error)
+        rank 0: run has a checkpoint already, and the writer has overwrite=False
+    """
 
     path: Location
     single_file_per_rank: bool = True
@@ -38,14 +50,30 @@ class FileSystemWriter:
 
 @dataclass
 class FileSystemReader:
-    """For `load(storage_reader=)`: the same as `checkpoint_id=path`."""
+    """PyTorch's way to name the folder to load. As `load`'s `storage_reader`, it is `checkpoint_id=path`.
+
+    Example:
+        >>> checkpoint.save({"step": 100}, checkpoint_id="run")
+        >>> state = {"step": 0}
+        >>> checkpoint.load(state, storage_reader=checkpoint.FileSystemReader("run"))
+        >>> print(state)
+        {'step': 100}
+    """
 
     path: Location
 
 
 @dataclass
 class HuggingFaceStorageWriter:
-    """For `save(storage_writer=)`: the state's tensors go to whole safetensors files, as from `export_pretrained`."""
+    """Makes `save` write the state's tensors whole, to safetensors files like those of `export_pretrained`.
+
+    Example:
+        >>> from safetensors.torch import load_file
+        >>> state = {"weight": distribute_tensor(torch.arange(4), mesh, [Shard(0)])}
+        >>> checkpoint.save(state, storage_writer=checkpoint.HuggingFaceStorageWriter("export"))
+        >>> print(load_file("export/model.safetensors"))
+        {'weight': tensor([0, 1, 2, 3])}
+    """
 
     path: Location
     fqn_to_index_mapping: dict[str, int] | None = None
@@ -60,7 +88,15 @@ class HuggingFaceStorageWriter:
 
 @dataclass
 class HuggingFaceStorageReader:
-    """For `load(storage_reader=)`: the state's tensors are filled from a folder of safetensors, which may have more."""
+    """Makes `load` fill the state's tensors from a folder of safetensors, which may have other tensors too.
+
+    Example:
+        >>> checkpoint.export_pretrained(nn.LayerNorm(4), "base")
+        >>> state = {"weight": zeros(4, device_mesh=mesh, placements=[Shard(0)])}  # The folder has a bias too.
+        >>> checkpoint.load(state, storage_reader=checkpoint.HuggingFaceStorageReader("base"))
+        >>> print(state["weight"].to_local())
+        tensor([1., 1.])
+    """
 
     path: Location
     thread_count: int = 1
@@ -72,7 +108,15 @@ class HuggingFaceStorageReader:
 
 @dataclass
 class DefaultLoadPlanner:
-    """For `load(planner=)`: `allow_partial_load=True` is the same as `strict=False`."""
+    """PyTorch's way to allow a partial load. As `load`'s `planner`, `allow_partial_load=True` is `strict=False`.
+
+    Example:
+        >>> checkpoint.save({"old": torch.ones(2)}, checkpoint_id="run")
+        >>> state = {"old": torch.zeros(2), "new": torch.zeros(2)}
+        >>> checkpoint.load(state, checkpoint_id="run", planner=checkpoint.DefaultLoadPlanner(allow_partial_load=True))
+        >>> print(state)
+        {'old': tensor([1., 1.]), 'new': tensor([0., 0.])}
+    """
 
     flatten_state_dict: bool = True
     flatten_sharded_tensors: bool = True

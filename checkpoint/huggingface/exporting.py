@@ -65,6 +65,15 @@ def export_pretrained(
             the experts, or if `from_pretrained` would not open the model's own names.
         process_group: The ranks that export together; by default the whole job.
         no_dist: Export from this process alone.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> model = fully_shard(LlamaForCausalLM(config), mesh=mesh)
+        >>> checkpoint.export_pretrained(model, "export", dtype=torch.bfloat16)
+        >>> opened = LlamaForCausalLM.from_pretrained("export")
+        >>> print(opened.dtype, opened.lm_head.weight.shape)
+        torch.bfloat16 torch.Size([50, 64])
     """
     ranks = CheckpointRanks.of(process_group, no_dist)
     export = _Export(unwrapped(model), path, dtype, ranks)

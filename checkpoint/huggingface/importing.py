@@ -54,6 +54,17 @@ def load_pretrained(
 
     Returns:
         The `missing_keys` and `unexpected_keys`, as `load_state_dict` does.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> checkpoint.export_pretrained(LlamaForCausalLM(config), "base")  # In place of a download.
+        >>> with torch.device("meta"):
+        ...     model = LlamaForCausalLM(config)
+        >>> fully_shard(model, mesh=mesh)
+        >>> checkpoint.load_pretrained(model, "base")
+        >>> print(model.lm_head.weight.device, model.lm_head.weight.to_local().shape)
+        cpu torch.Size([25, 64])
     """
     ranks, load = CheckpointRanks.of(process_group, no_dist), _PretrainedLoad(unwrapped(model), path, strict)
     if len(set(ranks.stage(load.match))) > 1:

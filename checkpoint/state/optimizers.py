@@ -199,6 +199,14 @@ def init_optimizer_state(optim: Optimizer) -> None:
     """Make the state that an optimizer would make in its first step, for code that fills it by hand.
 
     It takes a step with no gradient, rate or decay, and sets the counts of steps back. One with a state is left alone.
+
+    Example:
+        >>> model = fully_shard(nn.Linear(4, 6), mesh=mesh)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> checkpoint.init_optimizer_state(optimizer)
+        >>> state = optimizer.state[model.bias]
+        >>> print(state["step"], state["exp_avg"].to_local())
+        tensor(0.) tensor([0., 0., 0.])
     """
     if optim.state:
         return

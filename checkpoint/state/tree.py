@@ -18,7 +18,24 @@ Leaves = dict[str, tuple[Path, torch.Tensor | bytes]]
 
 @runtime_checkable
 class Stateful(Protocol):
-    """An object that `save` and `load` handle through these methods, as modules, optimizers and schedulers are."""
+    """An object that `save` and `load` handle through these methods, as modules, optimizers and schedulers are.
+
+    Example:
+        >>> class Progress(checkpoint.Stateful):
+        ...     def __init__(self, tokens=0):
+        ...         self.tokens = tokens
+        ...
+        ...     def state_dict(self):
+        ...         return {"tokens": self.tokens}
+        ...
+        ...     def load_state_dict(self, state_dict):
+        ...         self.tokens = state_dict["tokens"]
+        >>> checkpoint.save({"progress": Progress(4096)}, checkpoint_id="run")
+        >>> progress = Progress()
+        >>> checkpoint.load({"progress": progress}, checkpoint_id="run")
+        >>> print(progress.tokens)
+        4096
+    """
 
     def state_dict(self) -> dict[str, Any]:
         """What to save. A load calls this too, and fills what it returns."""
