@@ -22,7 +22,15 @@ _NONLINEAR: dict[str, Callable[..., Tensor]] = {"min": torch.amin, "max": torch.
 
 
 def all_reduce(x: Tensor, group: Group, op: str = "sum") -> Tensor:
-    """Combine the ranks' tensors. Backward: all-reduce."""
+    """Combine the ranks' tensors. Backward: all-reduce.
+
+    Example:
+        >>> x = torch.tensor([1.0 + rank], requires_grad=True)
+        >>> y = collectives.functional.all_reduce(x, mesh.group())
+        >>> y.sum().backward()
+        >>> print(y.tolist(), x.grad)  # Both ranks' losses have used `x`.
+        [3.0] tensor([2.])
+    """
     if not (x.requires_grad and torch.is_grad_enabled()):
         return _collective(x, "all_reduce", group, x.shape, op)
     if op in _NONLINEAR:
@@ -32,7 +40,15 @@ def all_reduce(x: Tensor, group: Group, op: str = "sum") -> Tensor:
 
 
 def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None) -> Tensor:
-    """Join the ranks' tensors along `dim`, where rank i has `sizes[i]`. Backward: reduce-scatter."""
+    """Join the ranks' tensors along `dim`, where rank i has `sizes[i]`. Backward: reduce-scatter.
+
+    Example:
+        >>> x = torch.full((1 + rank,), float(rank), requires_grad=True)
+        >>> y = collectives.functional.all_gather(x, mesh.group(), sizes=[1, 2])
+        >>> y.sum().backward()
+        >>> print(y.tolist(), x.grad)  # Both ranks' losses have used `x`.
+        [0.0, 1.0, 1.0] tensor([2.])
+    """
     if x.requires_grad and torch.is_grad_enabled():
         return _WithAdjoint.apply(x, all_gather, reduce_scatter, (group, dim, sizes))
     shape = list(x.shape)
@@ -51,7 +67,13 @@ def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None) -> Te
 
 
 def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, op: str = "sum") -> Tensor:
-    """Combine the ranks' tensors, and keep this rank's part along `dim`. Backward: all-gather."""
+    """Combine the ranks' tensors, and keep this rank's part along `dim`. Backward: all-gather.
+
+    Example:
+        >>> x = torch.tensor([1.0, 2.0, 3.0, 4.0])
+        >>> print(collectives.functional.reduce_scatter(x, mesh.group()))  # Rank 1 gets 6 and 8.
+        tensor([2., 4.])
+    """
     shape = list(x.shape)
     dim = _checked_dim(dim, shape, sizes, group)
     if sizes is None and shape[dim] % group.size:
@@ -74,7 +96,13 @@ def reduce_scatter(x: Tensor, group: Group, dim: int = 0, sizes: Sizes = None, o
 
 
 def all_to_all(x: Tensor, group: Group, out_sizes: Sizes = None, in_sizes: Sizes = None) -> Tensor:
-    """Send `in_sizes[i]` rows to rank i, and receive `out_sizes[i]` from it. Backward: all-to-all."""
+    """Send `in_sizes[i]` rows to rank i, and receive `out_sizes[i]` from it. Backward: all-to-all.
+
+    Example:
+        >>> x = torch.tensor([0, 1]) + 10 * rank  # Rank 1 has 10 and 11.
+        >>> print(collectives.functional.all_to_all(x, mesh.group()))
+        tensor([ 0, 10])
+    """
     if x.requires_grad and torch.is_grad_enabled():
         return _WithAdjoint.apply(x, all_to_all, _adjoint_of_all_to_all, (group, out_sizes, in_sizes))
     _checked_dim(0, x.shape, in_sizes, group)
@@ -86,7 +114,15 @@ def all_to_all(x: Tensor, group: Group, out_sizes: Sizes = None, in_sizes: Sizes
 
 
 def broadcast(x: Tensor, group: Group, root: int = 0) -> Tensor:
-    """The root's tensor. Backward: all-reduce; only the root's `x` gets the sum, and the others' get zeros."""
+    """The root's tensor. Backward: all-reduce; only the root's `x` gets the sum, and the others' get zeros.
+
+    Example:
+        >>> x = torch.tensor([1.0 + rank], requires_grad=True)
+        >>> y = collectives.functional.broadcast(x, mesh.group(), root=1)
+        >>> y.sum().backward()
+        >>> print(y.tolist(), x.grad)  # Rank 1 gets the gradient.
+        [2.0] tensor([0.])
+    """
     check_member(root, group.size, "root")
     if x.requires_grad and torch.is_grad_enabled():
         return _WithAdjoint.apply(x, broadcast, _adjoint_of_broadcast, (group, root))

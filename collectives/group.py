@@ -52,6 +52,21 @@ class Group:
         rank: This process's index in `ranks`, or -1 if it is not a member.
         size: The number of members.
         name: A text that identifies the group on every rank.
+
+    Example:
+        >>> group: collectives.Group = mesh.group()
+        >>> print(group.rank, group.size, group.ranks)
+        0 2 (0, 1)
+        >>> x, both = torch.tensor([1.0 + rank]), torch.empty(2)
+        >>> group.all_gather(both, x)
+        >>> group.all_reduce(x)
+        >>> print(both, x)
+        tensor([1., 2.]) tensor([3.])
+        >>> print(group.exchange({"rank": rank}))
+        [{'rank': 0}, {'rank': 1}]
+        >>> backwards = group.subgroup([1, 0])
+        >>> print(backwards.rank)  # This rank's place in that group.
+        1
     """
 
     def __init__(self, job: Job, ranks: tuple[int, ...], label: str) -> None:

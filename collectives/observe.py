@@ -11,7 +11,18 @@ if TYPE_CHECKING:
 
 
 class Record(NamedTuple):
-    """One collective. `nbytes` is the size of the whole tensor: an all-gather's output, a reduce-scatter's input."""
+    """What `observe` tells of one collective: its `kind`, its `group` and its `nbytes`.
+
+    `nbytes` is the size of the whole tensor: an all-gather's output, a reduce-scatter's input.
+
+    Example:
+        >>> records: list[collectives.Record] = []
+        >>> with collectives.observe(records.append):
+        ...     mesh.group().all_gather(torch.empty(6), torch.ones(3))
+        >>> kind, group, nbytes = records[0]
+        >>> print(kind, group.ranks, nbytes)
+        all_gather (0, 1) 24
+    """
 
     kind: str
     group: "Group"
@@ -37,6 +48,15 @@ def observe(callback: Callable[[Record], object]) -> Iterator[None]:
     """Call `callback` as each collective starts, in any thread and in compiled code too.
 
     A group of one rank moves nothing, and is not reported.
+
+    Example:
+        >>> x = ones(4, device_mesh=mesh, placements=[Shard(0)])
+        >>> with collectives.observe(lambda record: print(record.kind)):
+        ...     doubled = 2 * x  # Sends nothing.
+        ...     doubled.full_tensor()
+        ...     doubled.sum().item()
+        all_gather
+        all_reduce
     """
     observers.append(callback)
     try:

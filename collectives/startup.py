@@ -52,6 +52,13 @@ def init(
         world_size: The number of ranks. By default the launcher's word; with no launcher, 1.
         timeout: How long a rank may wait for another, in seconds. By default `SHARDMESH_TIMEOUT`, or else 600.
         network: For "dry": each collective and send then takes the time that it would on these links.
+
+    Example:
+        >>> world = collectives.init()
+        >>> x = torch.ones(1)
+        >>> world.all_reduce(x)
+        >>> print(world.rank, world.size, x)
+        0 2 tensor([2.])
     """
     global _world
     backend = "dry" if backend == "fake" else backend
@@ -81,17 +88,42 @@ def init(
 
 
 def world() -> Group:
-    """The group of all ranks. Joins the job if this process has not."""
+    """The group of all ranks. Joins the job if this process has not.
+
+    Example:
+        >>> world = collectives.world()
+        >>> if world.rank == 0:
+        ...     print(f"training on {world.size} ranks")
+        training on 2 ranks
+    """
     return _world or init()
 
 
 def is_initialized() -> bool:
-    """Whether this process has joined a job."""
+    """Whether this process has joined a job.
+
+    Example, in one process:
+        >>> print(collectives.is_initialized())
+        False
+        >>> mesh = init_device_mesh("cpu", (1,))  # With no launcher, a job of one rank.
+        >>> print(collectives.is_initialized())
+        True
+    """
     return _world is not None
 
 
 def shutdown() -> None:
-    """Forget a dry job or a job of one rank, so that another can start. Any other job ends when its processes exit."""
+    """Forget a dry job or a job of one rank, so that another can start. Any other job ends when its processes exit.
+
+    Example, in one process:
+        >>> for size in (8, 512):
+        ...     print(collectives.init("dry", world_size=size).size)
+        ...     collectives.shutdown()
+        8
+        512
+        >>> print(collectives.is_initialized())
+        False
+    """
     global _world
     if _watchdog is not None:
         raise RuntimeError("a job of several ranks ends when its processes exit; there is no need to shut it down")

@@ -30,6 +30,16 @@ def export_adapter(model: PeftModel, path: str | os.PathLike[str]) -> None:
     """Write what `save_pretrained` would, which `PeftModel.from_pretrained` opens. Every rank must call this.
 
     Only the adapters are gathered, and the first rank writes them.
+
+    Example:
+        >>> from peft import LoraConfig, PeftModel, get_peft_model
+        >>> from shardmesh.integrations.peft import export_adapter
+        >>> model = get_peft_model(nn.Sequential(nn.Linear(8, 8)), LoraConfig(r=2, target_modules=["0"]))
+        >>> parallelize(model, mesh)
+        >>> export_adapter(model, "adapter")
+        >>> opened = PeftModel.from_pretrained(nn.Sequential(nn.Linear(8, 8)), "adapter")
+        >>> print(opened.base_model.model[0].lora_A["default"].weight.shape)  # Whole again.
+        torch.Size([2, 8])
     """
     _require_peft(model, "export_adapter")
     ranks, state = CheckpointRanks.of(None, False), model.state_dict()
@@ -49,6 +59,19 @@ def load_base(model: PeftModel, path: Location | None) -> None:
     """Fill the base of a model on `meta` from a Hugging Face folder, and give its LoRA adapters their first values.
 
     Every rank calls it, and reads only its own part. With no `path`, the base gets new weights too.
+
+    Example:
+        >>> from peft import LoraConfig, get_peft_model
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from shardmesh.integrations.peft import load_base
+        >>> config = LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> checkpoint.export_pretrained(LlamaForCausalLM(config), "base")  # In place of a download.
+        >>> with torch.device("meta"):
+        ...     base = LlamaForCausalLM(config)
+        >>> model = parallelize(get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"])), mesh)
+        >>> load_base(model, "base")
+        >>> print(any(x.is_meta for x in model.parameters()))
+        False
     """
     _require_peft(model, "load_base")
     blank = {x for x in model.modules() if any(each.is_meta for each in x.parameters())}

@@ -14,11 +14,37 @@ Counts = Sequence[int] | None
 
 
 class CommunicationError(RuntimeError):
-    """A collective failed because of the network or another rank, not because of its arguments."""
+    """A collective failed because of the network or another rank, not because of its arguments.
+
+    When a stage of a pipeline raises an error, the other ranks raise this one.
+
+    Example:
+        >>> stages = init_device_mesh("cpu", (2,), mesh_dim_names=("pp",))
+        >>> x, no_such_class = torch.ones(1, 4), torch.tensor([9])
+        >>> model = parallelize(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), stages, args=(x,))
+        >>> def loss_fn(model, x):
+        ...     return nn.functional.cross_entropy(model(x), no_such_class)
+        >>> try:
+        ...     forward_backward(model, x, loss_fn=loss_fn)
+        ... except collectives.CommunicationError as error:
+        ...     print(error)
+        ... except IndexError:
+        ...     pass  # The last stage, on rank 1, gets the cause itself.
+        In stage 1 of the pipeline, rank 1 raised IndexError: Target 9 is out of bounds.
+    """
 
 
 class Work:
-    """A collective under way. Until `wait` returns, leave its inputs unchanged and its outputs unread."""
+    """A collective under way. Until `wait` returns, leave its inputs unchanged and its outputs unread.
+
+    Example:
+        >>> x = torch.tensor([1.0 + rank])
+        >>> work: collectives.Work = mesh.group().all_reduce(x, async_op=True)
+        >>> other = torch.ones(8, 8) @ torch.ones(8, 8)  # Meanwhile, anything that leaves `x` alone.
+        >>> work.wait()
+        >>> print(work.is_completed(), x)
+        True tensor([3.])
+    """
 
     __slots__ = ("_call", "_finish", "_test")
 

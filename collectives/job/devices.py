@@ -8,7 +8,14 @@ from shardmesh.collectives.job.environment import find_rank_info
 
 
 def local_device(device_type: str) -> torch.device:
-    """This rank's device of the given type. For "cuda", `LOCAL_RANK` picks it, and it becomes the current one."""
+    """This rank's device of the given type. For "cuda", `LOCAL_RANK` picks it, and it becomes the current one.
+
+    Example:
+        >>> device = collectives.local_device("cuda" if torch.cuda.is_available() else "cpu")
+        >>> layer = nn.Linear(4, 4, device=device)
+        >>> print(layer.weight.device == device)
+        True
+    """
     if device_type in ("cpu", "meta"):
         return torch.device(device_type)
     if device_type != "cuda":

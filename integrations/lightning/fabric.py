@@ -32,12 +32,25 @@ class _Accumulation(_BackwardSyncControl):
 
 
 class FabricStrategy(OnMesh, ParallelStrategy):
-    """`Fabric(strategy=FabricStrategy(mesh))`: `setup` parallelizes, and `save` and `load` are sharded.
+    """Puts Lightning's `Fabric` on a mesh: its `setup` parallelizes, and its `save` and `load` are sharded.
 
     Args:
         mesh: As for `parallelize`. By default `dp` over all ranks.
         local_batches: Whether each data-parallel rank has its own batch, as is usual in Lightning.
         options: Other arguments of `parallelize`. With `tp` or `pp`, give an example as `args` or `kwargs`.
+
+    Example:
+        >>> import lightning
+        >>> from shardmesh.integrations.lightning import FabricStrategy
+        >>> fabric = lightning.Fabric(accelerator="cpu", strategy=FabricStrategy(mesh))
+        >>> fabric.launch()
+        >>> model = nn.Linear(4, 6)
+        >>> model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+        >>> fabric.backward(model(torch.ones(2, 4)).sum())
+        >>> optimizer.step()
+        >>> fabric.save("run", {"model": model, "optimizer": optimizer})
+        >>> print(model.weight.to_local().shape)
+        torch.Size([3, 4])
     """
 
     def __init__(self, mesh: Any = None, *, local_batches: bool = True, **options: Any) -> None:

@@ -20,7 +20,7 @@ from shardmesh.parallel import PlanError
 
 
 class TrainerStrategy(OnMesh, ParallelStrategy):
-    """`Trainer(strategy=TrainerStrategy(mesh))`: the model is parallelized, and checkpoints are sharded folders.
+    """Puts Lightning's `Trainer` on a mesh: the model is parallelized, and checkpoints are sharded folders.
 
     That model is the `LightningModule`, or if it has no `forward`, its only child with parameters.
 
@@ -29,6 +29,25 @@ class TrainerStrategy(OnMesh, ParallelStrategy):
         local_batches: Whether each data-parallel rank has its own batch, as is usual in Lightning.
         options: Other arguments of `parallelize`. With `tp` or `pp`, give an example as `args` or `kwargs`, or as the
             module's `example_input_array`.
+
+    Example:
+        >>> import lightning
+        >>> from shardmesh.integrations.lightning import TrainerStrategy
+        >>> class Task(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.model = nn.Linear(4, 6)
+        ...
+        ...     def training_step(self, batch):
+        ...         return self.model(batch).square().mean()
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.AdamW(self.parameters())
+        >>> quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = lightning.Trainer(accelerator="cpu", strategy=TrainerStrategy(mesh), max_epochs=1, **quiet)
+        >>> trainer.fit(task := Task(), torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=2))
+        >>> print(trainer.global_step, task.model.weight.to_local().shape)
+        2 torch.Size([3, 4])
     """
 
     restore_checkpoint_after_setup, lightning_restore_optimizer = True, False

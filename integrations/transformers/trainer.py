@@ -40,6 +40,19 @@ class Trainer(transformers.Trainer):
 
     Raises:
         PlanError: For an argument that cannot be honoured.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+        >>> from shardmesh.integrations.transformers import Trainer
+        >>> config = LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (8, 6))]
+        >>> args = TrainingArguments("run", use_cpu=True, per_device_train_batch_size=2, num_train_epochs=1)
+        >>> trainer = Trainer(LlamaForCausalLM(config), args, train_dataset=rows, mesh=mesh)
+        >>> trainer.train()
+        {'train_runtime': ...}
+        >>> print(trainer.state.global_step)  # 8 rows, and 2 for each of 2 ranks in a step.
+        2
+        >>> trainer.save_model("final")
     """
 
     # For a subclass whose own constructor calls this one without them: the mesh, its options and `pretrained`.

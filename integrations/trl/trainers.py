@@ -76,13 +76,47 @@ def _on_meta(name: str, **options: Any) -> nn.Module:
 
 
 class SFTTrainer(_OnMesh, trl.SFTTrainer, Trainer):
-    """TRL's `SFTTrainer` on a mesh. It also takes the `mesh`, `parallel_options` and `pretrained` of our `Trainer`."""
+    """TRL's `SFTTrainer` on a mesh. It also takes the `mesh`, `parallel_options` and `pretrained` of our `Trainer`.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+        >>> from trl import SFTConfig
+        >>> from shardmesh.integrations.trl import SFTTrainer
+        >>> tokenizer = GPT2Tokenizer({x: at for at, x in enumerate(["<|endoftext|>", *"12345+="])}, merges=[])
+        >>> config = LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> data = Dataset.from_dict({"text": ["1+1=2", "1+2=3", "2+2=4", "2+3=5"]})
+        >>> args = SFTConfig("run", use_cpu=True, bf16=False, per_device_train_batch_size=1, num_train_epochs=1)
+        >>> model = LlamaForCausalLM(config)
+        >>> trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer, mesh=mesh)
+        >>> trainer.train()
+        {'train_runtime': ...}
+        >>> print(trainer.state.global_step)  # 4 texts, and 1 for each of 2 ranks in a step.
+        2
+    """
 
     _host = trl.SFTTrainer
 
 
 class DPOTrainer(_OnMesh, trl.DPOTrainer, Trainer):
-    """TRL's `DPOTrainer` on a mesh. It also takes the `mesh`, `parallel_options` and `pretrained` of our `Trainer`."""
+    """TRL's `DPOTrainer` on a mesh. It also takes the `mesh`, `parallel_options` and `pretrained` of our `Trainer`.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+        >>> from trl import DPOConfig
+        >>> from shardmesh.integrations.trl import DPOTrainer
+        >>> tokenizer = GPT2Tokenizer({x: at for at, x in enumerate(["<|endoftext|>", *"12345+="])}, merges=[])
+        >>> config = LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> checkpoint.export_pretrained(LlamaForCausalLM(config), "base")  # In place of a download.
+        >>> data = Dataset.from_dict({"prompt": ["1+1=", "2+2="], "chosen": ["2", "4"], "rejected": ["3", "5"]})
+        >>> args = DPOConfig("run", use_cpu=True, bf16=False, per_device_train_batch_size=1, max_steps=1)
+        >>> trainer = DPOTrainer("base", args=args, train_dataset=data, processing_class=tokenizer, mesh=mesh)
+        >>> result = trainer.train()
+        {'train_runtime': ...}
+        >>> print(f"{result.training_loss:.3f}")  # log 2, since the model starts as its reference.
+        0.693
+    """
 
     _host = trl.DPOTrainer
     _refused = _OnMesh._refused | {"precompute_ref_log_probs": "it would run before the model is sharded"}
@@ -98,6 +132,25 @@ class GRPOTrainer(_OnMesh, trl.GRPOTrainer, Trainer):
     """TRL's `GRPOTrainer` on a mesh. It also takes the `mesh`, `parallel_options` and `pretrained` of our `Trainer`.
 
     Each data-parallel rank samples its part of the completions. `trainer.args` has the sizes of whole batches.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+        >>> from trl import GRPOConfig
+        >>> from shardmesh.integrations.trl import GRPOTrainer
+        >>> def brevity(completions, **others):
+        ...     return [-float(len(text)) for text in completions]
+        >>> tokenizer = GPT2Tokenizer({x: at for at, x in enumerate(["<|endoftext|>", *"12345+="])}, merges=[])
+        >>> config = LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> data = Dataset.from_dict({"prompt": ["1+1=", "2+2="]})
+        >>> sizes = {"per_device_train_batch_size": 2, "num_generations": 4, "max_completion_length": 3}
+        >>> args = GRPOConfig("run", use_cpu=True, bf16=False, max_steps=1, **sizes)
+        >>> model = LlamaForCausalLM(config)
+        >>> trainer = GRPOTrainer(model, brevity, args, train_dataset=data, processing_class=tokenizer, mesh=mesh)
+        >>> trainer.train()
+        {'train_runtime': ...}
+        >>> print(trainer.args.generation_batch_size)  # Each rank has sampled 2 of these completions.
+        4
     """
 
     _host = trl.GRPOTrainer
