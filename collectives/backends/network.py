@@ -17,13 +17,24 @@ from shardmesh.collectives.streams import SideStream, wait_for
 
 @dataclass(frozen=True)
 class Network:
-    """A cluster's links, for `init("dry", network=...)`. The defaults stand for nodes of 8 H100s with InfiniBand.
+    """A model of a cluster's links, by which `init("dry", network=...)` gives each collective its time.
+
+    The defaults stand for nodes of 8 H100s with InfiniBand.
 
     Attributes:
         ranks_per_node: Consecutive ranks share a node.
         within_node: The bytes a second that each rank can send inside its node.
         between_nodes: The bytes a second that each rank can send to other nodes.
         latency: The seconds that each collective or send takes besides.
+
+    Example, in one process:
+        >>> import time
+        >>> slow = collectives.Network(latency=0.05)
+        >>> world = collectives.init("dry", world_size=64, network=slow)
+        >>> start = time.perf_counter()
+        >>> world.all_reduce(torch.ones(1024))
+        >>> print(time.perf_counter() - start >= 0.05)
+        True
     """
 
     ranks_per_node: int = 8

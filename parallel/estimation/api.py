@@ -46,6 +46,24 @@ def estimate(
         A tuple that prints as a table, with one estimate for each mesh and rank. Each has `parameters`, `gradients`,
         `optimizer`, `activations` and `peak` in bytes, `flops`, and in `sent` the bytes for each axis. Its `step` and
         `exposed` communication are in seconds, and a pipeline's `idle` time and the `utilization` are shares.
+
+    Example, in one process:
+        >>> def setup(mesh):
+        ...     with torch.device("meta"):
+        ...         model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(4)))
+        ...     parallelize(model, mesh).to_empty(device=mesh.device)
+        ...     optimizer = torch.optim.AdamW(model.parameters())
+        ...
+        ...     def step():
+        ...         model(torch.randn(64, 4096, device=mesh.device)).sum().backward()
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        ...
+        ...     return model, step
+        >>> for each in estimate(setup, {"dp": 8}, {"dp": 64}):
+        ...     print(each.mesh, each.parameters // 2**20, each.optimizer // 2**20)  # MiB on one rank.
+        {'dp': 8} 32 64
+        {'dp': 64} 4 8
     """
     if not callable(setup) or isinstance(setup, nn.Module):
         got = type(setup).__name__

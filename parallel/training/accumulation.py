@@ -59,6 +59,14 @@ def forward_backward(
 
     Returns:
         A plain scalar, the same on all ranks, detached and unscaled.
+
+    Example:
+        >>> model = parallelize(nn.Linear(1, 1, bias=False), mesh)
+        >>> nn.init.ones_(model.weight)
+        >>> batch = torch.arange(5.0).view(5, 1)
+        >>> loss = forward_backward(model, batch, loss_fn=lambda model, x: model(x).mean(), microbatches=2)
+        >>> print(f"{loss:.2f} {model.weight.grad.item():.2f}")  # The mean of all 5 rows, though the cuts are uneven.
+        2.00 2.00
     """
     plan = plan_of(model)
     if not batches:

@@ -40,7 +40,9 @@ class Reading:
 
 
 class Meter:
-    """Counts what a parallelized model is called with. It never communicates, so one rank alone may read it.
+    """Measures a training loop's tokens a second, its use of the devices' FLOPs, and its peak memory.
+
+    It counts what a parallelized model is called with. It never communicates, so one rank alone may read it.
 
     With `local_batches`, it takes the other ranks' batches to be as large as this rank's.
 
@@ -49,6 +51,16 @@ class Meter:
         peak_flops: One device's FLOPs a second. By default that of its profile, if one is shipped, in bfloat16.
         flops_per_token: For forward and backward. By default they are counted in the example that `parallelize` got,
             and scaled to each batch's length. Causal attention counts half, and recomputation does not count.
+
+    Example:
+        >>> model = parallelize(nn.Embedding(50, 8), mesh)
+        >>> meter = Meter(model)
+        >>> model(torch.randint(50, (4, 16))).sum().backward()
+        >>> reading = meter.read()
+        >>> print("step 1:", reading)
+        step 1: ... tokens/s  peak ... GiB
+        >>> print(round(reading.tokens_per_second * reading.seconds))  # The tokens of both ranks.
+        64
     """
 
     def __init__(

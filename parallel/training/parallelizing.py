@@ -122,6 +122,17 @@ def parallelize(
 
     Raises:
         PlanError: On every rank, and with the model unchanged.
+
+    Example:
+        >>> import copy
+        >>> reference = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+        >>> x = torch.randn(4, 8)
+        >>> for axis in ("dp", "tp"):
+        ...     grid = init_device_mesh("cpu", (2,), mesh_dim_names=(axis,))
+        ...     model = parallelize(copy.deepcopy(reference), grid, args=(x,))
+        ...     print(axis, model[2].weight.to_local().shape, torch.allclose(model(x), reference(x), atol=1e-6))
+        dp torch.Size([4, 32]) True
+        tp torch.Size([8, 16]) True
     """
     asked = Options(**{name: value for name, value in locals().items() if name in vars(Options())})
     axes, example, reasons = Axes.of(_all_ranks() if mesh is None else mesh), Example.of(args, kwargs), ""

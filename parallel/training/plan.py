@@ -210,7 +210,21 @@ def _numbers_hidden(text: str) -> str:
 
 
 def plan_of(model: nn.Module) -> ModelPlan:
-    """The plan that `parallelize` made for a model. One rank alone may ask for it and print it."""
+    """The plan that `parallelize` made for a model. One rank alone may ask for it and print it.
+
+    Example:
+        >>> model = parallelize(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), mesh, recompute="full")
+        >>> print(plan_of(model))
+        Sequential on DeviceMesh((dp=2), 'cpu')
+        Blocks:
+          * (2)
+          recomputed: full, 2 of 2
+        Weights:
+          sharded over 2 ranks
+        Rows:
+          cut into 2 shares
+          * (2) is traced at its first call
+    """
     plan = getattr(model, "_parallel_plan", None) if isinstance(model, nn.Module) else None
     if plan is None:
         raise PlanError(f"this {type(model).__name__} has not been given to parallelize")

@@ -8,6 +8,7 @@ import contextlib
 import doctest
 import importlib
 import io
+import re
 
 import pytest
 import torch
@@ -55,6 +56,14 @@ def run(name, example, rank=0):
             registry.rules.clear()
             registry.rules.update(rules)
             registry.plans.clear()
+
+
+def test_every_public_name_has_an_example_that_uses_it_and_shows_a_result():
+    def is_enough(name, example):
+        is_used = re.search(rf"\b{name.rpartition('.')[2]}\b", example.code)
+        return is_used and any(statement.want for statement in example.statements)
+
+    assert [name for name, example in EXAMPLES.items() if not (example and is_enough(name, example))] == []
 
 
 @pytest.mark.parametrize("name", names_at("cpus"))
