@@ -58,6 +58,13 @@ class DeviceProfile:
         kernel_time: The seconds that the GPU takes for any kernel besides.
         op_time: The seconds that the host takes to start one, in a loop of the simplest ops with their gradients.
         network: The links between such GPUs.
+
+    Example, in one process:
+        >>> from dataclasses import replace
+        >>> small = replace(device_profile("H100"), name="H100 with 40 GiB", memory=40 * 2**30, is_measured=False)
+        >>> small.save("small.json")
+        >>> print(isinstance(small, DeviceProfile), device_profile("small.json") == small)
+        True True
     """
 
     name: str

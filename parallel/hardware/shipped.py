@@ -36,6 +36,24 @@ H100 = DeviceProfile(
     op_time=8.9e-6,
     network=Network(),
 )
+H200 = replace(
+    H100,
+    name="H200",
+    memory=150109880320,
+    matmul=708e12,
+    fp8_matmul=1223e12,
+    tf32_matmul=352e12,
+    float32_matmul=50.3e12,
+    grouped_matmul=621e12,
+    unaligned_matmul=94e12,
+    attention=576e12,
+    masked_attention=308e12,
+    strided=445e9,
+    bandwidth=4.36e12,
+    host_bandwidth=55.5e9,
+    kernel_time=0.9e-6,
+    op_time=8.7e-6,
+)
 _H100_BANDWIDTH = 3.35e12
 _IN_16_BITS = ("matmul", "grouped_matmul", "unaligned_matmul", "attention", "masked_attention")
 _PCIE_4, _PCIE_5 = Network(within_node=20e9, between_nodes=10e9), Network(within_node=40e9, between_nodes=20e9)
@@ -68,7 +86,7 @@ PROFILES = {
         H100,
         _scaled("H100 PCIe", 79, 756, 51, 2.0, _PCIE_5),
         _scaled("H100 NVL", 93, 835, 60, 3.9, _PCIE_5),
-        _scaled("H200", 139.8, 989, 67, 4.8, Network()),
+        H200,
         _scaled("H200 NVL", 139.8, 835, 60, 4.8, _PCIE_5),
         _scaled("B200", 178, 2250, 75, 7.7, Network(within_node=720e9)),
         _scaled("A100", 79, 312, 19.5, 2.04, _NVLINK_3),
@@ -94,10 +112,11 @@ def profile_for(device_name: str) -> DeviceProfile | None:
 def device_profile(name: str | os.PathLike[str] | DeviceProfile) -> DeviceProfile:
     """The profile that is shipped for a GPU such as "H100" or "A100", or the one in a file of `shardmesh measure`.
 
-    Example:
-        >>> profile = device_profile("H100")
-        >>> profile.is_measured, profile.network.ranks_per_node
-        (True, 8)
+    Example, in one process:
+        >>> for profile in map(device_profile, ["H100", "A100"]):
+        ...     print(profile.name, round(profile.memory / 2**30), profile.is_measured)
+        H100 79 True
+        A100 79 False
     """
     if isinstance(name, DeviceProfile):
         return name
