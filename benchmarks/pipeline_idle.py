@@ -1,4 +1,4 @@
-"""The share of a step for which a pipeline's ranks wait: theory, shardmesh, and `torch.distributed.pipelining`.
+"""The share of a step for which a pipeline's ranks wait: in theory, by `estimate`, and measured beside PyTorch's.
 
 Real CPU ranks on gloo run blocks whose matmuls only sleep, so that a few cores will do. The stacks take turns in one
 job. A step lasts until its last rank ends, and all of it that a rank does not sleep counts as idle.
@@ -14,6 +14,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,9 @@ from torch import nn
 
 from benchmarks import workload
 from shardmesh.dtensor import init_device_mesh
-from shardmesh.parallel import PipelineSchedule, forward_backward, parallelize
+from shardmesh.parallel import PipelineSchedule, device_profile, estimate, forward_backward, parallelize
 
-WORDS, WIDTH = 32, 32
+WORDS, WIDTH, LENGTH = 32, 32, 4
 BLOCKS = {"llama": lambda: workload.Block(WIDTH), "linear": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())}
 PEERS = {
     "1f1b": "Schedule1F1B",
@@ -81,6 +82,25 @@ def with_torch(schedule: PipelineSchedule, group: Any, model: nn.Sequential, ids
     return lambda: peer.step(*[ids] * (rank == 0), target=ids if rank == schedule.ranks - 1 else None)
 
 
+def flops_of_a_rank(args: argparse.Namespace) -> int:
+    matrices = [x for x in BLOCKS[args.block]().parameters() if x.ndim == 2]
+    return 6 * args.microbatches * LENGTH * args.blocks * sum(x.numel() for x in matrices)
+
+
+def estimated_share(kind: str, args: argparse.Namespace) -> float:
+    """On a device whose matmuls take as long as the sleeps. It is the mean over the ranks."""
+
+    def setup(mesh: Any) -> tuple[nn.Module, Callable[[], object]]:
+        model, ids = model_of(args.ranks * args.blocks, args), torch.randint(WORDS, (args.microbatches, LENGTH))
+        return model, with_shardmesh(PipelineSchedule(kind, args.ranks, args.microbatches), mesh, model, ids)
+
+    speed = flops_of_a_rank(args) / max(args.microbatches * args.sleep, 1e-6)
+    profile = replace(device_profile("CPU"), float32_matmul=speed)
+    return statistics.mean(
+        row.idle for row in estimate(setup, {"pp": args.ranks}, ranks=range(args.ranks), profile=profile)
+    )
+
+
 def idle_share(step: Callable[[], object], mesh: Any, sleeper: Sleeper, flops: int, seconds: float) -> float:
     """Each rank's matmuls have this many FLOPs, for which they sleep this long."""
     mesh.group().barrier()
@@ -97,13 +117,12 @@ def idle_share(step: Callable[[], object], mesh: Any, sleeper: Sleeper, flops: i
 def work(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     mesh, rows = init_device_mesh("cpu", (args.ranks,), mesh_dim_names=("pp",)), []
-    group, ids = dist.new_group(backend="gloo"), torch.randint(WORDS, (args.microbatches, 4))
-    sleeper, seconds = Sleeper(), args.microbatches * args.sleep
+    group, ids = dist.new_group(backend="gloo"), torch.randint(WORDS, (args.microbatches, LENGTH))
+    sleeper, seconds, flops = Sleeper(), args.microbatches * args.sleep, flops_of_a_rank(args)
     for kind in PEERS:
         sleeper.start(0)
         schedule = PipelineSchedule(kind, args.ranks, args.microbatches)
         ours, theirs = (model_of(args.ranks * args.blocks, args) for _ in range(2))
-        flops = 6 * ids.numel() * args.blocks * sum(x.numel() for x in theirs[1].parameters() if x.ndim == 2)
         steps = {
             "shardmesh": with_shardmesh(schedule, mesh, ours, ids),
             "torch": with_torch(schedule, group, theirs, ids),
@@ -115,9 +134,15 @@ def work(args: argparse.Namespace) -> None:
             for _ in range(args.repeats)
         ]
         row = {name: statistics.median(each[name] for each in shares) for name in steps}
-        rows.append({"schedule": kind, "theory": schedule.idle_share(), **row, "steps": shares})
+        rows.append(
+            {"schedule": kind, "theory": schedule.idle_share(), "estimate": args.work[kind], **row, "steps": shares}
+        )
         if mesh.get_rank() == 0:
-            print(f"{kind:<12}", *(f"  {name} {rows[-1][name]:.1%}" for name in ("theory", *steps)), flush=True)
+            print(
+                f"{kind:<12}",
+                *(f"  {name} {rows[-1][name]:.1%}" for name in ("theory", "estimate", *steps)),
+                flush=True,
+            )
     if args.out and mesh.get_rank() == 0:
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "pipeline_idle.json").write_text(json.dumps(rows, indent=1))
@@ -132,14 +157,15 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--block", choices=list(BLOCKS), default="llama", help="default: %(default)s")
     parser.add_argument("--out", type=Path, help="a folder for pipeline_idle.json")
-    parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args(argv := sys.argv[1:] if argv is None else argv)
     if args.ranks < 2 or args.microbatches % args.ranks or min(args.microbatches, args.repeats) < 1 or args.sleep < 0:
         parser.error("it needs two ranks or more, a multiple of that in micro-batches for PyTorch, and a repeat")
     if args.work:
         return work(args)
+    estimates = json.dumps({kind: estimated_share(kind, args) for kind in PEERS})
     launcher = [sys.executable, "-m", "shardmesh.launch", "run", "--standalone", "--nproc-per-node", str(args.ranks)]
-    subprocess.run([*launcher, "-m", "benchmarks.pipeline_idle", *argv, "--work"], check=True)
+    subprocess.run([*launcher, "-m", "benchmarks.pipeline_idle", *argv, "--work", estimates], check=True)
 
 
 if __name__ == "__main__":

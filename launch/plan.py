@@ -120,7 +120,8 @@ def _plot(rows: list[dict[str, Any]], shown: int, title: str, room: float, path:
 
     axes = (figure := Figure(figsize=(10, 6), layout="constrained")).subplots()
     points = [(row["peak"] / 2**30, row["tokens_per_second"]) for row in rows]
-    axes.scatter(*zip(*points, strict=True), s=12, c=["tab:gray" if row["fits"] else "tab:red" for row in rows])
+    sizes, speeds = zip(*points, strict=True)
+    axes.scatter(sizes, speeds, s=12, c=["tab:gray" if row["fits"] else "tab:red" for row in rows])
     for point, row in zip(points[: min(shown, 10)], rows, strict=False):
         axes.scatter(*point, s=60, label=row["layout"])
     axes.axvline(room / 2**30, color="tab:red", linestyle="--", label="the most that fits")

@@ -26,5 +26,7 @@ def as_table(rows: Sequence[Sequence[str]], of_words: int = 1) -> str:
     """The first `of_words` columns are set to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     fillers = [str.ljust] * of_words + [str.rjust] * (len(widths) - of_words)
-    lines = ("  ".join(fill(*cell) for fill, *cell in zip(fillers, row, widths, strict=True)) for row in rows)
+    lines = (
+        "  ".join(fill(cell, width) for fill, cell, width in zip(fillers, row, widths, strict=True)) for row in rows
+    )
     return "\n".join(map(str.rstrip, lines))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ class Layout(NamedTuple):
     has_experts: bool = False
 
     @property
+    def chunks(self) -> int:
+        """The stages on each rank."""
+        return len(self.stages) // self.shape.pp if self.stages else 1
+
+    @property
     def options(self) -> dict[str, Any]:
         """For `parallelize`, without those that are its defaults."""
         options = {"ep": self.shape.ep, "schedule": self.schedule, "recompute": self.recompute}
@@ -71,6 +77,9 @@ class Task(Options):
 
     profile: DeviceProfile
     rows: int
+
+    def rows_of_a_share(self, shape: Shape) -> int:
+        return self.rows if self.local_batches else math.ceil(self.rows / shape.shares)
 
     @property
     def offloads(self) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from shardmesh.parallel.choosing.layout import Layout, Option, Shape, Task
-from shardmesh.parallel.choosing.pieces import Rank
+from shardmesh.parallel.choosing.pieces import load_of, load_of_logits
+from shardmesh.parallel.choosing.rank import Rank
 from shardmesh.parallel.choosing.steps import StepModel
 from shardmesh.parallel.choosing.survey import Survey
 from shardmesh.parallel.pipeline.schedules import KINDS
@@ -35,7 +36,8 @@ class Search:
         """The best for each mesh and `ep`: the fastest that fits, or else the smallest. The best of all is first."""
         found = [self.best(options) for shape in self._shapes(ranks) if (options := self.on(shape))]
         found.sort(key=lambda each: (not self.fits(each), each.cost.step if self.fits(each) else each.cost.peak))
-        return [best := self.best(found), *(each for each in found if each is not best)] if found else []
+        best = self.best(found) if found else None
+        return sorted(found, key=lambda each: each is not best)
 
     def on(self, shape: Shape) -> list[Option]:
         return [Option(layout, self.model.cost(layout)) for layout in self._layouts(shape)]
@@ -102,9 +104,9 @@ class Search:
 
     def _microbatches(self, shape: Shape) -> list[int]:
         """Those that leave each share 1, 2, 3, 4, 6, 8, 12 or so many rows."""
+        rows = self.task.rows_of_a_share(shape)
         if self.task.microbatches is not None:
             return [self.task.microbatches]
-        rows = self.task.rows if self.task.local_batches else math.ceil(self.task.rows / shape.shares)
         sizes = [base << power for power in range(rows.bit_length()) for base in (1, 3)]
         return sorted({1, *(math.ceil(rows / size) for size in sizes if self.survey.can_cut_rows and size < rows)})
 
@@ -125,8 +127,8 @@ class Search:
         """By the seconds of their kernels."""
         survey = self.survey
         rank = Rank(survey, self.task, Shape(1, 1, 1, 1, 1), survey.rows)
-        loads = {piece: [rank.load(piece, False)] for piece in (survey.first, *set(survey.blocks), survey.last)}
-        loads[survey.last] += [rank.logits(head, False) for head in survey.heads]
+        loads = {piece: [load_of(rank, piece, False)] for piece in (survey.first, *set(survey.blocks), survey.last)}
+        loads[survey.last] += [load_of_logits(rank, head, False) for head in survey.heads]
         pieces = [loads[piece] for piece in (survey.first, *survey.blocks, survey.last)]
         seconds = [sum(load.forward.kernels + load.backward.kernels for load in piece) for piece in pieces]
         return tuple(balanced(seconds, [sum(load.dense.stored for load in piece) for piece in pieces], count, math.inf))

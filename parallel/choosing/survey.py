@@ -20,6 +20,9 @@ class Split(NamedTuple):
     units: int = 1
 
 
+STREAM, EXPERTS = Split("stream"), Split("experts")
+
+
 @dataclass
 class Pass:
     """The seconds of a forward's or a backward's kernels that grow with the tokens, and of the host, which do not."""
@@ -54,6 +57,10 @@ class Part:
     saved: int = 0
     matmul_inputs: int = 0
     matmul_outputs: list[int] = field(default_factory=list)
+
+    @property
+    def around_matmuls(self) -> int:
+        return self.matmul_inputs + sum(self.matmul_outputs)
 
 
 class Attention(NamedTuple):

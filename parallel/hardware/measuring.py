@@ -86,12 +86,12 @@ class _Bench:
     def attention(self, is_masked: bool) -> float:
         """The rows are so long that the passes over memory take next to nothing."""
         length, heads = (self.side * 2, 8) if is_masked else (self.side * 4, 8 if self.is_gpu else 1)
-        inputs = [self.noise(1, heads, length, 128).requires_grad_() for _ in range(3)]
+        inputs = query, key, value = [self.noise(1, heads, length, 128).requires_grad_() for _ in range(3)]
         mask = self.noise(1, 1, length, length) if is_masked else None
 
         def work() -> None:
-            out = F.scaled_dot_product_attention(*inputs, attn_mask=mask, is_causal=not is_masked)  # type: ignore[call-arg]
-            torch.autograd.grad(out, inputs, inputs[0].detach())
+            out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=not is_masked)
+            torch.autograd.grad(out, inputs, query.detach())
 
         return self.under_load(14 * heads * length**2 * 128 / (1 if is_masked else 2), work)
 

@@ -114,6 +114,7 @@ def read_profile(path: Path) -> DeviceProfile:
         fields: Any = json.loads(path.read_bytes())
         if not (isinstance(fields, dict) and isinstance(fields.get("network"), dict)):
             raise ValueError('it must be an object with one named "network" in it')
-        return DeviceProfile(**fields | {"network": Network(**fields["network"])})
+        fields["network"] = Network(**fields["network"])
+        return DeviceProfile(**fields)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is no profile as `shardmesh measure` writes one: {error}") from None

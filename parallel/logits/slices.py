@@ -23,6 +23,11 @@ from shardmesh.parallel.matmul.products import add_matmul
 _LEAST, _MOST = 1 << 16, 1 << 27
 
 
+def slice_count(logits: int) -> int:
+    """A power of two, since each width is compiled for itself."""
+    return 1 << (max(min(logits // _LEAST, 8), -(-logits // _MOST), 1) - 1).bit_length()
+
+
 class Step(NamedTuple):
     """One pointwise op on the logits: "to" a dtype, "mul", "div" or "add" with a number, "tanh" or "sigmoid"."""
 
@@ -52,9 +57,7 @@ class Vocabulary:
     kept_copies: int = 2
 
     def slices(self, positions: int, held: int) -> Iterator[slice]:
-        """Their number is near a power of two, since each width is compiled for itself."""
-        count = max(min(positions * held // _LEAST, 8), -(-positions * held // _MOST), 1)
-        width = max(-(-held >> (count - 1).bit_length()), 1)
+        width = max(-(-held // slice_count(positions * held)), 1)
         if width > 128:  # Matmuls are fastest at multiples of that.
             width = -(-width // 128) * 128
         return (slice(start, min(start + width, held)) for start in range(0, held, width))

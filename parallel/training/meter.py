@@ -15,7 +15,7 @@ from shardmesh.parallel.training.plan import plan_of
 
 def peak_teraflops(device_name: str) -> float | None:
     profile = profile_for(device_name)
-    return profile and profile.peak_flops / 1e12
+    return None if profile is None else profile.peak_flops / 1e12
 
 
 @dataclass(frozen=True)

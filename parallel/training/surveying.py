@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +24,6 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.expert.finding import find_experts, is_expert
 from shardmesh.parallel.expert.holding import Holding
 from shardmesh.parallel.expert.style import ExpertParallel
-from shardmesh.parallel.fsdp import MixedPrecisionPolicy
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.training.microbatches import rows_between
 from shardmesh.parallel.training.planning import analysed
@@ -54,9 +52,7 @@ def survey_of(model: nn.Module, example: Example, task: Task) -> tuple[Survey, b
                 raise
             analysis, is_short = analysed(model, example, in_all_modes=False), False
         structure = _structure(model, analysis, task)
-        survey = _probed(
-            example, task, (model, structure, task.mp_policy or MixedPrecisionPolicy(), task.compile, not task.fp8)
-        )
+        survey = _probed(model, structure, task, example)
     try:
         require_readable(model)
     except PlanError:
@@ -64,14 +60,14 @@ def survey_of(model: nn.Module, example: Example, task: Task) -> tuple[Survey, b
     return survey, is_short
 
 
-def _probed(example: Example, task: Task, probe: Any) -> Survey:
+def _probed(model: nn.Module, structure: Structure, task: Task, example: Example) -> Survey:
     """On as few rows as will run."""
     for rows in range(1, min(task.rows, 3)):
         # The model is the user's, and may refuse a batch in any way.
         with suppress(Exception):
             few = Example(*rows_between((example.args, example.kwargs), 0, rows, None))
-            return Probe(*probe).run(few, task.profile, can_cut_rows=rows == 1)
-    return Probe(*probe).run(example, task.profile, can_cut_rows=False)
+            return Probe(model, structure, task, few).run(can_cut_rows=rows == 1)
+    return Probe(model, structure, task, example).run(can_cut_rows=False)
 
 
 def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structure:

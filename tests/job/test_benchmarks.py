@@ -1,9 +1,11 @@
 """The benchmarks still run. Nothing here judges a time."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -38,7 +40,18 @@ def test_pipelines_idle_beside_torchs(tmp_path):
     subprocess.run([sys.executable, "-m", "benchmarks.pipeline_idle", *options], cwd=ROOT, check=True, timeout=600)
     rows = json.loads((tmp_path / "pipeline_idle.json").read_text())
     assert [row["theory"] for row in rows] == pytest.approx([1 / 3, 1 / 5, 1 / 7])
-    assert all(0 < row[stack] < 1 for row in rows for stack in ("shardmesh", "torch"))
+    assert all(0 < row[stack] < 1 for row in rows for stack in ("estimate", "shardmesh", "torch"))
+
+
+@pytest.mark.long
+def test_estimates_and_layouts_are_listed(tmp_path):
+    run = partial(subprocess.run, cwd=ROOT, check=True, timeout=600, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    run([sys.executable, "-m", "benchmarks.estimates", "--jobs", "tiny", "Mixtral", f"--out={tmp_path}"])
+    rows = json.loads((tmp_path / "estimates.json").read_text())["rows"]
+    assert [(row["kind"], row["measured"]) for row in rows] == [("held out", None), ("on the host", None)]
+    run([sys.executable, "-m", "benchmarks.layouts", "--cases", "long", f"--out={tmp_path}"])
+    layouts = [row["layout"] for row in json.loads((tmp_path / "layouts.json").read_text())["long"]]
+    assert all(any(f"{axis}=" in layout for layout in layouts) for axis in ("pp", "cp", "tp"))
 
 
 @pytest.mark.long
