@@ -31,9 +31,11 @@ def add_regions(rank: Rank, load: Load, piece: Piece) -> None:
     results = piece.regions * whole * (1 + rank.stream_share)
     load.saved_if_selective += results
     load.selective.kernels += rank.moving(4 * results)
+    load.selective.host += rank.host("collective", 4 * piece.regions * slices)
     load.saved += whole * rank.stream_share * (not task.compile)
     # Weights' gradients are put off, and hold those of the layers' outputs meanwhile.
-    outputs = sum(sum(part.matmul_outputs) * rank.share(split) for split, part in piece.parts.items())
+    layers = [(split, part) for split, part in piece.parts.items() if split.kind == "layers"]
+    outputs = sum(sum(part.matmul_outputs) * rank.share(split) for split, part in layers)
     load.working += 3 * whole + outputs * rank.scale
 
 

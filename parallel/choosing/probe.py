@@ -117,6 +117,7 @@ class Probe:
     def _follow(self, twin: nn.Module) -> None:
         names = {x: name for name, x in twin.named_parameters()}
         self.tally.lazy = {names[twin.get_parameter(name)] for name in self.structure.heads}
+        self.tally.shapes = {tuple(sorted(x.shape)) for x in names if self.rows * self.length not in x.shape}
         for x, name in names.items():
             self.tally.weights[block := self.tally.block_of(x)] = name
             block.has_values = False

@@ -101,15 +101,20 @@ class StepModel:
         optimizer = memory.sharded.trained * (_OPTIMIZER_PASSES + _WEIGHTING_PASSES * (microbatches > 1)) / speed
         of_weights = sum(count * unit.load.of_weights for unit, count in memory.blocks.items())
         total = alone.plus(each, microbatches - 1).plus(Seconds(optimizer, optimizer))
-        return _Tally(total, each.total, of_weights, memory.peak)
+        # A stage holds what it received and what it sent, and a gradient each way.
+        return _Tally(total, each.total, of_weights, memory.peak + 2 * (flights + 1) * _sent(rank) * (pp > 1))
 
     def _bubble(self, layout: Layout, rank: Rank, tallies: list[_Tally]) -> float:
         """The slowest rank waits for the first micro-batch to come, and for the last one's gradient to get back."""
         usual = sorted(tallies, key=lambda each: each.microbatch)[(len(tallies) - 1) // 2]
         filled = 2 * usual.of_weights if layout.schedule == "zero_bubble" and not self.task.compile else 0
-        nbytes = self.survey.first.stream * rank.scale * rank.stream_share
-        _, send = rank.ring(2 * nbytes, 2, max(layout.shape.ranks // 2, 1))
+        _, send = rank.ring(2 * _sent(rank), 2, max(layout.shape.ranks // 2, 1))
         return (layout.shape.pp - 1) * ((usual.microbatch - filled) / layout.chunks + 2 * send)
+
+
+def _sent(rank: Rank) -> float:
+    """The bytes of a micro-batch between two stages."""
+    return rank.survey.first.stream * rank.scale * rank.stream_share
 
 
 def _microbatch(memory: Memory, is_alone: bool) -> Seconds:

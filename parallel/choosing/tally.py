@@ -23,6 +23,7 @@ class Tally(GuessingDevice):
 
     Attributes:
         weights: Each weight's name, by its block.
+        shapes: The weights' sizes, each sorted. Those of the example's length are left out.
         lazy: The names of those that make lazy logits.
         logits: For each product with one of those: its name, and the matmul's positions, width and classes.
     """
@@ -31,6 +32,7 @@ class Tally(GuessingDevice):
         super().__init__(MemoryTimeline())
         self.profile, self.length = profile, length
         self.weights: dict[Block, str] = {}
+        self.shapes: set[tuple[int, ...]] = set()
         self.lazy: set[str] = set()
         self.logits: list[tuple[str, int, int, int]] = []
         self.mixes_rows = self.mixes_positions = False
@@ -78,9 +80,17 @@ class Tally(GuessingDevice):
         for x in found(result):
             self._makers.setdefault(self.block_of(x), self._part())
         if self.timeline.phase == "backward":
-            began = self._began.setdefault(piece, self.timeline.allocated)
-            piece.spike = max(piece.spike, self.timeline.allocated - began)
+            self._note_spike(piece, split, found(result))
         self._square = None
+
+    def _note_spike(self, piece: Piece, split: Split, results: list[Tensor]) -> None:
+        """Weights' gradients do not grow with the tokens, and split experts run other code."""
+        for x in results:
+            if x.ndim > 1 and tuple(sorted(x.shape)) in self.shapes:
+                self.timeline.resize(self.block_of(x), 0)
+        began = self._began.setdefault(piece, self.timeline.allocated)
+        if split != EXPERTS:
+            piece.spike = max(piece.spike, self.timeline.allocated - began)
 
     def _is_square(self, x: Tensor, name: str) -> bool:
         """In three dims it could also be a row that is as long as the model is wide."""

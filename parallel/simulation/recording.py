@@ -62,7 +62,7 @@ class Recording:
 
     @contextmanager
     def anew(self) -> Iterator[None]:
-        """Forget all so far, and count this thread's calls. A count, unlike a clock, is the same on every machine."""
+        """Forget all so far, and count this thread's calls. Unlike a clock, that ignores this machine's speed."""
 
         def count(frame: Any, event: str, argument: Any) -> None:
             self.calls += self.counts_calls

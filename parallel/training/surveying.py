@@ -72,9 +72,9 @@ def _probed(model: nn.Module, structure: Structure, task: Task, example: Example
 
 def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structure:
     trace, styles = analysis.traces[0], {}
-    if task.experts is not None or (task.ep or 1) > 1:
+    if is_asked := task.experts is not None or (task.ep or 1) > 1:
         styles = find_experts(model, task.experts or ExpertParallel(), analysis)
-    elif task.ep is None:
+    else:
         with suppress(PlanError):
             styles = find_experts(model, ExpertParallel(), analysis)
     blocks = find_blocks(analysis.model, trace) if task.blocks is None else task.blocks
@@ -91,7 +91,6 @@ def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structu
         if not is_expert(model, styles, name):
             heads += weights or [f"{name}.{projection(model.get_submodule(name)).weight}".lstrip(".")]  # type: ignore[union-attr]
     # Where ranks would take turns at each expert, FSDP is the faster.
-    is_asked = task.experts is not None or task.ep is not None
     wanted = {name: style for name, style in styles.items() if is_asked or not _takes_turns(style)}
     counts = {name: Holding.of(model.get_submodule(name), style.num_experts).count for name, style in wanted.items()}
     return Structure(blocks, units, [next(iter(region.cuts)) for region in regions], counts, heads)
