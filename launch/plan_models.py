@@ -71,6 +71,8 @@ def example_of(model: nn.Module, batch: Any, tokens: int | None) -> Example:
         raise ModelError("the factory gives a batch, whose rows have their length; leave out --tokens")
     if batch is not None:
         return Example.of((), dict(batch)) if isinstance(batch, Mapping) else Example.of(batch, None)
+    if (main := getattr(model, "main_input_name", "input_ids")) != "input_ids":
+        raise ModelError(f"this model takes {main}, and not token ids; give a factory that returns (model, batch)")
     if tokens is None:
         raise ModelError("give --tokens, or a factory that returns (model, batch)")
     ids, names = torch.ones(2, tokens, dtype=torch.long), inspect.signature(model.forward).parameters

@@ -62,6 +62,8 @@ def add_positions(rank: Rank, load: Load, call: Attention) -> None:
     load.saved_if_selective += traded
     output = queries * (team > 1)  # It is kept both by heads and by positions.
     load.saved, load.remade = load.saved + output, load.remade + output
+    # Attention cuts a compiled block in two, and on a GPU each half was seen to keep its input.
+    load.saved += call.queries * rank.scale * rank.stream_share * rank.task.compile
     load.working += 4 * (queries + keys) * bool(steps)
 
 

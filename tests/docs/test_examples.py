@@ -3,7 +3,7 @@
 A page's `python` blocks are one program, run in an empty folder. Its code says how:
 
 - It has as many ranks as its first `init_device_mesh` with a literal shape needs, or else 4.
-- If it names the `dry` back end, or makes no mesh and joins no job, it runs in one plain process.
+- If it names the `dry` back end, or makes no mesh, has none chosen and joins no job, it runs in one plain process.
 - Without a GPU it stops before the first block that names "cuda" or calls `capture`, and counts as skipped; unless
   that block asks `is_available` for itself.
 
@@ -44,6 +44,8 @@ def program(page):
 def place_of(page):
     """The number of ranks, or 0 for one plain process, and the back end."""
     code = program(page)
+    if "parallelize(model, kwargs=" in code:  # It takes GPUs if there are any.
+        return 4, "nccl" if torch.cuda.is_available() else "gloo"
     if re.search(r"""["']dry["']""", code) or not re.search(r"init_device_mesh\(|DeviceMesh\(|\binit\(", code):
         return 0, None
     shape = re.search(r"init_device_mesh\([^,()]+, \(([\d, ]+)\)", code)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import io
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from tests.parallel.training.support import Gpt, assert_same_gradients, text
 SLOW = dataclasses.replace(
     device_profile("H100"), op_time=1e-12, kernel_time=1e-12, float32_matmul=1e6, network=Network(latency=0)
 )
+# With no mesh, ranks take GPUs if there are any.
+on_own_devices = partial(on_ranks, backends=["nccl"]) if torch.cuda.is_available() else on_ranks
 
 
 def said(call):
@@ -47,19 +50,19 @@ def axes_of(plan):
     return {name: size for name, size in zip(plan.mesh.mesh_dim_names, plan.mesh.shape, strict=True) if size > 1}
 
 
-@on_ranks(4)
+@on_own_devices(4)
 def test_a_small_model_takes_the_data_axes(group):
     plan = trained(group, Gpt(), text(rows=8))
     assert axes_of(plan).keys() <= {"dp", "dp_replicate"} and plan.microbatches == 1
     assert "limited by the host" in plan.reasons and "Choice:\n  Chose " in repr(plan)
 
 
-@on_ranks(4)
+@on_own_devices(4)
 def test_one_row_is_shared_by_all_ranks(group):
     assert axes_of(trained(group, Gpt(), text(rows=1), profile=SLOW)) == {"tp": 4}
 
 
-@on_ranks(2)
+@on_own_devices(2)
 def test_a_slow_link_takes_a_pipeline_and_its_microbatches(group):
     network = Network(ranks_per_node=1, between_nodes=3e3, latency=0)
     plan = trained(group, Gpt(layers=8), text(rows=4, length=8), profile=SLOW, network=network)
@@ -67,20 +70,20 @@ def test_a_slow_link_takes_a_pipeline_and_its_microbatches(group):
     assert "batch norm, router losses" in plan.reasons
 
 
-@on_ranks(2)
+@on_own_devices(2)
 def test_ranks_agree_whatever_they_were_told_of_the_hardware(group):
     trained(group, Gpt(), text(rows=1), profile=SLOW if group.rank else "H100")
 
 
 @pytest.mark.parametrize("ep", [None, long(1)])
-@on_ranks(2)
+@on_own_devices(2)
 def test_experts_never_see_other_shares_rows(group, ep):
     reference, batch = mixtral(), text(rows=4)
     plan = trained(group, reference, batch, lambda model, batch: model(**batch).loss, ep=ep, microbatches=1)
     assert len(plan.experts) == len(plan.blocks) and not plan.slow
 
 
-@on_ranks(2)
+@on_own_devices(2)
 def test_what_does_not_fit_is_refused_on_all_ranks_and_the_model_is_unchanged(group):
     model = Gpt(layers=6)
     states = torch.get_rng_state().tolist(), random.getstate()
@@ -103,7 +106,7 @@ def test_what_does_not_fit_is_refused_on_all_ranks_and_the_model_is_unchanged(gr
         (lambda rank: {"ep": 2}, "found no experts"),
     ],
 )
-@on_ranks(2)
+@on_own_devices(2)
 def test_bad_arguments_raise_on_all_ranks(group, options, error):
     with pytest.raises(PlanError, match=error):
         parallelize(Gpt(), **{"kwargs": text()} | options(group.rank))
@@ -125,18 +128,18 @@ class Reading(nn.Module):
         return y.square().mean()
 
 
-@on_ranks(1)
+@on_own_devices(1)
 def test_a_model_that_reads_values_is_modelled(group):
     assert trained(group, Reading(), {"x": seeded(6, 8)}).reasons.startswith("Chose dp=1 ")
 
 
-@on_ranks(1)
+@on_own_devices(1)
 def test_one_that_cannot_be_modelled_takes_dp_and_says_so(group):
     plan = trained(group, Reading(fails=True), {"x": seeded(6, 8)})
     assert plan.reasons.startswith("Took dp=1 without weighing other layouts") and "sparse" in plan.reasons
 
 
-@on_ranks(1)
+@on_own_devices(1)
 def test_microbatches_given_once_hold_until_a_call_says_otherwise(group):
     model, rows = parallelize(Gpt(), microbatches=2), []
 
