@@ -6,8 +6,8 @@ subclass; the C++ engine behind it stays the same.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +69,16 @@ def run_backward_through(around: Callable[[Request, Run], Any]) -> None:
 def run_backward_inside(outside: Callable[[Request], AbstractContextManager[None]]) -> None:
     """Enter `outside(request)` around each outermost run of the engine and all that watch it. It is the pipeline's."""
     _engine().outside = outside
+
+
+@contextmanager
+def forgetting_pipelines() -> Iterator[None]:
+    """For models that end inside, as an estimate's do. Their pipelines would slow each later backward pass."""
+    before = _engine().outside
+    try:
+        yield
+    finally:
+        _engine().outside = before
 
 
 def watch_backward(watcher: Watcher) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -48,10 +48,11 @@ class Estimate:
     flops: int
     sent: dict[str, int]
     collectives: dict[str, dict[str, int]]
-    step: float = 0.0
-    exposed: float = 0.0
-    idle: float = 0.0
-    utilization: float = 0.0
+    # The host's count of calls differs a little between runs, so rows are equal without their times.
+    step: float = field(default=0.0, compare=False)
+    exposed: float = field(default=0.0, compare=False)
+    idle: float = field(default=0.0, compare=False)
+    utilization: float = field(default=0.0, compare=False)
 
 
 class Estimates(tuple[Estimate, ...]):

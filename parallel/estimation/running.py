@@ -17,6 +17,7 @@ from torch import nn
 from shardmesh import collectives
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.dtensor.autograd.plain_operands import without_values
+from shardmesh.parallel.engine import forgetting_pipelines
 from shardmesh.parallel.estimation import own_kernels
 from shardmesh.parallel.estimation.report import Estimate, traffic
 from shardmesh.parallel.estimation.steps import Steps
@@ -80,6 +81,7 @@ def _standing_in(device: FakeDevice, profile: DeviceProfile) -> Iterator[None]:
         torch.random.fork_rng(devices=[]),
         torch.compiler.set_stance("force_eager"),
         collectives.observe(links.note),
+        forgetting_pipelines(),
         like_cuda(),
         without_values(),
         device.running(),

@@ -7,7 +7,7 @@ from tests.docs.pages import ROOT, read
 
 PACKAGES = ("collectives", "dtensor", "parallel", "checkpoint", "integrations", "launch")
 # Other words in capitals, in files that also use the environment.
-NO_VARIABLES = re.compile(r"SIG[A-Z0-9]+|SC_\w+|FAILED|MPICH")
+NO_VARIABLES = re.compile(r"SIG[A-Z0-9]+|SC_\w+|FAILED|MPICH|CPU|[A-Z]\d+S?")
 
 
 def variables_in(source):

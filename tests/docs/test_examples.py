@@ -111,7 +111,8 @@ def test_separate_programs(page, tmp_path, monkeypatch):
             exec(compile("\n" * (line - 1) + text, ROOT / page, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", PAGES)
+# `test_docstrings.py` runs the reference's.
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/reference.md"])
 def test_no_example_is_passed_over_by_a_slip(page):
     assert {kind for kind in kinds(page) if kind.lower().startswith("py")} <= {"python", "python separate"}
     files = {block.text for block in blocks(page) if FILE.match(block.text)}

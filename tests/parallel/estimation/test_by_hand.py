@@ -40,8 +40,9 @@ def test_a_model_of_256_gib_on_several_meshes():
     header, one, many, hybrid = str(table).splitlines()
     assert " ".join(header.split()).startswith("mesh rank parameters gradients optimizer activations peak FLOPs sent")
     assert one.split()[:4] == ["dp=1", "0", "256.00", "GiB"]
-    assert many.split()[2:4] == ["512.00", "MiB"] and "-" in many.split()
-    assert hybrid.startswith("replicas=4 dp=8") and hybrid.endswith("48.00 GiB")
+    assert many.split()[2:4] == ["512.00", "MiB"] and many.split()[-6] == "-"
+    assert hybrid.startswith("replicas=4 dp=8") and hybrid.split()[-7:-5] == ["48.00", "GiB"]
+    assert header.split()[-3:] == ["step", "exposed", "MFU"]
 
 
 def test_mixed_precision_gathers_half_the_bytes():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardmesh.parallel import estimate, forward_backward, parallelize
+from tests.harness import long
 from tests.parallel.pipeline.support import SCHEDULES, Stack
 from tests.parallel.training.support import WIDTH
 
@@ -22,7 +23,7 @@ def stages(schedule, microbatches):
     return estimate(setup, {"pp": 4}, ranks=[1, 2], steps=1)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", [SCHEDULES[0], *map(long, SCHEDULES[1:])])
 def test_traffic_follows_the_microbatches_and_activations_do_not(schedule):
     few, many = stages(schedule, 8), stages(schedule, 16)
     crossings = 4 if schedule == "interleaved" else 2
