@@ -3,9 +3,11 @@
     python -m benchmarks.layouts
     python -m benchmarks.layouts --cases mixture
 
-The rivals are the next two, the best with each axis, the best with other options on the same mesh, and the fastest that
-is modelled to need more than may be used but no more than the GPU has. A pipeline's time is that of its first rank
-without waits, so it is flattered. Without a GPU it lists the layouts, and times the planning of a large job.
+The rivals are the next two, the best with each axis, the best with other options on the same mesh, and two that are
+modelled to be faster but to need more than may be used, though no more than the GPU has. A pipeline's time is that of
+its first rank without waits, so it is flattered.
+
+Without a GPU it lists the layouts, and times the planning of a large job.
 """
 
 import argparse
@@ -49,7 +51,8 @@ def rivals(search: Search, ranks: int) -> list[Option]:
         found += [each for each in options if getattr(each.layout.shape, axis) > 1][:1]
     others = [each for each in search.on(chosen.shape) if each.layout.recompute not in (chosen.recompute, "auto")]
     found += sorted(filter(search.fits, others), key=lambda each: each.cost.step)[:1]
-    found += Search(search.survey, replace(search.task, memory_limit=search.task.profile.memory)).options(ranks)[:1]
+    roomier = Search(search.survey, replace(search.task, memory_limit=search.task.profile.memory)).options(ranks)
+    found += [each for each in roomier if each.cost.step < options[0].cost.step and not search.fits(each)][:2]
     return list({each.layout: each for each in found}.values())
 
 

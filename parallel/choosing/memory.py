@@ -38,7 +38,7 @@ class Memory:
             return float(self.layout.recompute != "none")
         count = sum(self.blocks.values())
         saved = sum(each * unit.load.saved for unit, each in self.blocks.items())
-        inputs = sum(each * unit.load.saved_if_full for unit, each in self.blocks.items())
+        inputs = sum(each * unit.load.inputs for unit, each in self.blocks.items())
         room = free - 2 * max(unit.load.saved for unit in self.blocks) - inputs
         return 1 - min(max(room * count // max(saved, 1), 0), count) / count
 

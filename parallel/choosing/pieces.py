@@ -90,7 +90,8 @@ def _add_recomputation(rank: Rank, load: Load, piece: Piece) -> None:
     of_matmuls = [nbytes * rank.share(split) for split, part in piece.parts.items() for nbytes in part.matmul_outputs]
     of_attention = [call.queries * rank.share(Split("layers", call.heads)) for call in piece.attentions]
     kept = rank.scale * sum(of_attention + sorted(of_matmuls, reverse=True)[: rank.task.keep_matmuls])
-    load.saved_if_full = 0 if rank.task.offload_inputs else piece.stream * rank.scale * rank.stream_share
+    load.inputs = piece.stream * rank.scale * rank.stream_share
+    load.saved_if_full = 0 if rank.task.offload_inputs else load.inputs
     load.saved_if_selective = load.saved_if_full + kept
     load.selective.kernels += rank.moving(4 * kept)
 

@@ -62,7 +62,8 @@ class Load:
         selective: What a selective one does.
         of_weights: The seconds of the backward that are for the weights' gradients.
         saved: The bytes that wait for the backward pass.
-        saved_if_full: The same under full recomputation.
+        inputs: Those of its input alone.
+        saved_if_full: Those that wait under full recomputation.
         saved_if_selective: The same under selective recomputation.
         remade: Those that a recomputation makes and holds at one time.
         working: Those that its backward needs besides.
@@ -76,6 +77,7 @@ class Load:
     selective: Times = field(default_factory=Times)
     of_weights: float = 0
     saved: float = 0
+    inputs: float = 0
     saved_if_full: float = 0
     saved_if_selective: float = 0
     remade: float = 0
