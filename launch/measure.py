@@ -1,6 +1,7 @@
 """`shardmesh measure`: writes a profile of this machine's GPU, and of the network if it runs as a job."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -46,8 +47,8 @@ def main(argv: Sequence[str]) -> int:
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU; `shardmesh doctor` may say why")
     world = collectives.world()
-    if world.rank == 0 and (args.out.is_dir() or not args.out.parent.is_dir()):
-        parser.error(f"--out is a file in a folder that exists; got {args.out}")
+    if world.rank == 0 and (args.out.is_dir() or not os.access(args.out.parent, os.W_OK)):
+        parser.error(f"--out is a file in a folder that can be written to; got {args.out}")
     device = collectives.local_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     profile = measure_device(device, args.seconds)
     if world.size > 1:

@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     job.add_argument("--fp8", action="store_true")
     job.add_argument("--ep", type=_count(MOST_RANKS))
     job.add_argument("--schedule", choices=KINDS)
+    job.add_argument("--microbatches", type=_count(_MOST_ROWS))
     job.add_argument("--recompute", choices=("none", "selective", "full", "auto"))
     output = parser.add_argument_group("the output")
     output.add_argument("--top", type=_count(1 << 20), default=5, help="how many layouts; default: %(default)s")
@@ -69,20 +70,26 @@ def _profile(args: argparse.Namespace) -> DeviceProfile:
         device_profile(args.profile),
         {name: vars(args)[name] for name in ("within_node", "between_nodes")},
     )
+    if any(speed is not None and not speed >= 1e-6 for speed in speeds.values()):
+        raise ValueError(f"a link's speed is in GB a second, and above 0; got {speeds}")
     given: dict[str, Any] = {name: speed * 1e9 for name, speed in speeds.items() if speed is not None}
     given |= {"ranks_per_node": args.gpus_per_node} if args.gpus_per_node else {}
     return replace(profile, network=replace(profile.network, **given))
 
 
 def _task(args: argparse.Namespace) -> Task:
-    if args.memory_limit is not None and not 2**-30 <= args.memory_limit < 2**20:
-        raise ValueError(f"--memory-limit is a number of GiB above 0; got {args.memory_limit}")
+    profile = _profile(args)
+    if args.memory_limit is not None and not 1 <= args.memory_limit * 2**30 <= profile.memory:
+        most = as_bytes(profile.memory)
+        raise ValueError(f"--memory-limit is in GiB, above 0 and at most the GPU's {most}; got {args.memory_limit}")
+    if args.fp8 and profile.fp8_matmul <= profile.matmul:
+        raise ValueError(f"the profile {profile.name} has no fp8; leave out --fp8")
     return Task(
-        profile=_profile(args),
+        profile=profile,
         rows=args.batch,
         mp_policy=None if args.float32 else MixedPrecisionPolicy(torch.bfloat16, torch.float32),
         memory_limit=args.memory_limit and int(args.memory_limit * 2**30),
-        **{name: vars(args)[name] for name in ("compile", "fp8", "ep", "schedule", "recompute")},
+        **{name: vars(args)[name] for name in ("compile", "fp8", "ep", "schedule", "microbatches", "recompute")},
     )
 
 
@@ -148,6 +155,9 @@ def _plan(args: argparse.Namespace) -> int:
     elif rows:
         source = "measured" if task.profile.is_measured else "not measured"
         print(f"{title}. All figures are modelled, from a profile that was {source}.\n\n{_table(rows[: args.top])}")
+    is_doubtful = search.survey.mixes_rows or search.survey.mixes_positions
+    for caution in report.cautions(search, options[0]) if is_doubtful and not problem else ():
+        print(f"shardmesh plan: {caution}", file=sys.stderr)
     if problem:
         print(f"shardmesh plan: {problem}", file=sys.stderr)
     if args.plot and rows:

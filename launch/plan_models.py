@@ -5,7 +5,6 @@ import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Mapping
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardmesh.dtensor.nested import entries
 from shardmesh.parallel.analysis.example import Example
 
 
@@ -45,8 +45,11 @@ def _from_a_factory(name: str) -> Any:
         ) from None
     if not callable(factory):
         raise ModelError(f"{name} is a {type(factory).__name__}, and no function")
-    with torch.device("meta"):
-        return factory()
+    try:
+        with torch.device("meta"):
+            return factory()
+    except Exception as error:  # It is the user's code.
+        raise ModelError(f"{name}() raised {type(error).__name__}: {error}") from error
 
 
 def _from_a_config(name: str) -> nn.Module:
@@ -70,7 +73,11 @@ def example_of(model: nn.Module, batch: Any, tokens: int | None) -> Example:
     if batch is not None and tokens is not None:
         raise ModelError("the factory gives a batch, whose rows have their length; leave out --tokens")
     if batch is not None:
-        return Example.of((), dict(batch)) if isinstance(batch, Mapping) else Example.of(batch, None)
+        return (
+            Example.of(batch, None)
+            if isinstance(batch, torch.Tensor | tuple | list)
+            else Example.of((), entries(batch))
+        )
     if (main := getattr(model, "main_input_name", "input_ids")) != "input_ids":
         raise ModelError(f"this model takes {main}, and not token ids; give a factory that returns (model, batch)")
     if tokens is None:

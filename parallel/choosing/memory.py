@@ -56,7 +56,6 @@ class Memory:
 
     @property
     def peak(self) -> float:
-        """It comes in the loss, in the last block's backward, in the first piece's, or in the optimizer."""
         freed = {unit: count - self.kept[unit] for unit, count in self.units.items() if self.kept[unit] < count}
         # The shards of a kept unit's gradients come only as its whole gradients go.
         early = sum(count * unit.sharded.trained for unit, count in freed.items()) * (self.layout.microbatches > 1)
@@ -69,9 +68,9 @@ class Memory:
         )
         of_loss = sum(unit.load.saved for unit in self.around) + max((x.load.working for x in self.around), default=0)
         casting = max((unit.held for unit in self.around), default=0) + travelling
-        return max(
-            base + of_loss + max((unit.whole.used for unit in self.blocks), default=0),
-            base + max(2 * travelling + of_block, casting * any(not unit.is_first for unit in self.around)),
-            self.state + self.gradients + gathered + casting,
-            self.state + 2 * self.gradients,  # AdamW's default form makes one more copy of all.
-        )
+        has_head = any(not unit.is_first for unit in self.around)
+        in_the_loss = base + of_loss + max((unit.whole.used for unit in self.blocks), default=0)
+        in_the_last_block = base + max(2 * travelling + of_block, casting if has_head else 0)
+        in_the_first_piece = self.state + self.gradients + gathered + casting
+        in_the_optimizer = self.state + 2 * self.gradients  # AdamW's default form makes one more copy of all.
+        return max(in_the_loss, in_the_last_block, in_the_first_piece, in_the_optimizer)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from shardmesh.parallel.analysis.trace import stand_in, take_from_lists
 from shardmesh.parallel.choosing.layout import Task
 from shardmesh.parallel.choosing.survey import EXPERTS, STREAM, Experts, Head, Piece, Split, Survey, Weights
 from shardmesh.parallel.choosing.tally import Place, Tally
+from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.simulation.like_cuda import like_cuda
@@ -39,6 +41,7 @@ class Structure:
         regions: For each region, one of its layers.
         experts: The number of experts in each module that `ep` can split.
         heads: The weights of the output layers whose logits are lazy.
+        positions: Those of a row in the first block, for a batch with no token ids.
     """
 
     blocks: list[str]
@@ -46,11 +49,21 @@ class Structure:
     regions: list[str]
     experts: dict[str, int]
     heads: list[str]
+    positions: int
 
     def split_of(self, name: str) -> Split:
         if any(each in self.experts for each in _lineage(name)):
             return EXPERTS
         return next((Split("layers", self.units[each]) for each in _lineage(name) if each in self.units), STREAM)
+
+
+class _Call(NamedTuple):
+    """Of a module. For a block or experts it has their input, with its version and the FLOPs when they began."""
+
+    place: Place
+    given: Tensor | None
+    version: int
+    flops: int
 
 
 class Probe:
@@ -60,24 +73,22 @@ class Probe:
         self.model, self.structure, self.task, self.example = model, structure, task, example
         self.precision = task.mp_policy or MixedPrecisionPolicy()
         self.rows, self.length = size_of((example.args, example.kwargs))
+        self.length = self.length if self.length > 1 else structure.positions
+        self._writes_inputs = False
         self.first, self.last, self.blocks = Piece(), Piece(), {name: Piece() for name in structure.blocks}
         self.tally = Tally(task.profile, self.length, self.first)
         self._outside = self.first  # The piece of the code that is in no block.
         self._pieces = dict(self.blocks)  # By the names of the modules that were called.
-        self._calls: list[tuple[Place, Tensor | None, int]] = []  # With the first input, and the FLOPs before.
+        self._calls: list[_Call] = []
 
     def run(self, can_cut_rows: bool) -> Survey:
-        twin, tally = self._twin(), self.tally
-        args, kwargs = mapped(self._as_given, self.example.fresh())
-        with seeded_generators(), like_cuda(), torch.enable_grad(), tally.running():
-            self._follow(twin)
-            tally.timeline.enter("forward")
-            with tally.recording.anew():
-                roots = _roots(twin(*args, **kwargs))
-                tally.end_forward()
-                torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])
-        tally.timeline.close()
-        take_from_lists(tally.made())
+        tally = self.tally
+        try:
+            has_loss, is_a_mean = self._step()
+        finally:
+            tally.timeline.close()
+            take_from_lists(tally.made())
+        self._require_nothing_kept()
         heads = self._heads()
         self._add_weights({name for name, head in heads if not head.is_tied})
         for name in self.structure.regions:
@@ -92,10 +103,35 @@ class Probe:
             length=self.length,
             flops=tally.model_flops,
             can_cut_rows=can_cut_rows,
-            mixes_rows=tally.mixes_rows,
+            has_loss=has_loss,
+            mixes_rows=tally.has_batch_norm or (has_loss and not is_a_mean),
+            has_batch_norm=tally.has_batch_norm,
+            can_recompute=not self._writes_inputs,
             can_cut_positions=self.length > 1 and self._has_attention(),
             mixes_positions=tally.mixes_positions,
         )
+
+    def _step(self) -> tuple[bool, bool]:
+        """Returns whether the model gave a loss, and whether that is a plain mean."""
+        twin, tally = self._twin(), self.tally
+        args, kwargs = mapped(self._as_given, self.example.fresh())
+        with seeded_generators(), like_cuda(), torch.enable_grad(), tally.running():
+            self._follow(twin)
+            tally.timeline.enter("forward")
+            with tally.recording.anew():
+                roots = _roots(twin(*args, **kwargs))
+                tally.end_forward()
+                torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])
+            has_loss = len(roots) == 1 and not roots[0].ndim
+            return has_loss, has_loss and tally.block_of(roots[0]) in tally.means
+
+    def _require_nothing_kept(self) -> None:
+        if self.tally.leaked() and (gc.collect(), leaked := self.tally.leaked())[1]:
+            raise PlanError(
+                f"this {type(self.model).__name__} keeps a tensor of shape {tuple(leaked[0].shape)} outside itself, as "
+                "in a cache. It was too large to compute while a step was modelled, and now holds no values. Start "
+                "again with a mesh, which `shardmesh plan` can choose"
+            )
 
     def _dtype(self, x: Tensor) -> torch.dtype:
         return (self.precision.param_dtype or x.dtype) if x.is_floating_point() else x.dtype
@@ -121,6 +157,7 @@ class Probe:
         for x, name in names.items():
             self.tally.weights[block := self.tally.block_of(x)] = name
             block.has_values = False
+            self.tally.of_weights.add(block)
             if x.requires_grad:  # Gradients are counted apart.
                 x.register_post_accumulate_grad_hook(lambda x: setattr(x, "grad", None))
         for name, module in twin.named_modules():
@@ -138,13 +175,16 @@ class Probe:
         if name in self.blocks:
             self._outside, piece.stream = self.last, 0 if given is None else given.nbytes
         self._pieces.setdefault(name, piece)
-        tokens = given if name in self.structure.experts else None
-        self._calls.append(((piece, self.structure.split_of(name)), tokens, self.tally.flops))
+        given = given if name in self.structure.experts or name in self.blocks else None
+        version = 0 if given is None else given._version
+        self._calls.append(_Call((piece, self.structure.split_of(name)), given, version, self.tally.flops))
         self.tally.enter(self._place())
 
     def _leave(self, name: str, module: nn.Module, *_: Any) -> None:
-        (piece, _split), tokens, before = self._calls.pop()
-        if tokens is not None and tokens.numel():
+        (piece, _split), tokens, version, before = self._calls.pop()
+        if tokens is not None and name in self.blocks:
+            self._writes_inputs |= tokens._version != version
+        if tokens is not None and name in self.structure.experts and tokens.numel():
             count, rows = self.structure.experts[name], tokens.numel() // tokens.shape[-1]
             of_one = 2 * rows * sum(x.numel() for x in module.parameters() if x.ndim > 1) / count
             piece.experts.append(Experts(count, (self.tally.flops - before) / of_one, tokens.nbytes))

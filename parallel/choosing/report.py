@@ -26,15 +26,28 @@ def explained(search: Search, ranks: int, options: list[Option]) -> str:
     lines = [f"Chose {best.layout} for {described(search, ranks)}.", f"Modelled: {_figures(best.cost)}."]
     why = f"Meshes that fit in {as_bytes(search.task.room)}: {fitting} of {len(options)}."
     if fitting > 1:
-        more = others[0].cost.step / best.cost.step - 1
-        how = f"takes {more:.0%} longer" if more >= 0.005 else "is about as fast, and no simpler"
-        why += f" The next, {others[0].layout}, {how if more > -0.02 else 'would change the numbers of batch norm'}."
-    lines.append(why)
-    if best.layout.microbatches > 1:
-        lines.append(
-            "forward_backward cuts each batch, so batch norm, router losses and paired rows see one part at a time."
-        )
-    return "\n".join(lines)
+        why += f" The next, {others[0].layout}, {_beside(others[0], best)}."
+    return "\n".join([*lines, why, *cautions(search, best)])
+
+
+def _beside(other: Option, best: Option) -> str:
+    if (more := other.cost.step / best.cost.step - 1) >= 0.005:
+        return f"takes {more:.0%} longer"
+    if more > -0.02:
+        return "is about as fast, and no simpler"
+    return "might change the loss" if other.layout.microbatches > 1 else "would put blocks on a slow path"
+
+
+def cautions(search: Search, option: Option) -> list[str]:
+    survey, layout, found = search.survey, option.layout, []
+    if layout.microbatches > 1 and search.task.microbatches is None:
+        loss = "the loss may not be the whole batch's" if survey.mixes_rows else "a loss_fn of your own must be a mean"
+        found.append(f"forward_backward cuts each batch into {layout.microbatches}, so {loss}.")
+        found[-1] += " Nothing else fits." if survey.mixes_rows else ""
+    mixes_rows = survey.has_batch_norm and layout.shape.shares > 1 and not search.task.local_batches
+    if mixes_rows or (survey.mixes_positions and layout.shape.cp > 1):
+        found.append("Some blocks will be on a slow path, and may need several times the modelled time and memory.")
+    return found
 
 
 def refused(search: Search, ranks: int, options: list[Option]) -> str:
@@ -46,5 +59,5 @@ def refused(search: Search, ranks: int, options: list[Option]) -> str:
         f"no layout fits in {room} for {job}: the smallest, {options[0].layout}, needs {as_bytes(options[0].cost.peak)}"
     )
     if (enough := search.enough(ranks)) is None:
-        return f"{text}. More GPUs would not do either; use shorter rows, mixed precision or offload_inputs=True"
+        return f"{text}. More GPUs would not do either; use shorter rows, or more memory"
     return f"{text}. {enough.layout.shape.ranks:,} GPUs would do, with {enough.layout}"

@@ -93,10 +93,10 @@ class Search:
         return [ep for ep in _divisors(pool) if ep <= max(self._experts)]
 
     def _layouts(self, shape: Shape) -> Iterator[Layout]:
-        task = self.task
+        task, can_recompute = self.task, self.survey.blocks and self.survey.can_recompute
         for count in self._microbatches(shape):
             for schedule, stages in self._pipelines(shape.pp, count):
-                kinds = ["none", "selective", "full", *["auto"] * (shape.pp == 1)] if self.survey.blocks else ["none"]
+                kinds = ["none", "selective", "full", *["auto"] * (shape.pp == 1)] if can_recompute else ["none"]
                 # Weights' gradients that are put off hold what a recomputation would free.
                 kinds = ["none"] if schedule == "zero_bubble" and task.schedule is None else kinds
                 for recompute in [task.recompute] if task.recompute else kinds:
@@ -106,9 +106,18 @@ class Search:
         """Those that leave each share 1, 2, 3, 4, 6, 8, 12 or so many rows."""
         rows = self.task.rows_of_a_share(shape)
         if self.task.microbatches is not None:
-            return [self.task.microbatches]
+            return [min(self.task.microbatches, self.task.rows)]
         sizes = [base << power for power in range(rows.bit_length()) for base in (1, 3)]
-        return sorted({1, *(math.ceil(rows / size) for size in sizes if self.survey.can_cut_rows and size < rows)})
+        return sorted(
+            {
+                1,
+                *(
+                    math.ceil(rows / size)
+                    for size in sizes
+                    if self.survey.can_cut_rows and self.survey.rows <= size < rows
+                ),
+            }
+        )
 
     def _pipelines(self, ranks: int, microbatches: int) -> Iterator[tuple[str | None, tuple[int, ...] | None]]:
         task, blocks = self.task, len(self.survey.blocks)

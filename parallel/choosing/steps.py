@@ -42,7 +42,7 @@ class _Stages(NamedTuple):
     is_last: bool
 
 
-class _Tally(NamedTuple):
+class _Alone(NamedTuple):
     """One rank's step by itself, the seconds of one micro-batch and of its weights' gradients, and its peak."""
 
     alone: Seconds
@@ -61,13 +61,13 @@ class StepModel:
         shape, task = layout.shape, self.task
         rows = math.ceil(task.rows_of_a_share(shape) / layout.microbatches)
         units = self._units(shape, rows, layout.recompute != "none")
-        tallies = [self._tally(layout, units, *each) for each in self._ranks(layout.stages, shape.pp)]
-        alone = max(each.alone for each in tallies)
-        step = alone.total + self._bubble(layout, units.rank, tallies)
+        ranks = [self._alone(layout, units, *each) for each in self._ranks(layout.stages, shape.pp)]
+        alone = max(each.alone for each in ranks)
+        step = alone.total + self._bubble(layout, units.rank, ranks)
         flops = self.survey.flops / self.survey.rows * task.rows * (shape.shares if task.local_batches else 1)
         return Cost(
             step=step,
-            peak=max(each.peak for each in tallies),
+            peak=max(each.peak for each in ranks),
             exposed=alone.total - alone.without_network,
             idle=1 - alone.total / step,
             utilization=flops / (shape.ranks * task.profile.peak_flops * step),
@@ -86,7 +86,7 @@ class StepModel:
             found.setdefault(_Stages(tuple(blocks.items()), place == 0, place == ranks - 1), place)
         return [(place, own) for own, place in found.items()]
 
-    def _tally(self, layout: Layout, units: _Units, place: int, own: _Stages) -> _Tally:
+    def _alone(self, layout: Layout, units: _Units, place: int, own: _Stages) -> _Alone:
         rank, pp, microbatches = units.rank, layout.shape.pp, layout.microbatches
         members = dict.fromkeys(units.first * own.is_first + units.last * own.is_last, 1)
         members |= {units.blocks[piece]: count for piece, count in own.blocks}
@@ -102,11 +102,11 @@ class StepModel:
         of_weights = sum(count * unit.load.of_weights for unit, count in memory.blocks.items())
         total = alone.plus(each, microbatches - 1).plus(Seconds(optimizer, optimizer))
         # A stage holds what it received and what it sent, and a gradient each way.
-        return _Tally(total, each.total, of_weights, memory.peak + 2 * (flights + 1) * _sent(rank) * (pp > 1))
+        return _Alone(total, each.total, of_weights, memory.peak + 2 * (flights + 1) * _sent(rank) * (pp > 1))
 
-    def _bubble(self, layout: Layout, rank: Rank, tallies: list[_Tally]) -> float:
+    def _bubble(self, layout: Layout, rank: Rank, ranks: list[_Alone]) -> float:
         """The slowest rank waits for the first micro-batch to come, and for the last one's gradient to get back."""
-        usual = sorted(tallies, key=lambda each: each.microbatch)[(len(tallies) - 1) // 2]
+        usual = sorted(ranks, key=lambda each: each.microbatch)[(len(ranks) - 1) // 2]
         filled = 2 * usual.of_weights if layout.schedule == "zero_bubble" and not self.task.compile else 0
         _, send = rank.ring(2 * _sent(rank), 2, max(layout.shape.ranks // 2, 1))
         return (layout.shape.pp - 1) * ((usual.microbatch - filled) / layout.chunks + 2 * send)

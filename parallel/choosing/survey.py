@@ -118,9 +118,11 @@ class Survey:
         length: The tokens in a row.
         flops: The model's, forward and backward.
         can_cut_rows: Whether the batch can be cut into micro-batches.
-        mixes_rows: Whether it has batch norm, whose numbers those would change.
+        has_loss: Whether the model gave one. If not, its user's is unknown.
+        mixes_rows: Whether those may change its numbers: it has batch norm, or a loss that is no plain mean.
+        can_recompute: Whether its blocks leave their inputs as they were.
         can_cut_positions: Whether it has attention that `cp` can split.
-        mixes_positions: Whether its blocks also have convolutions or scans, on which `cp` is slow.
+        mixes_positions: Whether its blocks also have convolutions, scans or other attention on which `cp` is slow.
     """
 
     first: Piece
@@ -131,6 +133,9 @@ class Survey:
     length: int
     flops: float
     can_cut_rows: bool
+    has_loss: bool
     mixes_rows: bool
+    has_batch_norm: bool
+    can_recompute: bool
     can_cut_positions: bool
     mixes_positions: bool

@@ -16,6 +16,11 @@ from shardmesh.parallel.simulation.origins import Origins
 from shardmesh.parallel.simulation.timeline import Block, MemoryTimeline
 
 Place = tuple[Piece, Split]
+_STAY_LAZY = frozenset(
+    {"_to_copy", "clone", "mul", "div", "add", "sub", "tanh", "sigmoid", "_log_softmax", "nll_loss_forward"}
+    | {"gather", "logsumexp", "argmax", "sum"}
+)
+_MEAN = 1  # As ATen numbers a loss's reductions.
 
 
 class Tally(GuessingDevice):
@@ -26,6 +31,8 @@ class Tally(GuessingDevice):
         shapes: The weights' sizes, each sorted. Those of the example's length are left out.
         lazy: The names of those that make lazy logits.
         logits: For each product with one of those: its name, and the matmul's positions, width and classes.
+        computes_logits: Whether an op followed for which those would not stay lazy.
+        means: Losses that are a mean over what a layer gave, and so the same in any micro-batches.
     """
 
     def __init__(self, profile: DeviceProfile, length: int, first: Piece) -> None:
@@ -35,7 +42,9 @@ class Tally(GuessingDevice):
         self.shapes: set[tuple[int, ...]] = set()
         self.lazy: set[str] = set()
         self.logits: list[tuple[str, int, int, int]] = []
-        self.mixes_rows = self.mixes_positions = False
+        self.has_batch_norm = self.mixes_positions = self.computes_logits = False
+        self.means: set[Block] = set()
+        self._follows_a_layer = False  # Whether the last matmul was with a weight.
         self._origins = Origins[Place]((first, STREAM))
         self._makers: dict[Block, Part] = {}
         self._square: Split | None = None  # While an op on such tensors runs.
@@ -100,17 +109,34 @@ class Tally(GuessingDevice):
     def _attention(self, op: Any, named: dict[str, Any], split: Split) -> Attention:
         query, key, value = named["query"], named["key"], named["value"]
         causal = costs.flops(op, (), named | {"is_causal": True}, None) / self.profile.attention
+        # A learned bias, or keys of another length, keep a block on DTensors.
+        bias = named.get("attn_bias")
+        self.mixes_positions |= key.shape[2] != query.shape[2] or (bias is not None and bias.requires_grad)
         heads = split.units if split.kind == "layers" else key.shape[1]
         return Attention(query.nbytes, key.nbytes + value.nbytes, heads, causal)
 
     def _note(self, name: str, named: dict[str, Any], result: Any, tensors: list[Tensor]) -> None:
         piece, split = self._origins.of_running_node()
-        self.mixes_rows |= "batch_norm" in name and bool(named.get("training", True))
+        self.has_batch_norm |= "batch_norm" in name and bool(named.get("training", True))
+        if (
+            name in ("nll_loss_forward", "mse_loss")
+            and named.get("reduction", _MEAN) == _MEAN
+            and self._follows_a_layer
+        ):
+            self.means.add(self.block_of(found(result)[0]))
+        if logits := [x for x in tensors if self._is_logits(x)]:
+            self.computes_logits |= name.rstrip("_") not in _STAY_LAZY or len(logits) > 1
         if name in ("convolution", "cumsum") and piece.stream and split != EXPERTS:
             self.mixes_positions |= tensors[0].is_floating_point()
-        if name not in costs.MATMULS or self._square is not None:
-            return
-        left, right = [x for x in tensors if x.ndim > 1][-2:]
+        if name in costs.MATMULS and self._square is None:
+            self._note_matmul(result, *[x for x in tensors if x.ndim > 1][-2:])
+
+    def _is_logits(self, x: Tensor) -> bool:
+        is_wide = x.ndim > 1 and any(x.shape[-1] == classes for *_, classes in self.logits)
+        return is_wide and x.is_floating_point() and self.block_of(x) not in self.weights
+
+    def _note_matmul(self, result: Tensor, left: Tensor, right: Tensor) -> None:
+        self._follows_a_layer = self.block_of(right) in self.weights
         if (weight := self.weights.get(self.block_of(right))) in self.lazy and result.ndim == 2:
             self.logits.append((weight, len(left), len(right), right.shape[1]))
             self._origins.begin((Piece(), STREAM), is_in_an_op=True)

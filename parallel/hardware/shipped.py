@@ -65,6 +65,7 @@ def _scaled(name: str, gib: float, tflops: float, float32: float, bandwidth: flo
     faster, wider = tflops * 1e12 / H100.peak_flops, bandwidth * 1e12 / _H100_BANDWIDTH
     rates = {rate: getattr(H100, rate) * faster for rate in (*_IN_16_BITS, "fp8_matmul", "tf32_matmul", "peak_flops")}
     rates |= {rate: getattr(H100, rate) * float32 / 67 for rate in ("float32_matmul", "strided")}
+    rates["fp8_matmul"] = rates["matmul" if name.startswith("A100") else "fp8_matmul"]  # It has none.
     rates["bandwidth"] = H100.bandwidth * wider
     return replace(H100, name=name, is_measured=False, memory=int(gib * GIB), network=network, **rates)
 

@@ -1,4 +1,4 @@
-"""`parallelize` with no mesh: the first rank chooses a layout, and tells the others."""
+"""`parallelize` with no mesh: one rank chooses a layout, and tells the others."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 from shardmesh.collectives import Group, Network
 from shardmesh.collectives.control import values_of
 from shardmesh.dtensor import DeviceMesh, DTensor, init_device_mesh
-from shardmesh.dtensor.nested import mapped
+from shardmesh.dtensor.nested import found, mapped
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.model import ExampleError
 from shardmesh.parallel.choosing import report
@@ -68,7 +68,10 @@ def choose(
     rows = size_of((example.args, example.kwargs))[0] or 1
     task = Task(**vars(replace(asked, blocks=checked.blocks)), profile=profile, rows=rows)
     group, verdict, cause = everyone.group(), None, None
-    if group.rank == 0 or group.backend_name("cpu") == "dry":
+    # Of ranks' own batches, the largest needs the most.
+    size = sum(x.numel() for x in found((example.args, example.kwargs)))
+    sizes = group.exchange(size) if asked.local_batches else [size]
+    if group.rank == sizes.index(max(sizes)) or group.backend_name("cpu") == "dry":
         try:
             if checked.quantised:
                 verdict = _without_a_model(group.size, task, "its quantised weights stay whole on each rank")
@@ -76,7 +79,8 @@ def choose(
                 with hub_kernels_switched_off(model):
                     verdict = _verdict(model, group.size, example, task)
         except Exception as error:  # The others must hear of it.
-            told = f"parallelize {error}" if isinstance(error, ExampleError) else str(error)
+            told = str(error) if isinstance(error, PlanError) else f"{type(error).__name__}: {error}"
+            told = f"parallelize {told}" if isinstance(error, ExampleError) else told
             verdict, cause = {"error": told}, error
     verdict = next(filter(None, values_of(group, verdict)))
     if "error" in verdict:
@@ -85,8 +89,8 @@ def choose(
     layout = layout._replace(shape=Shape(*layout.shape))
     if group.rank == 0:
         print(f"shardmesh: {verdict['reasons']}".replace("\n", "\n  "), file=sys.stderr, flush=True)
-    sizes = layout.shape.mesh
-    mesh = init_device_mesh(everyone.device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    axes = layout.shape.mesh
+    mesh = init_device_mesh(everyone.device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     asked = replace(
         asked,
         **{name: value for name, value in layout.options.items() if getattr(asked, name) is None or name == "stages"},
@@ -107,6 +111,7 @@ def _verdict(model: nn.Module, ranks: int, example: Example, task: Task) -> dict
         raise
     except Exception as error:  # It ran when it was traced, so it may need real values or a real device.
         return _without_a_model(ranks, task, f"the model does not run without values ({type(error).__name__}: {error})")
+    survey.mixes_rows |= not survey.has_loss
     search = Search(survey, task)
     options = search.options(ranks)
     if not (options and search.fits(options[0])):

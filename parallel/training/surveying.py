@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.heads import find_heads
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
+from shardmesh.parallel.analysis.trace import values_in
 from shardmesh.parallel.auto.regions import find_regions
 from shardmesh.parallel.choosing.layout import Task
 from shardmesh.parallel.choosing.probe import Probe, Structure
@@ -63,11 +65,30 @@ def survey_of(model: nn.Module, example: Example, task: Task) -> tuple[Survey, b
 def _probed(model: nn.Module, structure: Structure, task: Task, example: Example) -> Survey:
     """On as few rows as will run."""
     for rows in range(1, min(task.rows, 3)):
-        # The model is the user's, and may refuse a batch in any way.
-        with suppress(Exception):
+        try:
             few = Example(*rows_between((example.args, example.kwargs), 0, rows, None))
-            return Probe(model, structure, task, few).run(can_cut_rows=rows == 1)
-    return Probe(model, structure, task, example).run(can_cut_rows=False)
+        except PlanError:
+            break
+        try:
+            return _run(model, structure, task, few, can_cut_rows=True)
+        except PlanError:
+            raise
+        except Exception:  # A model may refuse one row in any way. If it is for another reason, that comes again.
+            continue
+    return _run(model, structure, task, example, can_cut_rows=False)
+
+
+def _run(model: nn.Module, structure: Structure, task: Task, example: Example, can_cut_rows: bool) -> Survey:
+    survey = (probe := Probe(model, structure, task, example)).run(can_cut_rows)
+    if probe.tally.computes_logits:
+        return Probe(model, replace(structure, heads=[]), task, example).run(can_cut_rows)
+    return survey
+
+
+def _positions(analysis: ModelAnalysis, blocks: list[str]) -> int:
+    rows, _ = size_of((analysis.example.args, analysis.example.kwargs))
+    given = [x.shape for name in blocks[:1] for call in analysis.calls.get(name, ()) for x in values_in(call.arguments)]
+    return given[0][1] if given and len(given[0]) == 3 and given[0][0] == rows else 1
 
 
 def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structure:
@@ -93,7 +114,9 @@ def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structu
     # Where ranks would take turns at each expert, FSDP is the faster.
     wanted = {name: style for name, style in styles.items() if is_asked or not _takes_turns(style)}
     counts = {name: Holding.of(model.get_submodule(name), style.num_experts).count for name, style in wanted.items()}
-    return Structure(blocks, units, [next(iter(region.cuts)) for region in regions], counts, heads)
+    return Structure(
+        blocks, units, [next(iter(region.cuts)) for region in regions], counts, heads, _positions(analysis, blocks)
+    )
 
 
 def _takes_turns(style: ExpertParallel) -> bool:

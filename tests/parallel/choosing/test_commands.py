@@ -23,6 +23,9 @@ def tower():
 def with_a_batch():
     return tower(), (torch.ones(2, 196, 512),)
 
+def failing():
+    1 / 0
+
 def nothing():
     pass
 """
@@ -93,7 +96,10 @@ def test_a_job_that_does_not_fit_fails_and_says_what_would_do(capsys):
         ("own_models.py:tower --tokens 8", "could not run Sequential"),
         ("own_models.py:with_a_batch --tokens 8", "leave out --tokens"),
         ("own_models.py:with_a_batch --profile H101", "none of the profiles"),
-        ("own_models.py:with_a_batch --between-nodes 0", "between_nodes must be"),
+        ("own_models.py:with_a_batch --between-nodes 0", "a link's speed is in GB a second"),
+        ("own_models.py:with_a_batch --memory-limit 500", "at most the GPU's 79.18 GiB"),
+        ("own_models.py:with_a_batch --profile A100 --fp8", "has no fp8"),
+        ("own_models.py:failing", "raised ZeroDivisionError"),
         ("own_models.py:with_a_batch --gpus 0", "from 1 to 65,536"),
         ("own_models.py:tower --tokens 9999999999", "from 1 to 2,097,152"),
         (". --tokens 8", "config.json"),

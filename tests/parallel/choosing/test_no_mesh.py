@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -67,7 +68,7 @@ def test_a_slow_link_takes_a_pipeline_and_its_microbatches(group):
     network = Network(ranks_per_node=1, between_nodes=3e3, latency=0)
     plan = trained(group, Gpt(layers=8), text(rows=4, length=8), profile=SLOW, network=network)
     assert axes_of(plan) == {"pp": 2} and plan.microbatches == 4
-    assert "batch norm, router losses" in plan.reasons
+    assert "cuts each batch into 4, so a loss_fn of your own must be a mean" in plan.reasons
 
 
 @on_own_devices(2)
@@ -150,3 +151,35 @@ def test_microbatches_given_once_hold_until_a_call_says_otherwise(group):
     forward_backward(model, text(), loss_fn=loss)
     forward_backward(model, text(), loss_fn=loss, microbatches=1)
     assert rows == [2, 2, 4]
+
+
+class Scored(Gpt):
+    def __init__(self, loss):
+        super().__init__(layers=8)
+        self.loss = loss
+
+    def forward(self, input_ids, labels):
+        return self.loss(super().forward(input_ids), labels)
+
+
+def summed(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+
+def paired(logits, labels):
+    rows = logits.sum(1)
+    return F.cross_entropy(rows @ rows.t() / 1e4, torch.arange(len(rows)))
+
+
+@pytest.mark.parametrize("loss", [summed, long(paired)])
+@on_own_devices(2)
+def test_a_batch_is_not_cut_if_that_would_change_the_loss(group, loss):
+    """On this link a plain mean takes a pipeline, with micro-batches."""
+    network = Network(ranks_per_node=1, between_nodes=3e3, latency=0)
+    assert trained(group, Scored(loss), text(rows=4), profile=SLOW, network=network).microbatches == 1
+
+
+@on_own_devices(2)
+def test_of_ranks_own_batches_the_largest_counts(group):
+    model = parallelize(Gpt(), kwargs=text(rows=1 + 3 * group.rank), local_batches=True)
+    assert "4 rows of 8 tokens on each rank" in plan_of(model).reasons

@@ -2,15 +2,18 @@
 
 import dataclasses
 import re
+from functools import cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from shardmesh.collectives import Network
-from shardmesh.parallel import device_profile
+from shardmesh.parallel import PlanError, device_profile
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.choosing import report
+from shardmesh.parallel.choosing.layout import Layout, Shape
 from shardmesh.parallel.choosing.search import Search
 from shardmesh.parallel.training.surveying import survey_of
 from tests.parallel.choosing.support import search_of, task_of
@@ -93,3 +96,65 @@ def test_batch_norm_is_given_the_whole_batch_while_anything_fits():
 
     assert best(lambda: nn.GroupNorm(4, 64), 7).microbatches > 1
     assert best(lambda: nn.BatchNorm1d(64), 7).microbatches == 1 < best(lambda: nn.BatchNorm1d(64), 1).microbatches
+
+
+def search_for(model, *args, rows=8, **options):
+    task = task_of(rows, **options)
+    return Search(survey_of(model, Example(args, {}), task)[0], task)
+
+
+class Tabled(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.words, self.table = nn.Embedding(8, 64), table
+
+    def forward(self, ids):
+        return (self.words(ids) + self.table(ids.shape[1])[:, :64]).sum()
+
+
+def waves(length):
+    table = torch.empty(length, 64)
+    table[:, ::2], table[:, 1::2] = torch.arange(length)[:, None].sin(), 1
+    return table
+
+
+def test_a_table_that_the_model_caches_has_its_values():
+    search_for(Tabled(table := cache(waves)), torch.zeros(2, 4096, dtype=torch.long))
+    assert table.cache_info().currsize == 2 and table(4096).equal(waves(4096))
+
+
+def test_one_that_is_too_large_to_compute_is_an_error():
+    with pytest.raises(PlanError, match=r"keeps a tensor of shape \(16384, 16384\) outside itself"):
+        search_for(Tabled(cache(lambda length: torch.ones(length, length))), torch.zeros(2, 1 << 14, dtype=torch.long))
+
+
+class Head(nn.Module):
+    def __init__(self, has_entropy):
+        super().__init__()
+        self.words, self.head, self.has_entropy = nn.Embedding(1 << 16, 64), nn.Linear(64, 1 << 16), has_entropy
+
+    def forward(self, ids):
+        logits = self.head(self.words(ids)).flatten(0, 1)
+        loss = F.cross_entropy(logits, ids.flatten())
+        return loss - (logits.softmax(-1) * logits.log_softmax(-1)).sum() if self.has_entropy else loss
+
+
+def test_logits_count_in_full_if_the_loss_needs_them_so():
+    ids, layout = torch.zeros(2, 4096, dtype=torch.long), Layout(Shape(1, 1, 1, 1, 1))
+    lazy, whole = (search_for(Head(x), ids).model.cost(layout).peak for x in (False, True))
+    assert lazy < 8 * 4096 * (1 << 16) * 2 < whole / 3
+
+
+def test_blocks_that_write_to_their_input_are_not_recomputed():
+    def kinds(inplace):
+        blocks = (nn.Sequential(nn.ReLU(inplace), nn.Linear(8, 8)) for _ in range(3))
+        search = search_for(nn.Sequential(nn.Linear(8, 8), *blocks), torch.ones(2, 8))
+        return {each.layout.recompute for each in search.on(Shape(1, 1, 1, 1, 1))}
+
+    assert kinds(True) == {"none"} < kinds(False)
+
+
+def test_positions_are_found_without_token_ids():
+    layers = (nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(2))
+    search = search_for(nn.Sequential(*layers), torch.ones(2, 1024, 64), rows=1)
+    assert search.survey.length == 1024 and any(each.layout.shape.cp == 4 for each in search.options(4))
