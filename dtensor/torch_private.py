@@ -126,6 +126,12 @@ def running_node_number() -> int | None:
     return node._sequence_nr() if node is not None else -1 if in_backward() else None
 
 
+def running_node_name() -> str:
+    """Of the autograd node whose backward this thread is in, if any."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return "" if node is None else node.name()
+
+
 @contextlib.contextmanager
 def around_inductor_graphs(context: Callable[[str], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     """Enter `context(source code)` around each run of a graph that Inductor compiled."""

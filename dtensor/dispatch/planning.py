@@ -25,7 +25,7 @@ from shardmesh.dtensor.propagation.piece import Piece
 from shardmesh.dtensor.propagation.registry import Answer, rule_of, rules
 from shardmesh.dtensor.propagation.schema import leaves
 from shardmesh.dtensor.propagation.solver import Cut, Problem, Solution
-from shardmesh.dtensor.rules.pointwise import pointwise
+from shardmesh.dtensor.rules.pointwise import divide_expanded, pointwise
 from shardmesh.dtensor.tensor import DTensor, moved, wrap, wrap_view
 from shardmesh.dtensor.torch_private import decompose, hook_first, with_lazy_signs
 
@@ -50,6 +50,8 @@ def _choose(call: Call) -> Plan:
     if schema.is_composite and schema.op not in rules:
         return _delegate(call, partial(call.form.call, decompose(schema.op)))
     if all(p.is_replicate() for tensor in call.sharded.values() for p in tensor._layout.placements):
+        if schema.op is torch.ops.aten.div.Scalar and any(0 in x.stride() for x in call.sharded.values()):
+            return _delegate(call, partial(call.form.call, divide_expanded))
         return _whole(call)
     if schema.outs:
         return _through_functional(call) if _outs_fit(call) else _whole(call)

@@ -11,7 +11,7 @@ from shardmesh.dtensor.propagation.notation import Rule, factors, terms
 from shardmesh.dtensor.propagation.piece import Piece
 from shardmesh.dtensor.propagation.registry import Answer, aten_ops, rule
 from shardmesh.dtensor.rules.blocks import aten
-from shardmesh.dtensor.torch_private import Op
+from shardmesh.dtensor.torch_private import Op, running_node_name
 
 # The inputs in which an op is linear, so that a pending sum may pass.
 _LINEAR: dict[str, list[Any]] = {
@@ -43,6 +43,14 @@ def pointwise(*, op: Op, inputs: int, rounding_mode: str | None = None) -> Answe
         return None
     name = "" if rounding_mode else op.overloadpacket.__name__.removesuffix("_")
     return pointwise_rule(name, inputs, len(op._schema.returns))
+
+
+def divide_expanded(x: Tensor, number: Any) -> Tensor:
+    """A mean's gradient is expanded and then divided, which would make the whole tensor on every rank."""
+    if not running_node_name().startswith("MeanBackward"):
+        return aten.div.Tensor(x, number)
+    once = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    return aten.div.Tensor(once, number).expand(x.shape)
 
 
 @rule(aten.log_sigmoid_forward)

@@ -173,3 +173,13 @@ def test_the_one_call_takes_a_model_that_is_not_on_meta():
 
     alone, halved = estimate(setup, {"dp": 1}, {"dp": 2})
     assert halved.flops * 2 == alone.flops and halved.parameters < 0.6 * alone.parameters
+
+
+@pytest.mark.parametrize("reduce", [lambda y: y.square().mean(), lambda y: y.mean(1).sum()], ids=["loss", "pooling"])
+def test_a_means_gradient_is_never_whole(reduce):
+    def setup(mesh):
+        model, x = parallelize(mlps(1, 64, 64), mesh), torch.empty(8 * mesh.size(), 256, 64)
+        return trained(model, mesh, lambda: reduce(model(x)))
+
+    few, many = estimate(setup, {"dp": 2}, {"dp": 64}, steps=1)
+    assert many.peak - many.at_peak["other"] <= few.peak - few.at_peak["other"]
