@@ -24,6 +24,7 @@ from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp import MixedPrecisionPolicy
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.simulation.like_cuda import like_cuda
+from shardmesh.parallel.simulation.timeline import Block
 
 
 def _lineage(name: str) -> list[str]:
@@ -84,7 +85,7 @@ class Probe:
     def run(self, can_cut_rows: bool) -> Survey:
         tally = self.tally
         try:
-            has_loss, is_a_mean = self._step()
+            loss = self._step()
         finally:
             tally.timeline.close()
             take_from_lists(tally.made())
@@ -102,17 +103,17 @@ class Probe:
             rows=self.rows or 1,
             length=self.length,
             flops=tally.model_flops,
-            can_cut_rows=can_cut_rows,
-            has_loss=has_loss,
-            mixes_rows=tally.has_batch_norm or (has_loss and not is_a_mean),
+            can_cut_rows=can_cut_rows and loss not in tally.sums,
+            has_loss=loss is not None,
+            mixes_rows=tally.has_batch_norm or (loss is not None and loss not in tally.means),
             has_batch_norm=tally.has_batch_norm,
             can_recompute=not self._writes_inputs,
             can_cut_positions=self.length > 1 and self._has_attention(),
             mixes_positions=tally.mixes_positions,
         )
 
-    def _step(self) -> tuple[bool, bool]:
-        """Returns whether the model gave a loss, and whether that is a plain mean."""
+    def _step(self) -> Block | None:
+        """Returns that of the loss, if the model gave one."""
         twin, tally = self._twin(), self.tally
         args, kwargs = mapped(self._as_given, self.example.fresh())
         with seeded_generators(), like_cuda(), torch.enable_grad(), tally.running():
@@ -122,8 +123,7 @@ class Probe:
                 roots = _roots(twin(*args, **kwargs))
                 tally.end_forward()
                 torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])
-            has_loss = len(roots) == 1 and not roots[0].ndim
-            return has_loss, has_loss and tally.block_of(roots[0]) in tally.means
+            return tally.block_of(roots[0]) if len(roots) == 1 and not roots[0].ndim else None
 
     def _require_nothing_kept(self) -> None:
         if self.tally.leaked() and (gc.collect(), leaked := self.tally.leaked())[1]:

@@ -58,6 +58,10 @@ def refused(search: Search, ranks: int, options: list[Option]) -> str:
     text = (
         f"no layout fits in {room} for {job}: the smallest, {options[0].layout}, needs {as_bytes(options[0].cost.peak)}"
     )
+    if not search.survey.can_cut_rows and search.task.microbatches is None and search.task.rows > 1:
+        text += (
+            ". Its batch is left whole, since its loss or its shapes may need that; give microbatches= if they do not"
+        )
     if (enough := search.enough(ranks)) is None:
         return f"{text}. More GPUs would not do either; use shorter rows, or more memory"
     return f"{text}. {enough.layout.shape.ranks:,} GPUs would do, with {enough.layout}"

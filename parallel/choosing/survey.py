@@ -117,7 +117,7 @@ class Survey:
         rows: How many rows all this is for.
         length: The tokens in a row.
         flops: The model's, forward and backward.
-        can_cut_rows: Whether the batch can be cut into micro-batches.
+        can_cut_rows: Whether the batch can be cut into micro-batches, and its loss has no sum over the rows.
         has_loss: Whether the model gave one. If not, its user's is unknown.
         mixes_rows: Whether those may change its numbers: it has batch norm, or a loss that is no plain mean.
         can_recompute: Whether its blocks leave their inputs as they were.

@@ -20,7 +20,7 @@ _STAY_LAZY = frozenset(
     {"_to_copy", "clone", "mul", "div", "add", "sub", "tanh", "sigmoid", "_log_softmax", "nll_loss_forward"}
     | {"gather", "logsumexp", "argmax", "sum"}
 )
-_MEAN = 1  # As ATen numbers a loss's reductions.
+_MEAN, _SUM = 1, 2  # As ATen numbers a loss's reductions.
 
 
 class Tally(GuessingDevice):
@@ -33,6 +33,7 @@ class Tally(GuessingDevice):
         logits: For each product with one of those: its name, and the matmul's positions, width and classes.
         computes_logits: Whether an op followed for which those would not stay lazy.
         means: Losses that are a mean over what a layer gave, and so the same in any micro-batches.
+        sums: Scalars that come from a sum over the rows, which a mean of micro-batches would divide.
     """
 
     def __init__(self, profile: DeviceProfile, length: int, first: Piece) -> None:
@@ -44,6 +45,7 @@ class Tally(GuessingDevice):
         self.logits: list[tuple[str, int, int, int]] = []
         self.has_batch_norm = self.mixes_positions = self.computes_logits = False
         self.means: set[Block] = set()
+        self.sums: set[Block] = set()
         self._follows_a_layer = False  # Whether the last matmul was with a weight.
         self._origins = Origins[Place]((first, STREAM))
         self._makers: dict[Block, Part] = {}
@@ -124,6 +126,9 @@ class Tally(GuessingDevice):
             and self._follows_a_layer
         ):
             self.means.add(self.block_of(found(result)[0]))
+        is_sum = name == "sum" or named.get("reduction") == _SUM or any(self.block_of(x) in self.sums for x in tensors)
+        if is_sum and (scalars := [x for x in found(result) if not x.ndim and x.is_floating_point()]):
+            self.sums.add(self.block_of(scalars[0]))
         if logits := [x for x in tensors if self._is_logits(x)]:
             self.computes_logits |= name.rstrip("_") not in _STAY_LAZY or len(logits) > 1
         if name in ("convolution", "cumsum") and piece.stream and split != EXPERTS:

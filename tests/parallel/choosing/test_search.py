@@ -158,3 +158,9 @@ def test_positions_are_found_without_token_ids():
     layers = (nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(2))
     search = search_for(nn.Sequential(*layers), torch.ones(2, 1024, 64), rows=1)
     assert search.survey.length == 1024 and any(each.layout.shape.cp == 4 for each in search.options(4))
+
+
+def test_a_summed_loss_is_refused_rather_than_cut():
+    search = search_for(Tabled(waves), torch.zeros(2, 512, dtype=torch.long), rows=1024, memory_limit=1 << 20)
+    assert {each.layout.microbatches for each in search.on(Shape(1, 1, 1, 1, 1))} == {1}
+    assert "give microbatches= if they do not" in report.refused(search, 1, search.options(1))
