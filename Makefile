@@ -41,11 +41,13 @@ $(VENV)/.warmed: $(VENV)/.installed
 	$(BIN)/python -c 'from tests.harness import economy as e; e.configure(); e.warm_up_the_compiler()'
 	touch $@
 
+# These go with the others, so that the two runs take equally long.
+PLANNING_TESTS := $(addprefix tests/parallel/,choosing estimation hardware)
 test-parallel: $(VENV)/.warmed
-	nice $(BIN)/pytest -m 'not long' tests/parallel
+	nice $(BIN)/pytest -m 'not long' tests/parallel $(addprefix --ignore=,$(PLANNING_TESTS))
 
 test-others: $(VENV)/.warmed
-	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) tests/parallel)
+	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) $(filter-out $(PLANNING_TESTS),$(wildcard tests/parallel/*)))
 
 test-jobs: setup
 	$(BIN)/pytest -m 'not long' $(JOB_TESTS)

@@ -116,7 +116,8 @@ def _table(rows: list[dict[str, Any]]) -> str:
     lines = [["", "layout", "step", "tokens/s", "MFU", "exposed", "idle", "memory", ""]]
     for at, row in enumerate(rows, 1):
         notes = ["does not fit"] * (not row["fits"]) + ["limited by the host"] * row["is_host_bound"]
-        times = [as_seconds(row["step"]), f"{row['tokens_per_second']:,.0f}", f"{row['utilization']:.0%}"]
+        speed = float(f"{row['tokens_per_second']:.2g}")  # A model has no more digits.
+        times = [as_seconds(row["step"]), f"{speed:,.0f}", f"{row['utilization']:.0%}"]
         losses = [f"{row['exposed'] / row['step']:.0%}", f"{row['idle']:.0%}"]
         lines.append([str(at), row["layout"], *times, *losses, as_bytes(row["peak"]), ", ".join(notes)])
     return "\n".join([as_table(lines, of_words=2), "", *(f"{at}  {row['code']}" for at, row in enumerate(rows, 1))])

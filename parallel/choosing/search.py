@@ -64,13 +64,11 @@ class Search:
         return None
 
     def _frugal(self, shape: Shape) -> Iterable[Layout]:
+        """Those that may need the least memory."""
         layouts = [] if shape.dp_replicate > 1 else list(self._layouts(shape))
         most = max((layout.microbatches for layout in layouts), default=1)
-        return (
-            each
-            for each in layouts
-            if each.microbatches == most and each.schedule in (None, self.task.schedule or "1f1b")
-        )
+        schedules = None, self.task.schedule or "1f1b"
+        return (each for each in layouts if each.microbatches == most and each.schedule in schedules)
 
     def _shapes(self, ranks: int) -> Iterator[Shape]:
         survey, task, node = self.survey, self.task, self.task.profile.network.ranks_per_node
@@ -108,16 +106,8 @@ class Search:
         if self.task.microbatches is not None:
             return [min(self.task.microbatches, self.task.rows)]
         sizes = [base << power for power in range(rows.bit_length()) for base in (1, 3)]
-        return sorted(
-            {
-                1,
-                *(
-                    math.ceil(rows / size)
-                    for size in sizes
-                    if self.survey.can_cut_rows and self.survey.rows <= size < rows
-                ),
-            }
-        )
+        sizes = [size for size in sizes if self.survey.can_cut_rows and self.survey.rows <= size < rows]
+        return sorted({1, *(math.ceil(rows / size) for size in sizes)})
 
     def _pipelines(self, ranks: int, microbatches: int) -> Iterator[tuple[str | None, tuple[int, ...] | None]]:
         task, blocks = self.task, len(self.survey.blocks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import traceback
 from collections.abc import Callable, Iterator
@@ -41,7 +40,6 @@ class Run(NamedTuple):
 
 
 def run_rank(setup: Setup, sizes: dict[str, int], rank: int, count: int, profile: DeviceProfile) -> Run:
-    gc.collect()  # FSDP goes through all units that are alive, which would count an earlier run's as the host's work.
     device = FakeDevice(MemoryTimeline())
     with _explaining(sizes, rank), _standing_in(device, profile), _dry_job(sizes, rank, profile.network) as mesh:
         model, step = _checked_job(setup(mesh))

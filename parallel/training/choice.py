@@ -40,13 +40,10 @@ class Choice(NamedTuple):
 
 def profile_here(everyone: DeviceMesh, given: Any, network: Network | None) -> DeviceProfile:
     """Every rank calls it. By default that of the device's name, with the memory and the nodes that this job has."""
-    group, device = everyone.group(), everyone.device
+    group, device, fault = everyone.group(), everyone.device, None
     memory, node = min(values_of(group, capacity(device))), ranks_in_a_node(group)
     try:
-        profile, fault = (
-            on_network(_known(device, memory, node, group) if given is None else device_profile(given), network),
-            None,
-        )
+        profile = on_network(_known(device, memory, node, group) if given is None else device_profile(given), network)
     except (OSError, TypeError, ValueError) as error:
         fault = str(error)
     if fault := next(filter(None, values_of(group, fault)), None):
@@ -91,11 +88,10 @@ def choose(
         print(f"shardmesh: {verdict['reasons']}".replace("\n", "\n  "), file=sys.stderr, flush=True)
     axes = layout.shape.mesh
     mesh = init_device_mesh(everyone.device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    asked = replace(
-        asked,
-        **{name: value for name, value in layout.options.items() if getattr(asked, name) is None or name == "stages"},
+    chosen = {name: value for name, value in layout.options.items() if vars(asked)[name] is None or name == "stages"}
+    return Choice(
+        mesh, replace(asked, **chosen), shortened(example) if verdict["is_short"] else example, verdict["reasons"]
     )
-    return Choice(mesh, asked, shortened(example) if verdict["is_short"] else example, verdict["reasons"])
 
 
 def _without_a_model(ranks: int, task: Task, why: str) -> dict[str, Any]:
