@@ -28,21 +28,21 @@ LLAMA, MIXTURE, COMPILED = "Llama 3 8B", "Qwen3-30B-A3B", {"compile": True}
 FITTED = [
     Job(LLAMA, 4, {"dp": 8}, 8, 8192),
     Job(LLAMA, 4, {"dp": 8}, 8, 8192, COMPILED | {"fp8": True}),
-    Job(LLAMA, 4, {"dp": 32}, 64, 2048, microbatches=2),
+    Job(LLAMA, 4, {"dp": 32}, 64, 2048, {"microbatches": 2}),
     Job(LLAMA, 4, {"tp": 8}, 4, 8192, COMPILED),
     Job(LLAMA, 4, {"cp": 8}, 1, 65536, {"recompute": "selective"}),
     Job(LLAMA, 2, {"cp": 8}, 1, 65536, {"attention": "ring"}, rank=7),
-    Job(LLAMA, 16, {"pp": 4}, 8, 8192, microbatches=8, rank=2),
+    Job(LLAMA, 16, {"pp": 4}, 8, 8192, {"microbatches": 8}, rank=2),
     Job(MIXTURE, 4, {"dp": 8}, 16, 8192, COMPILED | {"ep": 8}),
 ]
 # These were first run when it was finished.
 HELD_OUT = [
     Job("Llama 3 70B", 4, {"dp": 4, "tp": 8}, 8, 8192, COMPILED | {"recompute": "selective"}),
-    Job("Qwen2.5 7B", 4, {"dp_replicate": 4, "dp": 8}, 128, 4096, microbatches=2),
+    Job("Qwen2.5 7B", 4, {"dp_replicate": 4, "dp": 8}, 128, 4096, {"microbatches": 2}),
     Job("Mixtral 8x7B", 2, {"dp": 8}, 16, 8192, {"ep": 8}),
     Job("Mistral Nemo", 3, {"cp": 4, "tp": 2}, 1, 65536, {"recompute": "full"}),
-    Job("Phi-4", 8, {"pp": 2, "dp": 4}, 32, 4096, {"schedule": "interleaved"}, microbatches=4, rank=4),
-    Job("Llama 3.2 1B", 16, {"pp": 4}, 32, 4096, {"schedule": "zero_bubble"}, microbatches=8, rank=1),
+    Job("Phi-4", 8, {"pp": 2, "dp": 4}, 32, 4096, {"schedule": "interleaved", "microbatches": 4}, rank=4),
+    Job("Llama 3.2 1B", 16, {"pp": 4}, 32, 4096, {"schedule": "zero_bubble", "microbatches": 8}, rank=1),
     Job("Llama 3.2 1B", 4, {"cp": 16}, 1, 131072),
     Job("GPT-2 large", 12, {"dp": 8}, 256, 1024),
     Job("Qwen3 14B", 6, {"tp": 8}, 1, 8192, COMPILED, is_captured=True),

@@ -17,7 +17,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,12 +24,10 @@ from torch import Tensor
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from benchmarks import llama
+from benchmarks.peers import chosen_by_lot
 from shardmesh import collectives
-from shardmesh.collectives.backends.base import DONE, Work
-from shardmesh.collectives.backends.dry import Dry
 from shardmesh.dtensor import init_device_mesh
 from shardmesh.parallel import ExpertParallel, MixedPrecisionPolicy, expert_load, forward_backward, parallelize
-from shardmesh.parallel.expert.travel.routes import Routes
 
 RANKS, PEER = 8, "torch/fsdp"
 SIZES: dict[str, dict[str, Any]] = {
@@ -61,36 +58,6 @@ VARIANTS = {
 
 
 @contextmanager
-def chosen_by_lot(favour: float, config: Any, tokens: int, device: torch.device) -> Iterator[None]:
-    """The routers do their work, but the tokens go to experts that were drawn beforehand."""
-    odds = torch.ones(tokens, config.num_experts, device=device)
-    odds[:, : config.num_experts // RANKS] = favour
-    drawn, make = odds.multinomial(config.num_experts_per_tok), Routes.__init__
-    with (
-        mock.patch.object(Routes, "__init__", lambda self, _, *rest: make(self, drawn, *rest)),
-        nullcontext() if favour == 1 else all_ranks_alike(),
-    ):
-        yield
-
-
-@contextmanager
-def all_ranks_alike() -> Iterator[None]:
-    """Each rank sends this one what it sends itself. `dry` alone echoes all that it sends: the mean load."""
-
-    def all_to_all(self: Dry, out: Tensor, tensor: Tensor, out_counts: Any, in_counts: Any) -> Work:
-        own, out = tensor.numel() // self.size if in_counts is None else in_counts[0], out.view(-1)
-        if len(out) == own * self.size:
-            self.all_gather(out, tensor.view(-1)[:own], None)
-        else:
-            for part in out.split(max(tensor.numel(), 1)):
-                part.copy_(tensor.view(-1)[: len(part)])
-        return DONE
-
-    with mock.patch.object(Dry, "all_to_all", all_to_all):
-        yield
-
-
-@contextmanager
 def training(name: str, args: argparse.Namespace, style: ExpertParallel | None = None) -> Iterator[tuple[Any, Any]]:
     """The model, and a step that gives its milliseconds."""
     variant, device = VARIANTS[name], torch.device(args.device)
@@ -117,7 +84,7 @@ def training(name: str, args: argparse.Namespace, style: ExpertParallel | None =
         return (time.perf_counter() - start) * 1e3
 
     try:
-        with chosen_by_lot(variant.favour, config, args.tokens, device) if variant.favour else nullcontext():
+        with chosen_by_lot(device, variant.favour, config.num_experts // RANKS) if variant.favour else nullcontext():
             yield model, step
     finally:
         dist.destroy_process_group() if name == PEER else collectives.shutdown()

@@ -9,19 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from benchmarks.llama import fill
+from benchmarks.peers import chosen_by_lot, receiving_noise, with_a_last_stage
 from benchmarks.workload import LLAMA_8B
 from shardmesh import collectives
-from shardmesh.collectives.backends.base import DONE
-from shardmesh.collectives.backends.dry import Dry
 from shardmesh.dtensor import DeviceMesh, init_device_mesh
 from shardmesh.parallel import (
     DeviceProfile,
@@ -31,7 +28,6 @@ from shardmesh.parallel import (
     forward_backward,
     parallelize,
 )
-from shardmesh.parallel.expert.travel.routes import Routes
 from shardmesh.parallel.hardware.shipped import profile_for
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -77,12 +73,11 @@ class Job:
     rows: int
     tokens: int
     options: dict[str, Any] = field(default_factory=dict)
-    microbatches: int = 1
     rank: int = 0
     is_captured: bool = False
 
     def __str__(self) -> str:
-        settings = self.mesh | self.options | ({"microbatches": self.microbatches} if self.microbatches > 1 else {})
+        settings = self.mesh | self.options
         words = [name if value is True else f"{name}={value}" for name, value in settings.items()]
         words += ["captured"] * self.is_captured
         return f"{self.model} ({self.layers} layers), {self.rows} x {self.tokens:,}, {' '.join(words)}"
@@ -98,46 +93,13 @@ class Job:
         tokens = torch.randint(model.config.vocab_size // 8, (self.rows, self.tokens), device=mesh.device)
 
         def train(tokens: Tensor) -> Tensor:
-            loss = forward_backward(model, {"input_ids": tokens, "labels": tokens}, microbatches=self.microbatches)
+            loss = forward_backward(model, {"input_ids": tokens, "labels": tokens})
             optimizer.step()
             optimizer.zero_grad()
             return loss
 
         run = capture(train, warmup=2) if self.is_captured else train
         return model, lambda: run(tokens)
-
-
-@contextmanager
-def like_real_peers(device: torch.device) -> Iterator[None]:
-    """What is received is noise, and tokens choose all experts alike.
-
-    The `dry` back end would give zeros, which a GPU multiplies faster, and an untrained router has its favourites.
-    """
-    usual_pass, usual_routes = collectives.Group._pass, Routes.__init__
-
-    def pass_noise(group: collectives.Group, kind: str, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-        work = usual_pass(group, kind, tensors, *args, **kwargs)
-        for x in tensors if kind == "recv" else ():
-            x.normal_() if x.itemsize == 2 else x.fill_(12)  # The wider ones are log-sum-exps.
-        return work
-
-    @cache
-    def drawn(tokens: int, chosen: int, experts: int) -> Tensor:
-        return torch.rand(tokens, experts, device=device).topk(chosen).indices
-
-    def by_lot(routes: Routes, choices: Tensor, weights: Tensor, deal: Any, *rest: Any) -> None:
-        usual_routes(routes, drawn(*choices.shape, deal.experts), weights, deal, *rest)
-
-    def broadcast(backend: Dry, x: Tensor, root: int) -> collectives.Work:
-        x.fill_(1) if root != backend.rank else None  # The weight of the last stage's loss, by which all divide.
-        return DONE
-
-    with (
-        mock.patch.object(collectives.Group, "_pass", pass_noise),
-        mock.patch.object(Routes, "__init__", by_lot),
-        mock.patch.object(Dry, "broadcast", broadcast),
-    ):
-        yield
 
 
 _turn: Any = nullcontext()
@@ -179,7 +141,7 @@ def _measure(step: Callable[[], Tensor], job: Job, repeats: int) -> dict[str, An
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    with like_real_peers(torch.device("cuda")):
+    with receiving_noise(), with_a_last_stage(), chosen_by_lot(torch.device("cuda")):
         for _ in range(2 if job.is_captured else 1):
             timed()
         torch.cuda.reset_peak_memory_stats()

@@ -57,10 +57,7 @@ def rivals(search: Search, ranks: int) -> list[Option]:
 
 
 def job_on(case: Job, option: Option) -> Job:
-    options = option.layout.options
-    return replace(
-        case, mesh=option.layout.shape.mesh, microbatches=options.pop("microbatches", 1), options=case.options | options
-    )
+    return replace(case, mesh=option.layout.shape.mesh, options=case.options | option.layout.options)
 
 
 def compare(case: Job, profile: DeviceProfile, repeats: int) -> list[dict[str, Any]]:

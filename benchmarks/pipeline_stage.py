@@ -14,12 +14,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
 
 from benchmarks.llama import SIZES, fill
+from benchmarks.peers import receiving_noise
 from shardmesh import collectives
 from shardmesh.dtensor import init_device_mesh
 from shardmesh.parallel import forward_backward, parallelize, plan_of
@@ -31,14 +31,6 @@ VARIANTS = {
     "zero_bubble": {"schedule": "zero_bubble"},
     "1f1b-compiled": {"schedule": "1f1b", "compile": True},
 }
-_receive = collectives.Group.recv
-
-
-def receive_noise(group: collectives.Group, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> collectives.Work:
-    """The `dry` back end gives zeros, which a GPU multiplies faster."""
-    work = _receive(group, tensor, *args, **kwargs)
-    tensor.normal_()
-    return work
 
 
 def stage(options: dict[str, Any], mesh: Any, args: argparse.Namespace) -> tuple[Callable[[], None], int]:
@@ -111,7 +103,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"it needs a token, a micro-batch, a repeat and {2 * RANKS} layers at least")
     collectives.init("dry", rank=RANK, world_size=RANKS, network=collectives.Network(ranks_per_node=1))
     mesh, rows = init_device_mesh(args.device, (RANKS,), mesh_dim_names=("pp",)), []
-    with mock.patch.object(collectives.Group, "recv", receive_noise):
+    with receiving_noise():
         for name in args.variants:
             rows.append(row := measure(name, mesh, args))
             ratio = f"{statistics.median(row['ratios']):.3f}x ({row['ratios'][0]:.3f} to {row['ratios'][-1]:.3f})"

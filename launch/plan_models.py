@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmesh.dtensor.nested import entries
 from shardmesh.parallel.analysis.example import Example
 
 
@@ -73,11 +72,7 @@ def example_of(model: nn.Module, batch: Any, tokens: int | None) -> Example:
     if batch is not None and tokens is not None:
         raise ModelError("the factory gives a batch, whose rows have their length; leave out --tokens")
     if batch is not None:
-        return (
-            Example.of(batch, None)
-            if isinstance(batch, torch.Tensor | tuple | list)
-            else Example.of((), entries(batch))
-        )
+        return Example.of_batch(batch)
     if (main := getattr(model, "main_input_name", "input_ids")) != "input_ids":
         raise ModelError(f"this model takes {main}, and not token ids; give a factory that returns (model, batch)")
     if tokens is None:

@@ -21,6 +21,11 @@ def find_blocks(model: nn.Module, trace: Trace | None) -> list[str]:
     return [finder.names[block] for block in dict.fromkeys(blocks)]
 
 
+def lineage(name: str) -> list[str]:
+    """A module's name, and those of the modules around it from the innermost."""
+    return [name[:at] for at, letter in enumerate(f"{name}.") if letter == "."][::-1]
+
+
 class _Finder:
     def __init__(self, model: nn.Module, trace: Trace | None) -> None:
         self.names = {module: name for name, module in model.named_modules()}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
 import xxhash
 from torch import nn
 
+from shardmesh.dtensor.nested import entries
 from shardmesh.dtensor.torch_private import pytree
 from shardmesh.parallel.analysis.host_generators import host_generators_kept, seed_host
 
@@ -26,6 +27,13 @@ class Example:
     @staticmethod
     def of(args: Any, kwargs: dict[str, Any] | None) -> Example:
         return Example((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
+
+    @staticmethod
+    def of_batch(batch: Any) -> Example:
+        """The call that `forward_backward` makes of a batch."""
+        if isinstance(batch, Mapping) or is_dataclass(batch):
+            return Example((), entries(batch) or {})
+        return Example(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
 
     def fresh(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with copies of whatever a run could change, such as a key-value cache."""

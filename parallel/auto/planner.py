@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from shardmesh.dtensor import DeviceMesh, DTensor, Replicate
+from shardmesh.parallel.analysis.blocks import lineage
 from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
 from shardmesh.parallel.analysis.trace import Value, values_in
@@ -216,7 +217,7 @@ class _Planner:
         makers = (*region.columns, *region.norm_dims)
         seen = {name for value in region.values for name in self.handlers.get(value, ())}
         # The trace misses a call such as `block.forward(x)`, but values must cross what holds only some of the rest.
-        around = {name[:at] for name in seen for at, letter in enumerate(name) if letter == "."} - seen
+        around = {outer for name in seen for outer in lineage(name)} - seen
         crossed = {outer for outer in around if not all(name.startswith(f"{outer}.") for name in seen)}
         modules = tuple(sorted(seen | crossed))
         for name in makers:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor.nested import found, mapped
+from shardmesh.parallel.analysis.blocks import lineage
 from shardmesh.parallel.analysis.example import Example, seeded_generators
 from shardmesh.parallel.analysis.shapes import Spec
 from shardmesh.parallel.analysis.trace import stand_in, take_from_lists
@@ -25,11 +26,6 @@ from shardmesh.parallel.fsdp import MixedPrecisionPolicy
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.simulation.like_cuda import like_cuda
 from shardmesh.parallel.simulation.timeline import Block
-
-
-def _lineage(name: str) -> list[str]:
-    """A module's name, and those of the modules around it from the innermost."""
-    return [name[:at] for at, letter in enumerate(f"{name}.") if letter == "."][::-1]
 
 
 @dataclass
@@ -53,9 +49,9 @@ class Structure:
     positions: int
 
     def split_of(self, name: str) -> Split:
-        if any(each in self.experts for each in _lineage(name)):
+        if any(each in self.experts for each in lineage(name)):
             return EXPERTS
-        return next((Split("layers", self.units[each]) for each in _lineage(name) if each in self.units), STREAM)
+        return next((Split("layers", self.units[each]) for each in lineage(name) if each in self.units), STREAM)
 
 
 class _Call(NamedTuple):
@@ -195,7 +191,7 @@ class Probe:
         return self._outside if piece is self.first else piece, split
 
     def _piece_of(self, name: str) -> Piece:
-        return next(filter(None, map(self._pieces.get, _lineage(name))), self.first)
+        return next(filter(None, map(self._pieces.get, lineage(name))), self.first)
 
     def _weights(self, x: Tensor) -> Weights:
         used, trains = self._dtype(x), x.requires_grad

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardmesh.parallel.choosing.layout import Cost, Option
-from shardmesh.parallel.choosing.search import Search
+from shardmesh.parallel.choosing.search import CLOSE, Search
 from shardmesh.parallel.tables import as_bytes, as_seconds
 
 
@@ -33,7 +33,7 @@ def explained(search: Search, ranks: int, options: list[Option]) -> str:
 def _beside(other: Option, best: Option) -> str:
     if (more := other.cost.step / best.cost.step - 1) >= 0.005:
         return f"takes {more:.0%} longer"
-    if more > -0.02:
+    if more > -CLOSE:
         return "is about as fast, and no simpler"
     return "might change the loss" if other.layout.microbatches > 1 else "would put blocks on a slow path"
 

@@ -15,7 +15,7 @@ from shardmesh.parallel.pipeline.schedules import KINDS
 from shardmesh.parallel.pipeline.stages import balanced
 
 # The model cannot tell apart layouts whose times are this close, so the simpler one is taken.
-_CLOSE = 0.02
+CLOSE = 0.02
 _FEWEST_POSITIONS, MOST_RANKS = 256, 1 << 16
 
 
@@ -53,7 +53,7 @@ class Search:
         if self.survey.mixes_positions:
             fitting = [each for each in fitting if each.layout.shape.cp == 1] or fitting
         least = min(each.cost.step for each in fitting)
-        return min((each for each in fitting if each.cost.step <= least * (1 + _CLOSE)), key=_intricacy)
+        return min((each for each in fitting if each.cost.step <= least * (1 + CLOSE)), key=_intricacy)
 
     def enough(self, ranks: int) -> Option | None:
         """The best on the fewest ranks that fit it, of twice as many, four times as many and so on."""

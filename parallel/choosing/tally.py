@@ -10,16 +10,13 @@ from torch import Tensor
 from shardmesh.dtensor.nested import found
 from shardmesh.parallel.choosing.survey import EXPERTS, STREAM, Attention, Part, Piece, Split
 from shardmesh.parallel.hardware.profile import DeviceProfile, Kernel, host_seconds, kernel_seconds
+from shardmesh.parallel.logits.operations import FOLLOWED_OPS
 from shardmesh.parallel.simulation import costs
 from shardmesh.parallel.simulation.guessing import GuessingDevice
 from shardmesh.parallel.simulation.origins import Origins
 from shardmesh.parallel.simulation.timeline import Block, MemoryTimeline
 
 Place = tuple[Piece, Split]
-_STAY_LAZY = frozenset(
-    {"_to_copy", "clone", "mul", "div", "add", "sub", "tanh", "sigmoid", "_log_softmax", "nll_loss_forward"}
-    | {"gather", "logsumexp", "argmax", "sum"}
-)
 _MEAN, _SUM = 1, 2  # As ATen numbers a loss's reductions.
 
 
@@ -130,7 +127,7 @@ class Tally(GuessingDevice):
         if is_sum and (scalars := [x for x in found(result) if not x.ndim and x.is_floating_point()]):
             self.sums.add(self.block_of(scalars[0]))
         if logits := [x for x in tensors if self._is_logits(x)]:
-            self.computes_logits |= name.rstrip("_") not in _STAY_LAZY or len(logits) > 1
+            self.computes_logits |= name.rstrip("_") not in FOLLOWED_OPS or len(logits) > 1
         if name in ("convolution", "cumsum") and piece.stream and split != EXPERTS:
             self.mixes_positions |= tensors[0].is_floating_point()
         if name in costs.MATMULS and self._square is None:

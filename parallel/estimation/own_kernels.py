@@ -82,11 +82,8 @@ def kernels(device: FakeDevice) -> Iterator[Replacement]:
         one_pass(x, out := x.new_empty(len(places), x.shape[1]) if out is None else out)
         return out
 
-    def has_grouped_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
-        return x.dtype == torch.bfloat16 and not any(size % 8 for size in shape[1:])
-
     yield products, "_can_widen", lambda a, dtype: dtype == torch.float32 and a.itemsize == 2
-    yield grouped, "_has_kernel", has_grouped_kernel
+    yield grouped, "_has_kernel", grouped.suits_kernel
     yield grouped, "can_use_fp8", lambda *_: False
     yield swiglu, "_kernels", lambda _: SimpleNamespace(run=one_pass)
     yield trip, "spread", spread

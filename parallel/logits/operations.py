@@ -19,6 +19,11 @@ Operation = Callable[..., Any]
 OPERATIONS: dict[Any, Operation] = {}
 # Those whose result shares memory with the logits.
 VIEWS: set[Any] = set()
+# The ATen ops, other than views, that they and the losses run on plain logits. A step's model knows them by these.
+FOLLOWED_OPS = frozenset(
+    {"_to_copy", "clone", "mul", "div", "add", "sub", "tanh", "sigmoid", "_log_softmax", "nll_loss_forward"}
+    | {"gather", "logsumexp", "argmax", "sum"}
+)
 
 
 def _follows(names: str, is_view: bool = False) -> Callable[[Operation], Operation]:

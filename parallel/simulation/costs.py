@@ -118,7 +118,7 @@ def _strided_entries(op: Op, name: str, inputs: list[Tensor], outputs: list[Tens
 def flops(op: Op, args: Any, named: dict[str, Any], result: Any) -> int:
     """Of matrix products, convolutions and attention, with two for each multiplication and its addition."""
     name = op.overloadpacket.__name__
-    if name in _ATTENTION or name in _ATTENTION_BACKWARD:
+    if is_attention(name):
         return _attention_flops(named, name in _ATTENTION_BACKWARD)
     if name == "scaled_matmul":
         return 2 * args[0].numel() * len(args[2])

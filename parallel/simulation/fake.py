@@ -28,6 +28,7 @@ from shardmesh.parallel.simulation import torch_private as private
 from shardmesh.parallel.simulation.fusion import Fusion, Virtual, bytes_in
 from shardmesh.parallel.simulation.recording import COMPUTE, Recording
 from shardmesh.parallel.simulation.timeline import Block, MemoryTimeline
+from shardmesh.parallel.torch_private import has_saved_tensor_hooks
 
 aten = torch.ops.aten
 
@@ -300,9 +301,7 @@ class FakeDevice(DispatchMode):
         crosses = any(block.on_host for block in blocks)
         self.launch(Kernel("host_bandwidth", kernel.nbytes / 2, 0) if crosses else kernel)
         self.flops += flops
-        if flops and not (
-            self.timeline.phase == "backward" and (torch.is_grad_enabled() or private.has_saving_hooks())
-        ):
+        if flops and not (self.timeline.phase == "backward" and (torch.is_grad_enabled() or has_saved_tensor_hooks())):
             # Attention's backward computes its scores again.
             self.model_flops += flops * (0.8 if costs.is_attention(name) and "backward" in name else 1)
         if name in costs.MATMULS:

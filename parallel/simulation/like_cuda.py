@@ -61,7 +61,7 @@ def default_to_foreach(optimizer: torch.optim.Optimizer, group: dict[str, Any]) 
         group["foreach"] = True
 
 
-def _kernels() -> Iterator[private.Kernel]:
+def _kernels() -> Iterator[private.Override]:
     for name, kernel in (("scaled_dot_product_attention", _attention), ("dropout", _dropout), ("one_hot", _one_hot)):
         yield name, "AutogradCPU", kernel
     # Once it has a kernel for the CPU, autograd no longer takes it apart.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from typing import Generic, TypeVar
 
-from shardmesh.parallel.simulation import torch_private as private
+from shardmesh.dtensor.torch_private import next_node_number, running_node_number
 
 T = TypeVar("T")
 
@@ -19,10 +19,10 @@ class Origins(Generic[T]):
     def begin(self, part: T, is_in_an_op: bool = False) -> None:
         """Inside an op, its node has been made already."""
         if part != self._parts[-1]:
-            self._starts.append(max(private.next_node() - is_in_an_op, self._starts[-1]))
+            self._starts.append(max(next_node_number() - is_in_an_op, self._starts[-1]))
             self._parts.append(part)
 
     def of_running_node(self) -> T:
-        """Outside a backward pass, the part that began last."""
-        number = private.running_node() if self._parts[1:] else None
-        return self._parts[-1 if number is None else bisect.bisect(self._starts, number) - 1]
+        """Where none is running, the part that began last."""
+        number = running_node_number() if self._parts[1:] else None
+        return self._parts[-1 if number is None or number < 0 else bisect.bisect(self._starts, number) - 1]

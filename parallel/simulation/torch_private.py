@@ -12,7 +12,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload as Op
 
 # An op's name, a dispatch key, and the function to run there. None skips the key.
-Kernel = tuple[str, str, Callable[..., Any] | None]
+Override = tuple[str, str, Callable[..., Any] | None]
 
 
 def returns_any(op: Op) -> bool:
@@ -38,28 +38,13 @@ def below_autocast() -> Any:
 
 
 @contextmanager
-def replaced_kernels(kernels: Iterable[Kernel]) -> Iterator[None]:
+def replaced_kernels(kernels: Iterable[Override]) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name, key, kernel in kernels:
                 library.impl(name, kernel or torch.library.fallthrough_kernel, key)
         yield
-
-
-def next_node() -> int:
-    """The number that autograd will give the next node of this thread."""
-    return torch.autograd._get_sequence_nr()
-
-
-def running_node() -> int | None:
-    """In a backward pass, the number of the node that is running."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
-
-def has_saving_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from shardmesh.dtensor import DTensor
-from shardmesh.dtensor.nested import entries, found
+from shardmesh.dtensor.nested import found
 from shardmesh.parallel import torch_private as private
+from shardmesh.parallel.analysis.example import Example
 from shardmesh.parallel.engine import nodes_behind
 from shardmesh.parallel.errors import PlanError
 from shardmesh.parallel.fsdp.communication.streams import is_capturing
@@ -35,10 +35,8 @@ class Weighted(NamedTuple):
 
 
 def own_loss(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping) or dataclasses.is_dataclass(batch):
-        output = model(**entries(batch))  # type: ignore[arg-type]
-    else:
-        output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    call = Example.of_batch(batch)
+    output = model(*call.args, **call.kwargs)
     if isinstance(output, Tensor):
         return output
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

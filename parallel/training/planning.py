@@ -82,20 +82,16 @@ def study(
     ):
         if told is not None:
             raise PlanError(f"parallelize {told}{'' if failure else f' (on rank {rank})'}") from failure
-    traced = model if analysis is None else analysis.model
-    trace = None if analysis is None else analysis.traces[0]
-    blocks = find_blocks(traced, trace) if blocks is None else list(blocks)
     styles = {} if experts is None else find_experts(model, experts, analysis)
-    blocks = [name for name in blocks if not is_expert(model, styles, name)]
+    blocks, heads = blocks_and_heads(model, analysis, blocks, styles)
     tensor = Plan() if analysis is None or axes.tensor is None else plan_from(analysis, axes.tensor, sequence_parallel)
     flops = None if analysis is None else count_flops(analysis.traces[0], *size_of(analysis.example))
     small = None if analysis is None else replaced(like, analysis.example, in_place=False)
-    heads, layers = find_heads(traced, blocks, trace), find_layers(model, analysis, blocks, tensor)
+    layers = find_layers(model, analysis, blocks, tensor)
     stages = None
-    if axes.pipeline is not None and trace is not None:
+    if axes.pipeline is not None and analysis is not None:
         room = min(values_of(axes.everyone.group(), wanted.room))
-        stages = plan_stages(model, trace, blocks, wanted.number, wanted.sizes, room)
-    heads = {name: weights for name, weights in heads.items() if not is_expert(model, styles, name)}
+        stages = plan_stages(model, analysis.traces[0], blocks, wanted.number, wanted.sizes, room)
     lone = list(lone_layers(model, analysis, heads))
     findings = Findings(blocks, heads, tensor, layers, lone, flops, small, stages, styles)
     decided = dict(tensor), layers, lone, stages and stages.of_parameters, styles
@@ -103,6 +99,17 @@ def study(
     if any(other != first for other in others):
         raise PlanError("the ranks' examples take different paths through the model; give parallelize one example")
     return findings
+
+
+def blocks_and_heads(
+    model: nn.Module, analysis: ModelAnalysis | None, blocks: Sequence[str] | None, experts: dict[str, ExpertParallel]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """Those given or found, without any that are experts."""
+    traced, trace = (model, None) if analysis is None else (analysis.model, analysis.traces[0])
+    blocks = find_blocks(traced, trace) if blocks is None else blocks
+    kept = [name for name in blocks if not is_expert(model, experts, name)]
+    heads = find_heads(traced, kept, trace)
+    return kept, {name: weights for name, weights in heads.items() if not is_expert(model, experts, name)}
 
 
 def analysed(model: nn.Module, example: Example, in_all_modes: bool) -> ModelAnalysis:

@@ -11,9 +11,7 @@ from torch import nn
 
 from shardmesh.dtensor.nested import mapped
 from shardmesh.parallel.analysis.adapters import all_adapters_active
-from shardmesh.parallel.analysis.blocks import find_blocks
 from shardmesh.parallel.analysis.example import Example
-from shardmesh.parallel.analysis.heads import find_heads
 from shardmesh.parallel.analysis.layers import projection
 from shardmesh.parallel.analysis.model import ExampleError, ModelAnalysis
 from shardmesh.parallel.analysis.trace import values_in
@@ -23,12 +21,12 @@ from shardmesh.parallel.choosing.probe import Probe, Structure
 from shardmesh.parallel.choosing.survey import Survey
 from shardmesh.parallel.context.transformers_attention import require_readable
 from shardmesh.parallel.errors import PlanError
-from shardmesh.parallel.expert.finding import find_experts, is_expert
+from shardmesh.parallel.expert.finding import find_experts
 from shardmesh.parallel.expert.holding import Holding
 from shardmesh.parallel.expert.style import ExpertParallel
 from shardmesh.parallel.rows.batches import size_of
 from shardmesh.parallel.training.microbatches import rows_between
-from shardmesh.parallel.training.planning import analysed
+from shardmesh.parallel.training.planning import analysed, blocks_and_heads
 
 # A longer row is cut to this for tracing, which would make its masks in full.
 _TRACED_TOKENS = 2048
@@ -92,15 +90,15 @@ def _positions(analysis: ModelAnalysis, blocks: list[str]) -> int:
 
 
 def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structure:
-    trace, styles = analysis.traces[0], {}
+    styles = {}
     if is_asked := task.experts is not None or (task.ep or 1) > 1:
         styles = find_experts(model, task.experts or ExpertParallel(), analysis)
     else:
         with suppress(PlanError):
             styles = find_experts(model, ExpertParallel(), analysis)
-    blocks = find_blocks(analysis.model, trace) if task.blocks is None else task.blocks
+    blocks, found_heads = blocks_and_heads(model, analysis, task.blocks, styles)
     order = {name: at for at, name in enumerate(analysis.calls)}
-    blocks = sorted((x for x in blocks if not is_expert(model, styles, x)), key=lambda x: order.get(x, len(order)))
+    blocks.sort(key=lambda name: order.get(name, len(order)))
     regions = find_regions(analysis)[0]
     units = dict.fromkeys([*analysis.linears, *analysis.whole], 1)
     units |= {name: len(analysis.weight(name)) for name in analysis.lookups}
@@ -108,9 +106,8 @@ def _structure(model: nn.Module, analysis: ModelAnalysis, task: Task) -> Structu
         around = posixpath.commonpath([name.replace(".", "/") for name in region.cuts]).replace("/", ".")
         units |= dict.fromkeys([*region.cuts, *[around] * (around not in blocks)], region.units)
     heads = []
-    for name, weights in find_heads(analysis.model, blocks, trace).items() if task.lazy_logits else ():
-        if not is_expert(model, styles, name):
-            heads += weights or [f"{name}.{projection(model.get_submodule(name)).weight}".lstrip(".")]  # type: ignore[union-attr]
+    for name, weights in found_heads.items() if task.lazy_logits else ():
+        heads += weights or [f"{name}.{projection(model.get_submodule(name)).weight}".lstrip(".")]  # type: ignore[union-attr]
     # Where ranks would take turns at each expert, FSDP is the faster.
     wanted = {name: style for name, style in styles.items() if is_asked or not _takes_turns(style)}
     counts = {name: Holding.of(model.get_submodule(name), style.num_experts).count for name, style in wanted.items()}

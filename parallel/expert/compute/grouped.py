@@ -85,8 +85,12 @@ def _generation(device: torch.device) -> int:
 
 def _has_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
     """Elsewhere torch loops itself, and waits for the device to learn the counts."""
-    is_aligned = not any(size * x.itemsize % _ALIGNMENT_BYTES for size in shape[1:]) and shape[0] <= _MOST_GROUPS
-    return x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and _generation(x.device) in (9, 10)
+    return x.is_cuda and suits_kernel(x, shape) and _generation(x.device) in (9, 10)
+
+
+def suits_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
+    is_aligned = not any(size * x.itemsize % _ALIGNMENT_BYTES for size in shape[1:])
+    return x.dtype == torch.bfloat16 and is_aligned and shape[0] <= _MOST_GROUPS
 
 
 def can_use_fp8(shape: tuple[int, ...], device: torch.device) -> bool:
