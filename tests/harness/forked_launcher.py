@@ -52,4 +52,5 @@ def _launch(arguments, folder, stdout):
     os.dup2(os.open(stdout, os.O_WRONLY | os.O_APPEND), 1)
     sys.stdout, tempfile.tempdir = open(1, "w", buffering=1), None  # noqa: SIM115
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under `nohup`.
     os._exit(main(arguments))
