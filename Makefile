@@ -42,12 +42,12 @@ $(VENV)/.warmed: $(VENV)/.installed
 	touch $@
 
 # These go with the others, so that the two runs take equally long.
-PLANNING_TESTS := $(addprefix tests/parallel/,choosing estimation hardware)
+MOVED_TESTS := $(addprefix tests/parallel/,choosing estimation hardware loading optim verification)
 test-parallel: $(VENV)/.warmed
-	nice $(BIN)/pytest -m 'not long' tests/parallel $(addprefix --ignore=,$(PLANNING_TESTS))
+	nice $(BIN)/pytest -m 'not long' tests/parallel $(addprefix --ignore=,$(MOVED_TESTS))
 
 test-others: $(VENV)/.warmed
-	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) $(filter-out $(PLANNING_TESTS),$(wildcard tests/parallel/*)))
+	nice $(BIN)/pytest -m 'not long' $(addprefix --ignore=,$(JOB_TESTS) $(filter-out $(MOVED_TESTS),$(wildcard tests/parallel/*)))
 
 test-jobs: setup
 	$(BIN)/pytest -m 'not long' $(JOB_TESTS)
