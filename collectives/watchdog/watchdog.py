@@ -32,14 +32,17 @@ class Watchdog:
             thread.start()
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        failure = {
+        if os.getpid() != self.pid or hasattr(sys, "ps1") or sys.flags.inspect:
+            self.previous_hook(kind, error, trace)
+            return
+        # Noted first, since another rank may raise the alarm while a slow hook shows the error.
+        self.own.failure = {
             "exception": "".join(traceback.format_exception(error))[:_LONGEST_TRACEBACK],
             "failed_at": time.time(),
         }
-        self.previous_hook(kind, error, trace)
-        interactive = hasattr(sys, "ps1") or sys.flags.inspect
-        if os.getpid() == self.pid and not interactive:
-            self.own.failure = failure
+        try:
+            self.previous_hook(kind, error, trace)
+        finally:
             self.own.suspect("raised an exception")
             self.own.news.set()
 

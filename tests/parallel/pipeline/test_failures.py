@@ -1,13 +1,14 @@
 """What goes wrong on one stage ends the step on all, and is named."""
 
 import re
+import sys
 import time
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from shardmesh.collectives import CommunicationError
+from shardmesh.collectives import CommunicationError, startup
 from shardmesh.dtensor import init_device_mesh
 from shardmesh.parallel import PlanError, forward_backward, parallelize, verify
 from tests.harness import on_mesh
@@ -112,6 +113,12 @@ def one_rank_raises(world):
     _trains(world, overflow)
 
 
+def one_rank_is_slow_to_show_its_error(world):
+    if world.rank == 3:
+        startup._watchdog.previous_hook = lambda *_: (time.sleep(3), sys.exit(1))
+    one_rank_raises(world)
+
+
 def one_rank_sleeps(world):
     _trains(world, lambda: time.sleep(100))
 
@@ -120,6 +127,7 @@ def one_rank_sleeps(world):
     ("program", "timeout", "pattern"),
     [
         (one_rank_raises, 600, "raised OverflowError: too large.*In stage 1 of the pipeline"),
+        (one_rank_is_slow_to_show_its_error, 600, "raised OverflowError: too large"),
         (
             one_rank_sleeps,
             8,
@@ -127,7 +135,7 @@ def one_rank_sleeps(world):
             "stage 0 of the pipeline, in the backward of micro-batch 0, waiting for a gradient of stage 1 from rank 3",
         ),
     ],
-    ids=["raises", "sleeps"],
+    ids=["raises", "slow-hook", "sleeps"],
 )
 def test_the_jobs_report_names_the_stage(tmp_path, program, timeout, pattern):
     codes, output = run_forked(tmp_path, program, 4, SHARDMESH_TIMEOUT=str(timeout))
