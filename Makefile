@@ -42,7 +42,7 @@ $(VENV)/.warmed: $(VENV)/.installed
 	touch $@
 
 # These go with the others, so that the two runs take equally long.
-MOVED_TESTS := $(addprefix tests/parallel/,choosing estimation hardware loading optim verification)
+MOVED_TESTS := $(addprefix tests/parallel/,auto choosing estimation hardware loading optim recompute verification)
 test-parallel: $(VENV)/.warmed
 	nice $(BIN)/pytest -m 'not long' tests/parallel $(addprefix --ignore=,$(MOVED_TESTS))
 
