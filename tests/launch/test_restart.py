@@ -10,8 +10,11 @@ import time
 
 import pytest
 import torch
+from torch.distributed import PrefixStore, TCPStore
 
 from shardmesh.checkpoint import Checkpointer
+from shardmesh.collectives.job.store import PREFIX
+from shardmesh.collectives.watchdog.store import WatchdogStore
 from shardmesh.launch.run.rendezvous.elastic import least_at_a_spare
 from tests.harness import long
 from tests.harness.jobs import SHARDMESH_RUN, Job
@@ -111,6 +114,27 @@ def test_a_replaced_node_rejoins_a_static_rendezvous(tmp_path, victim):
             job.wait_for_output("size 2 restarts 1")
         (tmp_path / "go on").touch()
         assert [job.wait() for job in jobs] == [0, 0]
+
+
+@pytest.mark.long
+def test_what_an_attempt_posts_late_to_a_replaced_node_0_does_not_end_the_next(tmp_path):
+    port = elastic_flags()[0]
+    flags = ["--nnodes=2", f"--master-port={port}", "--max-restarts=1"]
+    with waiter(tmp_path, *flags) as lost, waiter(tmp_path, *flags, "--node-rank=1") as survivor:
+        for job in (lost, survivor):
+            job.wait_for_output("size 2 restarts 0")
+        lost.signal_all(signal.SIGKILL)
+        lost.process.wait()
+        wait_until(lambda: "restart 1 of 1" in survivor.stderr, "the survivor to give up", 60)
+        with waiter(tmp_path, *flags) as replacement:
+            wait_until(lambda: is_listening(port), "the replacement's store")
+            # As a rank or a launcher does that was still trying to connect when the node was lost.
+            late = WatchdogStore(PrefixStore(PREFIX, TCPStore("127.0.0.1", port)), 2)
+            late.post_first("alarm", {"rank": 0, "reason": "is lost"})
+            for job in (replacement, survivor):
+                job.wait_for_output("size 2 restarts 1")
+            (tmp_path / "go on").touch()
+            assert (replacement.wait(), survivor.wait()) == (0, 0)
 
 
 def test_two_launchers_with_one_node_rank_are_told_so(tmp_path):

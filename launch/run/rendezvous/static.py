@@ -52,14 +52,20 @@ class StaticMeeting(Meeting):
             if given_up.wait(0.05 + self.count * 1e-3) or time.monotonic() > deadline:
                 raise LaunchError(f"the nodes could not meet at {place} within {self.patience:g} s: {awaited}")
 
-        # The first attempt's store is this one, so that its ranks find `--master-port` in MASTER_PORT.
-        listener = listen_for("", 0) if self.node == 0 and self.meetings else None
-        port = place.port if listener is None else listener.getsockname()[1]
-        own = {"name": self.name, "size": self.options.nproc_per_node, "restarts": restarts, "port": port}
+        listener = None if self.node else listen_for("", 0)
+        own = {"name": self.name, "size": self.options.nproc_per_node, "restarts": restarts, "meetings": self.meetings}
+        own["port"] = listener and listener.getsockname()[1]
         nodes = (self._follow if self.node else self._lead)(store, own, pause)
         sizes, restarts = tuple(node["size"] for node in nodes), max(node["restarts"] for node in nodes)
+        port = nodes[0]["port"]
+        # The job's first attempt has this store, so that its ranks find `--master-port` in MASTER_PORT. That of a new
+        # node 0 must not: what is left of an earlier attempt may still be connecting to the port.
+        if not any(node["meetings"] for node in nodes):
+            if listener:
+                listener.close()
+            listener, port = None, place.port
         # Each node may know node 0 by another address.
-        return NodeLayout(sizes, self.node, place.host, nodes[0]["port"], listener, restarts)
+        return NodeLayout(sizes, self.node, place.host, port, listener, restarts)
 
     def _lead(self, store: Any, own: Seat, pause: Callable[[str], None]) -> list[Seat]:
         if store.compare_set("leader", "", self.name).decode() != self.name:
