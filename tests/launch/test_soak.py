@@ -32,6 +32,7 @@ class Step(NamedTuple):
 class Cluster:
     def __init__(self, hosts, folder):
         self.hosts, self.folder, self.jobs, self.started = hosts, folder, {}, []
+        self.replaced = set()
         for host in range(NODES):
             self.start(host)
 
@@ -49,12 +50,14 @@ class Cluster:
     def await_new_ranks(self, nodes):
         """Returns the first step that ranks which have not yet trained take on that many nodes, and the step before."""
         old = {step.pid for step in self.steps()}
+        # Ranks before these may have got further, if a fault came before the last one's lost steps were made up.
+        latest, self.replaced = old - self.replaced, old
 
         def started():
             steps = self.steps()
             new = [step for step in steps if step.pid not in old and step.nodes == nodes]
             if len({step.pid for step in new}) >= 2 * nodes:
-                return new[0], max((step.number for step in steps if step.pid in old), default=0)
+                return new[0], max((step.number for step in steps if step.pid in latest), default=0)
             time.sleep(0.3)
 
         return wait_until(started, f"training on {nodes} nodes")
